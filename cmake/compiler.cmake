@@ -1,0 +1,27 @@
+# Language, floating-point and warning flags.
+
+set(CMAKE_C_STANDARD 17)
+set(CMAKE_C_STANDARD_REQUIRED ON)
+set(CMAKE_C_EXTENSIONS OFF)
+add_compile_definitions(_GNU_SOURCE)
+
+# Arithmetic stays as written, so that results do not depend on the optimiser. Giving up errno and
+# traps changes no value, and lets loops with square roots and selects vectorise.
+add_compile_options(
+    "$<$<COMPILE_LANGUAGE:C,CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
+
+if(OCTET_SANITIZE)
+    set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${sanitizers};-g1;-fno-omit-frame-pointer>")
+    add_compile_definitions(OCTET_SANITIZE)
+    add_link_options(${sanitizers})
+endif()
+
+# The product's targets link this privately.
+add_library(octet_warnings INTERFACE)
+set(warnings -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wstrict-prototypes
+    -Wmissing-prototypes -Wvla -Wformat=2 -Wundef)
+if(OCTET_WERROR)
+    list(APPEND warnings -Werror)
+endif()
+target_compile_options(octet_warnings INTERFACE "$<$<COMPILE_LANGUAGE:C>:${warnings}>")

@@ -1,0 +1,17 @@
+# octet_core is everything but the command line and the choice of a device, so that tests can link
+# it with other back ends than the product's.
+set(folders base ops cpu gpt data store selftest train infer)
+list(TRANSFORM folders APPEND /*.c OUTPUT_VARIABLE patterns)
+file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+add_library(octet_core STATIC ${sources})
+target_include_directories(octet_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(octet_core PUBLIC OCTET_VERSION="${PROJECT_VERSION}")
+target_link_libraries(octet_core PUBLIC octet_libraries PRIVATE octet_warnings)
+
+include(cpu/instruction_sets.cmake OPTIONAL)
+
+foreach(folder device cli)
+    if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+        add_subdirectory(${folder})
+    endif()
+endforeach()

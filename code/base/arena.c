@@ -1,0 +1,32 @@
+#include "base/arena.h"
+
+#include "base/size.h"
+
+#ifdef OCTET_SANITIZE
+#include <sanitizer/asan_interface.h>
+enum { GAP_BYTES = 64 };
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes) ((void)(start), (void)(bytes))
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes) ((void)(start), (void)(bytes))
+enum { GAP_BYTES = 0 };
+#endif
+
+void *arena_take(Arena *arena, int64_t count, size_t element_bytes) {
+    const size_t bytes = size_mul((size_t)count, element_bytes);
+    const size_t padded =
+        size_add(bytes, GAP_BYTES + ARENA_ALIGNMENT - 1) & -(size_t)ARENA_ALIGNMENT;
+    const size_t offset = arena->used;
+    arena->used = size_add(offset, padded);
+    if (arena->base == NULL) {
+        return NULL;
+    }
+    ASAN_POISON_MEMORY_REGION(arena->base + offset + bytes, padded - bytes);
+    return arena->base + offset;
+}
+
+void arena_reset(Arena *arena) {
+    if (arena->base != NULL) {
+        ASAN_UNPOISON_MEMORY_REGION(arena->base, arena->used);
+    }
+    arena->used = 0;
+}

@@ -1,0 +1,14 @@
+// Messages and the progress line. All of it goes to standard error.
+#pragma once
+
+#include "base/error.h"
+
+// Prints one line, above the progress line if there is one.
+void log_line(const char *format, ...) PRINTF_LIKE(1);
+
+// Shows how the work is going, and may be called as often as is convenient. On a terminal one line
+// is rewritten in place; anywhere else a plain line is printed every few seconds.
+void log_progress(const char *format, ...) PRINTF_LIKE(1);
+
+// Removes the progress line.
+void log_progress_end(void);
