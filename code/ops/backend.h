@@ -1,0 +1,98 @@
+// The seam between the models and the devices: one table of coarse, fused operations.
+//
+// Operations only enqueue, run in order, and allocate nothing. They cannot fail on valid arguments;
+// a device's own fault is kept, and returned by the next `download`. Their sums run in a fixed
+// order whatever the number of threads, and no token's output depends on a later token.
+#pragma once
+
+#include "ops/attention.h"
+#include "ops/linear.h"
+#include "ops/rows.h"
+#include "ops/step.h"
+
+typedef struct Backend Backend;
+
+// The largest work that a back end will be given, from which it sizes its scratch memory.
+typedef struct {
+    const Weight *weights; // every one; no pointer in them is read
+    int64_t weight_count;
+    AttentionShape attention; // the most sequences, length, past and window; no heads if unused
+    int64_t tokens;           // the most rows of a row operation, optimizer operations aside
+    int64_t widest_row;       // the most columns of any tensor
+    bool backward;
+} Workload;
+
+// Enqueues operations.
+typedef void Enqueue(void *context);
+
+typedef struct {
+    void (*close)(Backend *backend);
+
+    // Refuses formats that the device lacks, and lists the ones that it has.
+    Status (*check_precision)(const Backend *backend, const Precision *precision);
+
+    // Memory comes zeroed and aligned to ARENA_ALIGNMENT.
+    size_t (*free_bytes)(const Backend *backend);
+    Status (*allocate)(Backend *backend, size_t bytes, void **memory);
+    void (*release)(Backend *backend, void *memory, size_t bytes);
+
+    // `upload` is ordered like an operation, but is done with `host` when it returns. `download`
+    // waits for all earlier work; with no bytes that is all it does.
+    void (*upload)(Backend *backend, void *memory, const void *host, size_t bytes);
+    Status (*download)(Backend *backend, void *host, const void *memory, size_t bytes);
+    void (*zero)(Backend *backend, void *memory, size_t bytes);
+
+    // The caller allocates scratch_bytes() and binds them before the first operation. A back end
+    // serves one workload at a time: binding another replaces it, and ends any `repeat`.
+    size_t (*packed_bytes)(const Backend *backend, const Weight *weight);
+    size_t (*scratch_bytes)(const Backend *backend, const Workload *workload);
+    Status (*bind_scratch)(Backend *backend, const Workload *workload, void *memory);
+
+    // Runs `enqueue`, which makes the same calls every time and neither uploads nor downloads. A
+    // back end may record them once, and replay them while `enqueue` and `context` stay the same.
+    void (*repeat)(Backend *backend, Enqueue *enqueue, void *context);
+
+    void (*copy)(Backend *backend, const Tensor *from, const Tensor *to); // converting the format
+    void (*gather)(Backend *backend, const Gather *op);
+    void (*scatter)(Backend *backend, const Scatter *op);
+    void (*norm_forward)(Backend *backend, const NormForward *op);
+    void (*norm_backward)(Backend *backend, const NormBackward *op);
+    void (*heads_forward)(Backend *backend, const HeadsForward *op);
+    void (*heads_backward)(Backend *backend, const HeadsBackward *op);
+    void (*combine_forward)(Backend *backend, const CombineForward *op);
+    void (*combine_backward)(Backend *backend, const CombineBackward *op);
+    void (*activation_forward)(Backend *backend, const ActivationForward *op);
+    void (*activation_backward)(Backend *backend, const ActivationBackward *op);
+    void (*cross_entropy)(Backend *backend, const CrossEntropy *op);
+
+    void (*pack_weight)(Backend *backend, const Weight *weight); // whenever its master changes
+    Tensor (*linear_forward)(Backend *backend, const LinearForward *op);   // returns Y
+    Tensor (*linear_backward)(Backend *backend, const LinearBackward *op); // returns dX
+
+    void (*attention_forward)(Backend *backend, const AttentionForward *op);
+    void (*attention_backward)(Backend *backend, const AttentionBackward *op);
+
+    void (*measure_gradient)(Backend *backend, const MeasureGradient *op);
+    void (*clip)(Backend *backend, const Clip *op);
+    void (*update)(Backend *backend, const Update *op);
+} BackendOps;
+
+// A back end's own state begins with this.
+struct Backend {
+    const BackendOps *ops;
+    char description[160]; // such as "cpu (avx2, 8 threads)"
+    bool is_gpu;
+    Format default_matmul, default_attention; // the fastest safe formats on this device
+    size_t logit_bytes;                       // how much memory one chunk of logits should take
+};
+
+// precision_resolve with the device's defaults, which are also written into `choice` so that a run
+// keeps them. Refuses what the device cannot run.
+Status backend_resolve_precision(const Backend *backend, PrecisionChoice *choice,
+                                 Precision *precision);
+
+static inline void backend_close(Backend *backend) {
+    if (backend != NULL) {
+        backend->ops->close(backend);
+    }
+}

@@ -1,0 +1,45 @@
+// A linear layer, Y = alpha * X * W^T, and its gradients. T is the number of tokens.
+//
+// Operands are rounded to the formats of the recipe. An 8-bit operand is scaled as follows:
+//
+//     product         left operand                              right operand
+//     Y  = X * W^T    X by token, by the operation that made it W by output row
+//     dX = dY * W     dY by token, dithered                     W by input column
+//     dW = dY^T * X   dY balanced, by column, dithered          X balanced, by column
+//
+// dW takes X as it was stored for the forward pass. Under a 16- or 32-bit matmul it rounds X's
+// values, scales included, to that format, and there is no balancing. Integer sums are exact.
+//
+// Y and dX are *products*: the caller offers a tensor, and the operation returns a view of the
+// result. That is either the tensor offered, or back-end scratch in any format, with the scales
+// left for the consumer to apply. It is valid until the next operation on a weight.
+#pragma once
+
+#include "ops/precision.h"
+#include "ops/step.h"
+
+typedef struct {
+    Tensor master; // fp32 [out, in]; `in` is a multiple of 32 and `out` is any number
+    float alpha;
+    Recipe recipe;
+    int64_t max_tokens; // in one call
+    bool backward;      // linear_backward will be called
+    void *packed;       // packed_bytes() of memory that pack_weight fills, in the back end's layout
+} Weight;
+
+typedef struct {
+    const Weight *weight;
+    Tensor x; // [T, in], in recipe.state
+    Tensor y; // [T, out], 16- or 32-bit; offered for the product
+} LinearForward;
+
+typedef struct {
+    const Weight *weight;
+    Tensor x;        // as in the forward pass
+    Tensor dy;       // [T, out], 16- or 32-bit, without scales
+    Tensor dx;       // [T, in], 16- or 32-bit; offered for the product
+    Tensor dw;       // fp32 [out, in]; absent if the weight is frozen
+    bool accumulate; // add to dw instead of overwriting it
+    Dither dither;
+    Tally *tally; // if not NULL, counts the rounding of dY for dX
+} LinearBackward;

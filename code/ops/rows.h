@@ -1,0 +1,147 @@
+// The operations that work a token at a time. Each reads rows of any format into fp32, applies the
+// formulas of num/elementwise.h (in bf16 if `narrow`), and writes rows as ops/tensor.h describes.
+// Outputs are overwritten unless the comment says otherwise. T is the number of tokens.
+//
+// An input named `product` comes from a linear layer. It may be the very memory of the output
+// that was offered to that layer.
+#pragma once
+
+#include "ops/tensor.h"
+
+enum {
+    GROUP_WIDTH = 128, // tscale normalises runs of this many values, and its heads are this wide
+    COMBINE_WAYS = 4,
+    MAX_HEAD_RUNS = 4,
+};
+
+#define GROUP_EPSILON 1e-6F
+
+// out[t] = addend[t] + alpha * factors[t] * table[ids[t]]
+typedef struct {
+    Tensor table;         // fp32 [ids, width]
+    const int32_t *ids;   // [T]
+    const float *factors; // [T]; NULL for ones
+    float alpha;
+    Tensor addend; // optional; may be a product
+    Tensor out;    // [T, width]
+} Gather;
+
+// table[ids[t]] += alpha * factors[t] * rows[t], in the order of t
+typedef struct {
+    Tensor table; // fp32
+    const int32_t *ids;
+    const float *factors; // NULL for ones
+    float alpha;
+    Tensor rows; // [T, width]
+} Scatter;
+
+// y = x / sqrt(mean(x^2) + epsilon) * gain, the mean taken over each group of values.
+typedef struct {
+    int64_t group; // GROUP_WIDTH, or the whole row
+    float epsilon;
+    const float *gain; // [width]; NULL for ones
+    bool narrow;
+} Norm;
+
+// sum = x + addend, always in fp32; out = norm(sum). Without an addend, `sum` is a copy of x.
+typedef struct {
+    Norm norm;
+    Tensor x;      // fp32 [T, width]
+    Tensor addend; // optional; may be a product
+    Tensor sum;    // fp32; may be x itself
+    Tensor out;
+} NormForward;
+
+typedef struct {
+    Norm norm;
+    Tensor x;        // the forward pass's `sum`
+    Tensor product;  // the gradient of its `out`
+    Tensor dx;       // fp32
+    bool accumulate; // add to dx, in fp32
+    float *d_gain;   // [width], added to; NULL if the gain is not trained
+} NormBackward;
+
+// Neighbouring heads that are treated alike: normalised (with GROUP_EPSILON), then turned by RoPE.
+typedef struct {
+    int64_t heads; // 0 in unused runs
+    bool norm, rope;
+} HeadRun;
+
+// A row as a series of heads, such as queries, keys and values.
+typedef struct {
+    int64_t head_width; // 64 or 128
+    HeadRun runs[MAX_HEAD_RUNS];
+    const float *rope; // [length, head_width]: a position's cosines, then its sines
+    int64_t length;    // row t has position t % length
+    bool narrow;
+} HeadLayout;
+
+typedef struct {
+    HeadLayout layout;
+    Tensor product;  // [T, heads * head_width]
+    Tensor out;      // 16- or 32-bit
+    float *inverses; // [T, heads]: each normalised head's 1/rms; NULL if there are none
+} HeadsForward;
+
+typedef struct {
+    HeadLayout layout;
+    Tensor out; // from the forward pass, as is `inverses`
+    const float *inverses;
+    Tensor gradient; // of `out` on entry, and of the product on return
+} HeadsBackward;
+
+// tscale's gate: out[head, r, z] = gate[head, z ^ r] * attended[head, z], for r < COMBINE_WAYS.
+typedef struct {
+    Tensor gate, attended; // [T, heads * GROUP_WIDTH]
+    Tensor out;            // [T, heads * COMBINE_WAYS * GROUP_WIDTH]
+    bool narrow;
+} CombineForward;
+
+typedef struct {
+    Tensor gate, attended;
+    Tensor product; // the gradient of the forward pass's `out`
+    Tensor d_gate, d_attended;
+    bool narrow;
+} CombineBackward;
+
+typedef enum {
+    // hidden = norm(product) by GROUP_WIDTH and GROUP_EPSILON; out = relu(hidden)
+    ACTIVATION_NORM_RELU,
+    // hidden = product, which is gates, then as many values; out = swiglu(gate, value)
+    ACTIVATION_SWIGLU,
+} ActivationKind;
+
+// The middle of a feed-forward block. `out` is computed before `hidden` is rounded.
+typedef struct {
+    ActivationKind kind;
+    Tensor product;
+    Tensor hidden;   // 16- or 32-bit; kept for the backward pass
+    float *inverses; // [T, groups]: each group's 1/rms; NULL for swiglu
+    Tensor out;
+    bool narrow;
+} ActivationForward;
+
+typedef struct {
+    ActivationKind kind;
+    Tensor hidden;
+    const float *inverses;
+    Tensor product;  // the gradient of the forward pass's `out`
+    Tensor gradient; // of the forward pass's product
+    bool narrow;
+} ActivationBackward;
+
+// With logits = product + bias and p = softmax(logits): losses[t] = -ln p[targets[t]].
+//
+// In training, the gradient scale * weights[t] * (p - onehot) is given in two parts. The target's
+// entry is far the largest, and would leave no 8-bit codes for the others; so `out` gets the
+// gradient with a zero in its place, and target_gradients[t] gets the entry.
+typedef struct {
+    Tensor product;         // [T, vocabulary]
+    const float *bias;      // [vocabulary]; NULL for none
+    const int32_t *targets; // [T]
+    const float *weights;   // [T]
+    float scale;
+    float *losses;           // [T], not weighted
+    Tensor out;              // fp32: the gradient in training, and otherwise the logits
+    float *target_gradients; // [T]; NULL when not training
+} CrossEntropy;
