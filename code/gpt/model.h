@@ -1,0 +1,81 @@
+// A model on a device. All of its memory is planned and allocated once, at creation.
+#pragma once
+
+#include "gpt/parameters.h"
+#include "ops/backend.h"
+#include "ops/batch.h"
+
+// Stored gradients are this multiple of the gradient of the *summed* weighted loss. That keeps them
+// in fp16's range, and lets micro-batches and ranks simply add theirs.
+#define LOSS_SCALE 256.0F
+
+typedef struct {
+    ModelShape shape;
+    Precision precision;
+    int64_t sequences;   // the most in a batch
+    int64_t micro_batch; // the most that pass through the layers at once; 0 for all
+    int64_t length;      // the most tokens in a sequence
+    bool training;       // plan for model_backward
+    bool recompute;      // keep only each layer's input, and run the layer again going backward
+    bool tally;          // count what rounding does to each matmul's operands
+} ModelPlan;
+
+typedef struct Model Model;
+
+// The device memory that model_create would take, without taking it.
+Status model_bytes(const Backend *backend, const ModelPlan *plan, size_t *bytes);
+
+// The weights start as zeros. The back end must outlive the model, and serves no other meanwhile.
+Status model_create(Backend *backend, const ModelPlan *plan, Model **model);
+void model_destroy(Model *model); // accepts NULL
+
+const ParameterList *model_parameters(const Model *model);
+
+// Flat arrays in the back end's memory, laid out as the parameter list says.
+float *model_weights(const Model *model);
+float *model_gradients(const Model *model); // NULL unless training
+
+// Uploads a flat array of weights, and packs them.
+void model_set_weights(Model *model, const float *weights);
+
+// Enqueues the rounding of the weights for the matmuls, which must follow any change to them.
+void model_pack_weights(Model *model);
+
+// The step's state in the back end's memory, for the caller to upload before model_backward.
+StepInput *model_step_input(const Model *model);
+
+// Uploads the batch that the next passes work on. The input id `vocab` is a dropped token.
+// `first_token` is where the batch starts in the global one, which keys the dither.
+void model_set_batch(Model *model, const Batch *batch, int64_t first_token);
+
+// Uploads channel dropout's factors, [width], which only model_backward applies. They start as
+// ones.
+void model_set_channel_mask(Model *model, const float *mask);
+
+// Enqueues the forward pass, which leaves the losses.
+void model_forward(Model *model);
+
+// Enqueues the forward and backward passes, which leave the losses and overwrite the gradients.
+// The calls depend only on the batch's shape and `first_token`, so a back end may `repeat` them.
+void model_backward(Model *model);
+
+// Waits, and gives each prediction's unweighted loss: [sequences, length].
+Status model_read_losses(Model *model, float *losses);
+
+// Runs the forward pass, and gives the logits of `count` tokens of the batch from the `first` on:
+// [count, vocab].
+Status model_read_logits(Model *model, int64_t first, int64_t count, float *logits);
+
+// After model_backward on a batch that is one micro-batch: the residual stream as it left a layer,
+// [tokens, width].
+Status model_read_layer_output(Model *model, int64_t layer, float *output);
+
+// What rounding has done to one matmul's operands since the model was created.
+typedef struct {
+    const Parameter *first; // the matmul's weight; some stack several parameters
+    int64_t parameter_count;
+    Tally inputs, gradients;
+} MatmulTally;
+
+// Needs plan.tally. The caller frees the array.
+Status model_read_tallies(Model *model, MatmulTally **tallies, int64_t *count);

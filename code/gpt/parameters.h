@@ -1,0 +1,36 @@
+// A model's parameters: their names, shapes and initial values, and their places in one flat array
+// of floats. Weights and gradients both use that layout, on the host and on a device.
+#pragma once
+
+#include "gpt/shape.h"
+
+enum { NO_LAYER = -1 };
+
+typedef struct {
+    char name[64];      // as in checkpoints
+    int64_t rows, cols; // [out, in]; a vector has one row
+    bool is_vector;
+    int64_t offset; // in floats
+    int64_t layer;  // or NO_LAYER
+    bool trained;
+    bool row_per_token;  // a row for each token of the vocabulary, as in `embed` and `head`
+    float initial_scale; // the standard deviation of its initial values
+} Parameter;
+
+typedef struct {
+    Parameter *items; // in the order of their offsets
+    int64_t count;
+    int64_t floats;  // the length of the flat array, with gaps for alignment
+    int64_t trained; // the number of trained values: the model's "parameter count"
+} ParameterList;
+
+Status parameters_create(const ModelShape *shape, ParameterList *list);
+void parameters_destroy(ParameterList *list);
+
+// NULL if there is none. `name` has no layer prefix: parameters_find(list, 3, "q") is "layers.3.q".
+const Parameter *parameters_find(const ParameterList *list, int64_t layer, const char *name);
+
+// Fills a flat array with the initial weights for a seed. A model that has an output bias sets it
+// from `token_counts`, [vocab], which may be NULL when all tokens are equally likely.
+void parameters_initialize(const ParameterList *list, uint64_t seed, const int64_t *token_counts,
+                           float *weights);
