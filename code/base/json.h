@@ -1,0 +1,21 @@
+// Jansson, with failures reported as a Status.
+#pragma once
+
+#include "base/error.h"
+
+#include <jansson.h>
+
+// Sets a key, and takes over `value`, which may be the NULL of a constructor that failed.
+Status json_put(json_t *object, const char *key, json_t *value);
+
+// JSON has no NaN or infinity: they become null.
+json_t *json_of_number(double number);
+
+// Any bytes as a string, with U+FFFD for those that are not UTF-8.
+json_t *json_of_bytes(const char *bytes, size_t size);
+
+// Parses an object. Refuses repeated keys. `name` is what an error calls the text.
+Status json_parse_object(const char *bytes, size_t size, const char *name, json_t **object);
+
+// The text of a value and a newline, which the caller frees. `flags` are Jansson's.
+Status json_line(const json_t *value, size_t flags, char **text);

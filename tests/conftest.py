@@ -1,0 +1,78 @@
+"""Fixtures for the tests that run the program: cli/ and outside/."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class Octet:
+    """Runs the program in the test's own empty folder."""
+
+    def __init__(self, program):
+        self.program = Path(program).resolve()
+
+    def command(self, *arguments):
+        return [str(self.program), *map(str, arguments)]
+
+    def run(self, *arguments, status=0, stdin=None, **options):
+        """Checks the exit status. `stdin` is text; stdout and stderr come back as text."""
+        done = subprocess.run(
+            self.command(*arguments),
+            input=stdin or "",
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+            timeout=900,
+            **options,
+        )
+        assert done.returncode == status, done.stderr
+        return done
+
+    def json(self, *arguments, **options):
+        """The one object that --json prints."""
+        return json.loads(self.run(*arguments, "--json", **options).stdout)
+
+    def refuses(self, *arguments, **options):
+        """Bad input: exit status 2, one message, and nothing written. Returns the message."""
+        before = sorted(Path().rglob("*"))
+        done = self.run(*arguments, status=2, **options)
+        messages = [line for line in done.stderr.splitlines() if line.startswith("octet: ")]
+        assert len(messages) == 1, done.stderr
+        assert done.stdout == ""
+        assert sorted(Path().rglob("*")) == before
+        return messages[0]
+
+
+@pytest.fixture(scope="session")
+def root():
+    """The project's top folder."""
+    return ROOT
+
+
+@pytest.fixture(scope="session")
+def octet():
+    """The program that the environment variable OCTET names, or else build/octet."""
+    return Octet(os.environ.get("OCTET", ROOT / "build" / "octet"))
+
+
+@pytest.fixture(autouse=True)
+def _in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def optional_data():
+    """Finds a file that is not part of the project in OCTET_TEST_DATA, or skips the test."""
+    folder = Path(os.environ.get("OCTET_TEST_DATA", ".")).resolve()
+
+    def find(name):
+        if not (folder / name).exists():
+            pytest.skip(f"OCTET_TEST_DATA has no {name}")
+        return folder / name
+
+    return find
