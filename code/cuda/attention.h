@@ -1,0 +1,31 @@
+// Attention (ops/attention.h) on a CUDA device. doc/cuda-attention.md explains the kernels.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "ops/attention.h"
+
+typedef struct {
+    cudaStream_t stream;
+    void *scratch;  // aligned to ARENA_ALIGNMENT; nothing is kept there between calls
+    int capability; // of the device, such as 89
+    bool plain;     // avoid the tensor cores; fp32, and fp8 before sm_89, do so anyway
+} CudaAttention;
+
+// Call once for the current device, before the first pass and outside any graph capture.
+cudaError_t cuda_attention_prepare(void);
+
+// Enough for every shape in the same format that is no larger than this one.
+size_t cuda_attention_scratch_bytes(const AttentionShape *largest, bool backward);
+
+// These only launch kernels, so a graph can capture them. A failure is left for cudaGetLastError.
+void cuda_attention_forward(const CudaAttention *device, const AttentionForward *op);
+void cuda_attention_backward(const CudaAttention *device, const AttentionBackward *op);
+
+#ifdef __cplusplus
+}
+#endif
