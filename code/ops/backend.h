@@ -31,6 +31,9 @@ typedef struct {
     // Refuses formats that the device lacks, and lists the ones that it has.
     Status (*check_precision)(const Backend *backend, const Precision *precision);
 
+    // Optional: gives up the fast attention kernels for plain ones. False if they were not in use.
+    bool (*use_plain_attention)(Backend *backend);
+
     // Memory comes zeroed and aligned to ARENA_ALIGNMENT.
     size_t (*free_bytes)(const Backend *backend);
     Status (*allocate)(Backend *backend, size_t bytes, void **memory);
