@@ -1,0 +1,22 @@
+// Attention in plain loops, for one query head of one sequence.
+#pragma once
+
+#include "selftest/matrix.h"
+
+typedef struct {
+    const AttentionShape *shape;
+    const int32_t *starts; // [length]
+    Matrix q;              // [length, D]
+    Matrix k, v;           // [past + length, D]
+    Matrix out, log_sums;  // [length, D] and [length, 1]
+} Head;
+
+// Fills in `out` and `log_sums`.
+void head_forward(Trial *trial, const Head *head);
+
+typedef struct {
+    Matrix d_out, dq, dk, dv;
+} HeadGradients;
+
+// Adds to the three gradients. The head's `out` and `log_sums` are those that the back end stored.
+void head_backward(Trial *trial, const Head *head, const HeadGradients *gradients);

@@ -1,0 +1,295 @@
+// The cases of pack_weight, linear_forward and linear_backward. The plain loops scale, balance and
+// dither as ops/linear.h says, so a back end that rounds otherwise, or draws other noise, fails.
+#include "selftest/cases.h"
+
+#include "base/size.h"
+#include "num/scale.h"
+
+#include <inttypes.h>
+
+typedef struct {
+    const char *name;
+    int64_t tokens, in, out;
+    Fill x_fill, w_fill, dy_fill;
+    bool fp32_tensors; // Y, dY and dX are fp32, as in the output layer
+    bool forward_only, frozen, accumulate, strided, tallied;
+    int64_t spare_tokens; // planned for, but not given
+} LinearShape;
+
+typedef struct {
+    const char *name;
+    Recipe recipe;
+    Format kept; // of Y, dY and dX
+} NamedRecipe;
+
+typedef struct {
+    const NamedRecipe *named;
+    const LinearShape *shape;
+} LinearCase;
+
+// clang-format off
+#define FORMATS(multiply, w, x, dy) \
+    .matmul = FORMAT_##multiply, .params = FORMAT_##w, .state = FORMAT_##x, .gradients = FORMAT_##dy
+#define UNEVEN .x_fill = FILL_UNEVEN, .w_fill = FILL_UNEVEN, .dy_fill = FILL_UNEVEN
+
+// These are tried at every size.
+static const NamedRecipe MAIN_RECIPES[] = {
+    {"int8", {FORMATS(INT8, INT8, INT8, INT8), .dither = true}, FORMAT_BF16},
+    {"fp8",  {FORMATS(E4M3, E4M3, E4M3, E4M3), .dither = true}, FORMAT_BF16},
+    {"fp16", {FORMATS(FP16, FP16, FP16, FP16), .dither = true}, FORMAT_FP16},
+    {"bf16", {FORMATS(BF16, BF16, BF16, BF16), .dither = true}, FORMAT_BF16},
+    {"fp32", {FORMATS(FP32, FP32, FP32, FP32), .dither = true}, FORMAT_FP32},
+};
+
+static const NamedRecipe OTHER_RECIPES[] = {
+    {"int8-no-dither",   {FORMATS(INT8, INT8, INT8, INT8)}, FORMAT_FP16},
+    {"int8-one-scale",   {FORMATS(INT8, INT8, INT8, INT8), .dither = true, .one_scale = true}, FORMAT_BF16},
+    {"fp8-no-dither",    {FORMATS(E4M3, E4M3, E4M3, E4M3)}, FORMAT_FP16},
+    {"fp8-one-scale",    {FORMATS(E4M3, E4M3, E4M3, E4M3), .dither = true, .one_scale = true}, FORMAT_BF16},
+    {"fp8-e5m2",         {FORMATS(E4M3, E4M3, E4M3, E5M2), .dither = true}, FORMAT_BF16},
+    {"fp16-sums",        {FORMATS(FP16, FP16, FP16, FP16), .fp16_sums = true}, FORMAT_FP16},
+    {"fp16-int8-state",  {FORMATS(FP16, FP16, INT8, FP16), .dither = true}, FORMAT_FP16},
+    {"fp16-e4m3-state",  {FORMATS(FP16, FP16, E4M3, FP16), .dither = true}, FORMAT_FP16},
+    {"fp16-int8-params", {FORMATS(FP16, INT8, FP16, FP16), .dither = true}, FORMAT_BF16},
+    {"bf16-e4m3-int8",   {FORMATS(BF16, E4M3, INT8, BF16), .dither = true}, FORMAT_BF16},
+    {"fp32-int8-bf16",   {FORMATS(FP32, INT8, BF16, FP32), .dither = true}, FORMAT_FP32},
+    {"fp32-fp16-e4m3",   {FORMATS(FP32, FP16, E4M3, FP32), .dither = true}, FORMAT_BF16},
+};
+
+// Every recipe is tried in the first two.
+static const LinearShape STANDARD[] = {
+    {"ragged",        13,  96,  70, UNEVEN, .fp32_tensors = true, .tallied = true, .spare_tokens = 40},
+    {"accumulate",     7,  32,  17, UNEVEN, .accumulate = true, .strided = true},
+    {"smallest",       1,  32,   1, UNEVEN},
+    {"whole-tiles",   48,  64,  64, UNEVEN},
+    {"many-tokens",  131,  32,  15, UNEVEN, .accumulate = true, .fp32_tensors = true},
+    {"wide",           5, 288,  33, UNEVEN, .strided = true, .fp32_tensors = true},
+    {"tall",           6,  32, 259, UNEVEN, .fp32_tensors = true},
+    {"frozen",         9,  64,  16, UNEVEN, .frozen = true},
+    {"forward-only",   2,  64,  63, UNEVEN, .forward_only = true, .spare_tokens = 1},
+    {"edges",         11,  32,  21, .x_fill = FILL_EDGES, .w_fill = FILL_EDGES, .dy_fill = FILL_UNEVEN, .fp32_tensors = true},
+    {"edge-gradients", 11, 32,  21, .dy_fill = FILL_EDGES, .fp32_tensors = true, .tallied = true},
+    {"millionfold",   15,  32,  24, .dy_fill = FILL_MILLIONFOLD, .fp32_tensors = true},
+    {"nan-in-x",      33,  32,   5, .x_fill = FILL_NAN},
+    {"nan-in-w",       3,  32,  33, .w_fill = FILL_NAN},
+    {"nan-in-dy",     38,  32,  37, .dy_fill = FILL_NAN},
+    {"infinite-dy",    4,  32,  18, .dy_fill = FILL_INFINITY, .fp32_tensors = true},
+};
+
+static const LinearShape THOROUGH[] = {
+    {"below-blocks",  95, 224, 255, UNEVEN, .fp32_tensors = true},
+    {"whole-blocks", 192, 256, 256, UNEVEN, .accumulate = true},
+    {"above-blocks", 129, 544, 257, UNEVEN, .strided = true, .tallied = true},
+    {"deep",           7, 4128, 65, UNEVEN, .fp32_tensors = true},
+    {"long-batch",  2100,  32,  17, UNEVEN, .accumulate = true, .spare_tokens = 9},
+    {"vocabulary",     3,  32, 50257, UNEVEN, .fp32_tensors = true},
+};
+
+// Sums of 255 * 127 overflow 32 bits past 66,311 terms, and sums of 127 * 127 past 133,144. The
+// last two cases are thorough ones.
+static const LinearShape LONG_SUMS[] = {
+    {"long-sum-y",         2,  66560,      2, FILL_SIGNS, FILL_SIGNS, .forward_only = true, .fp32_tensors = true},
+    {"longer-sum-y",       2, 133152,      2, FILL_SIGNS, FILL_SIGNS, .forward_only = true, .fp32_tensors = true},
+    {"longer-sum-dx",      2,     32, 133150, FILL_ONES, FILL_ONES, FILL_SIGNS, .fp32_tensors = true, .frozen = true},
+    {"longer-sum-dw", 133150,     32,      2, FILL_SIGNS, FILL_ONES, FILL_SIGNS, .fp32_tensors = true},
+};
+// clang-format on
+
+static Matrix scaled_product(Trial *trial, const Weight *weight, Matrix left, Matrix right,
+                             bool fp16_sums) {
+    // With fp16 sums, each run of 16 terms and each partial sum is rounded.
+    const double runs = fp16_sums ? (double)ceil_div(left.cols, 16) + 1 : 0;
+    const double sum_error = matmul_sum_error(trial, weight->recipe.matmul, left.cols) +
+                             runs * rounding_error(FORMAT_FP16);
+    const Matrix product = matrix_product(trial, left, right, sum_error);
+    for (Approx *sum = product.data; sum < at(product, product.rows, 0); sum++) {
+        *sum = approx_mul(false, *sum, exactly(weight->alpha));
+        sum->error += 2 * runs * underflow_error(FORMAT_FP16);
+    }
+    return product;
+}
+
+// A product left in scratch may be in any format, but no coarser than the tensor offered.
+static void expect_product(Trial *trial, const char *name, Tensor offered, Tensor product,
+                           Matrix expected) {
+    if (product.data == NULL || product.rows != offered.rows || product.cols != offered.cols) {
+        trial_fail(trial, "%s is not a view of the right shape", name);
+        return;
+    }
+    for (Approx *value = expected.data; value < at(expected, expected.rows, 0); value++) {
+        *value = loosened(*value, rounding_error(offered.format));
+        value->error += underflow_error(offered.format);
+    }
+    expect_values(trial, name, read_tensor(trial, product), expected);
+}
+
+// Multiplies the rows of dY and X, in place, by reciprocal factors that even out their peaks.
+static void balance(Matrix dy, Matrix x) {
+    for (int64_t t = 0; t < dy.rows; t++) {
+        const Approx dy_peak = approx_peak(at(dy, t, 0), dy.cols);
+        const Approx x_peak = approx_peak(at(x, t, 0), x.cols);
+        Approx up = approx_mul(false, approx_sqrt(x_peak), approx_reciprocal(approx_sqrt(dy_peak)));
+        Approx down = approx_reciprocal(up);
+        if (!isnan(dy_peak.value + x_peak.value) &&
+            fmin(dy_peak.value, x_peak.value) < NEGLIGIBLE_PEAK) {
+            up = down = exactly(0);
+        }
+        for (int64_t c = 0; c < dy.cols; c++) {
+            *at(dy, t, c) = approx_mul(false, *at(dy, t, c), up);
+        }
+        for (int64_t c = 0; c < x.cols; c++) {
+            *at(x, t, c) = approx_mul(false, *at(x, t, c), down);
+        }
+    }
+}
+
+typedef struct {
+    LinearBackward op;
+    StepInput step;
+    Matrix w, x, dy, old_dw;
+} Backward;
+
+static Matrix rounded_gradient(Trial *trial, const Backward *pass, Scaling scaling, DitherUse use) {
+    const Recipe recipe = pass->op.weight->recipe;
+    Rounding rounding = {recipe.gradients, recipe.one_scale ? SCALE_BY_TENSOR : scaling, NULL};
+    if (recipe.dither && format_is_scaled(recipe.gradients)) {
+        rounding.row_keys =
+            dither_keys(trial, pass->step.dither_key, pass->op.dither, use, pass->dy.rows);
+    }
+    return matrix_rounded(trial, pass->dy, rounding);
+}
+
+static void expect_input_gradient(Trial *trial, const Backward *pass, Tensor dx) {
+    const Weight *weight = pass->op.weight;
+    const Matrix dy = rounded_gradient(trial, pass, SCALE_BY_ROW, DITHER_INPUT_GRADIENT);
+    const Matrix w =
+        matrix_rounded(trial, pass->w, (Rounding){weight->recipe.params, SCALE_BY_COLUMN, NULL});
+    expect_product(trial, "dx", pass->op.dx, dx,
+                   scaled_product(trial, weight, dy, w, weight->recipe.fp16_sums));
+    if (pass->op.tally != NULL) {
+        expect_tally(trial, pass->op.tally, weight->recipe.gradients, pass->dy, dy);
+    }
+}
+
+static void expect_weight_gradient(Trial *trial, const Backward *pass) {
+    const Recipe recipe = pass->op.weight->recipe;
+    if (format_is_scaled(recipe.matmul) && !recipe.one_scale) {
+        balance(pass->dy, pass->x);
+    }
+    const Matrix dy = rounded_gradient(trial, pass, SCALE_BY_COLUMN, DITHER_WEIGHT_GRADIENT);
+    const Rounding rounding = {recipe.matmul, recipe.one_scale ? SCALE_BY_TENSOR : SCALE_BY_COLUMN,
+                               NULL};
+    const Matrix dw = scaled_product(trial, pass->op.weight, matrix_transposed(trial, dy),
+                                     matrix_rounded(trial, pass->x, rounding), false);
+    if (pass->op.accumulate) {
+        // A back end may add each part of a long sum to dw as it goes.
+        for (Approx *old = pass->old_dw.data; old < at(pass->old_dw, dw.rows, 0); old++) {
+            *old = loosened(*old, summation_error(dy.rows));
+        }
+        matrix_add(dw, 1, pass->old_dw);
+    }
+    expect_tensor(trial, "dw", pass->op.dw, dw);
+}
+
+// Makes the backward pass's tensors; `x` and `w` are the forward pass's.
+static Backward new_backward(Trial *trial, const LinearShape *shape, const Weight *weight,
+                             Format kept, Input x, Matrix w) {
+    const Input dy = new_input(trial, kept, shape->tokens, shape->out, shape->dy_fill);
+    Backward pass = {
+        .step = {.dither_key = trial_key(trial)}, .w = w, .x = x.values, .dy = dy.values};
+    pass.op = (LinearBackward){
+        .weight = weight,
+        .x = x.tensor,
+        .dy = dy.tensor,
+        .dx = new_output(trial, kept, shape->tokens, shape->in),
+        .accumulate = shape->accumulate,
+        .dither = {trial_upload(trial, &pass.step, sizeof pass.step), 11, ((int64_t)1 << 32) + 5},
+        .tally = shape->tallied ? new_tally(trial) : NULL,
+    };
+    if (shape->accumulate) {
+        const Input dw = new_floats(trial, shape->out, shape->in, FILL_PLAIN);
+        pass.op.dw = dw.tensor;
+        pass.old_dw = dw.values;
+    } else if (!shape->frozen) {
+        pass.op.dw =
+            tensor_of_floats(new_vector(trial, shape->out * shape->in), shape->out, shape->in);
+    }
+    return pass;
+}
+
+static bool device_has_recipe(Trial *trial, Recipe recipe) {
+    PrecisionChoice choice = precision_choice((int)recipe.matmul, FORMAT_FP32);
+    choice.params = (int)recipe.params;
+    choice.state = (int)recipe.state;
+    choice.gradients = recipe.matmul == FORMAT_E4M3 ? (int)recipe.gradients : PRECISION_AUTO;
+    choice.accumulate = recipe.fp16_sums ? FORMAT_FP16 : PRECISION_AUTO;
+    choice.one_scale = recipe.one_scale;
+    return device_has(trial, &choice);
+}
+
+static void try_linear(Trial *trial, const void *parameters) {
+    const LinearShape *shape = ((const LinearCase *)parameters)->shape;
+    const NamedRecipe *named = ((const LinearCase *)parameters)->named;
+    const Recipe recipe = named->recipe;
+    if (!device_has_recipe(trial, recipe)) {
+        return;
+    }
+    trial->strided = shape->strided;
+    const Format kept = shape->fp32_tensors && !recipe.fp16_sums ? FORMAT_FP32 : named->kept;
+    const Input w = new_floats(trial, shape->out, shape->in, shape->w_fill);
+    const Input x = new_input(trial, recipe.state, shape->tokens, shape->in, shape->x_fill);
+    Weight weight = {
+        w.tensor, 0.37F, recipe, shape->tokens + shape->spare_tokens, !shape->forward_only, NULL};
+    weight.packed = trial_workspace(trial, trial->ops->packed_bytes(trial->backend, &weight));
+    const LinearForward op = {&weight, x.tensor,
+                              new_output(trial, kept, shape->tokens, shape->out)};
+    trial_bind(trial,
+               (Workload){&weight, 1, .tokens = weight.max_tokens, .backward = weight.backward});
+    trial->ops->pack_weight(trial->backend, &weight);
+
+    const Tensor y = trial->ops->linear_forward(trial->backend, &op);
+    const Matrix by_row = matrix_rounded(trial, w.values, (Rounding){.format = recipe.params});
+    expect_product(trial, "y", op.y, y,
+                   scaled_product(trial, &weight, x.values, matrix_transposed(trial, by_row),
+                                  recipe.fp16_sums));
+    if (weight.backward) {
+        const Backward pass = new_backward(trial, shape, &weight, kept, x, w.values);
+        expect_input_gradient(trial, &pass, trial->ops->linear_backward(trial->backend, &pass.op));
+        if (!shape->frozen) {
+            expect_weight_gradient(trial, &pass);
+        }
+    }
+}
+
+static void check_shapes(Conformance *suite, const NamedRecipe *named, const LinearShape *shapes,
+                         int64_t count) {
+    for (const LinearShape *shape = shapes; shape < shapes + count; shape++) {
+        trial_run(suite, try_linear, &(LinearCase){named, shape},
+                  "linear/%s/%s-%" PRId64 "x%" PRId64 "x%" PRId64, named->name, shape->name,
+                  shape->tokens, shape->in, shape->out);
+    }
+}
+
+void check_linear(Conformance *suite) {
+    const bool thorough = suite->options.thorough;
+    for (int64_t i = 0; i < COUNT_OF(MAIN_RECIPES); i++) {
+        check_shapes(suite, &MAIN_RECIPES[i], STANDARD, COUNT_OF(STANDARD));
+        check_shapes(suite, &MAIN_RECIPES[i], THOROUGH, thorough ? COUNT_OF(THOROUGH) : 0);
+    }
+    for (int64_t i = 0; i < COUNT_OF(OTHER_RECIPES); i++) {
+        check_shapes(suite, &OTHER_RECIPES[i], STANDARD, thorough ? COUNT_OF(STANDARD) : 2);
+    }
+    const NamedRecipe *int8 = &MAIN_RECIPES[0];
+    check_shapes(suite, int8, LONG_SUMS, thorough ? COUNT_OF(LONG_SUMS) : 2);
+}
+
+void check_linear_in(Conformance *suite, const Precision *precision) {
+    const LinearShape layer = {"layer", 70, 128, 128, UNEVEN, .accumulate = true};
+    const LinearShape head = {"head", 33, 128, 131, UNEVEN, .fp32_tensors = true};
+    const Recipe *recipes[] = {&precision->linear, &precision->head};
+    for (int i = 0; i < 2; i++) {
+        const NamedRecipe named = {arithmetic_name(recipes[i]->matmul), *recipes[i],
+                                   precision->activations};
+        check_shapes(suite, &named, i == 0 ? &layer : &head, 1);
+    }
+}

@@ -1,0 +1,142 @@
+#include "selftest/rows.h"
+
+#include "base/size.h"
+
+typedef struct {
+    const char *name;
+    TrialBody *body;
+    const char *variants[2];
+} RowOperation;
+
+static const RowOperation OPERATIONS[] = {
+    {"copy", try_copy, {"plain"}},
+    {"gather", try_gather, {"plain", "addend"}},
+    {"scatter", try_scatter, {"plain", "factors"}},
+    {"norm_forward", try_norm_forward, {"groups", "gain"}},
+    {"norm_backward", try_norm_backward, {"groups", "gain"}},
+    {"heads_forward", try_heads_forward, {"width-128", "width-64"}},
+    {"heads_backward", try_heads_backward, {"width-128", "width-64"}},
+    {"combine_forward", try_combine_forward, {"plain"}},
+    {"combine_backward", try_combine_backward, {"plain"}},
+    {"activation_forward", try_activation_forward, {"norm-relu", "swiglu"}},
+    {"activation_backward", try_activation_backward, {"norm-relu", "swiglu"}},
+    {"cross_entropy", try_cross_entropy, {"training", "logits"}},
+};
+
+// clang-format off
+#define FORMATS(from, between, to) .product = FORMAT_##from, .kept = FORMAT_##between, .out = FORMAT_##to
+
+static const RowCase STANDARD[] = {
+    {"fp32",          1, 1,   1, FORMATS(FP32, FP32, FP32)},
+    {"fp32-aliased",  5, 3, 257, FORMATS(FP32, FP32, FP32), .fill = FILL_UNEVEN, .aliased = true},
+    {"bf16-aliased",  9, 1,  15, FORMATS(BF16, BF16, BF16), .aliased = true, .strided = true},
+    {"fp16",          4, 2,  64, FORMATS(FP16, FP16, FP16), .fill = FILL_UNEVEN, .tallied = true},
+    {"int8",         17, 2, 300, FORMATS(INT32, BF16, INT8), .scaled = true, .tallied = true},
+    {"int8-strided",  3, 9, 1100, FORMATS(BF16, BF16, INT8), .fill = FILL_UNEVEN, .strided = true},
+    {"e4m3",          7, 3,  33, FORMATS(FP32, BF16, E4M3), .scaled = true, .strided = true},
+    {"e5m2",          2, 1, 130, FORMATS(BF16, FP16, E5M2), .scaled = true},
+    {"from-int8",     3, 1,  96, FORMATS(INT8, FP32, FP32), .fill = FILL_UNEVEN},
+    {"from-e4m3",     3, 1,  70, FORMATS(E4M3, BF16, BF16), .fill = FILL_UNEVEN},
+    {"narrow-fp32",   3, 2,  40, FORMATS(FP32, FP32, FP32), .narrow = true},
+    {"narrow-int8",   3, 1,  40, FORMATS(INT32, BF16, INT8), .scaled = true, .narrow = true},
+    {"edges-int8",    6, 1, 100, FORMATS(FP32, BF16, INT8), .fill = FILL_EDGES, .tallied = true},
+    {"edges-e4m3",    6, 1, 100, FORMATS(BF16, FP32, E4M3), .fill = FILL_EDGES, .tallied = true},
+    {"nan-int8",     10, 2,   9, FORMATS(FP32, BF16, INT8), .fill = FILL_NAN},
+    {"nan-e4m3",      4, 1,   3, FORMATS(BF16, FP16, E4M3), .fill = FILL_NAN},
+};
+
+static const RowCase THOROUGH[] = {
+    {"many-tokens", 261, 2,   256, FORMATS(INT32, BF16, INT8), .scaled = true, .tallied = true},
+    {"wide",          3, 41, 50257, FORMATS(FP32, FP32, E4M3), .fill = FILL_UNEVEN, .aliased = true},
+    {"wide-int8",     2, 10, 65537, FORMATS(INT32, FP16, INT8), .scaled = true, .strided = true},
+    {"nan-anywhere", 257, 2,  256, FORMATS(FP32, BF16, INT8), .fill = FILL_NAN},
+};
+
+// `copy` is the one operation that rounds known values, so it is also checked at the formats' edges.
+static const RowCase CONVERSIONS[] = {
+    {"ties",           8, 1, 200, FORMATS(FP32, FP32, FP32), .fill = FILL_TIES, .tallied = true},
+    {"edges",          5, 1,  37, FORMATS(FP32, FP32, FP32), .fill = FILL_EDGES},
+    {"nan-anywhere", 134, 1, 133, FORMATS(FP32, FP32, FP32), .fill = FILL_NAN},
+    {"infinity",      20, 1,  19, FORMATS(FP32, FP32, FP32), .fill = FILL_INFINITY},
+};
+// clang-format on
+
+Input new_product(Trial *trial, const RowCase *row, int64_t cols) {
+    return (row->scaled ? new_scaled_input : new_input)(trial, row->product, row->tokens, cols,
+                                                        row->fill);
+}
+
+Tensor new_row_output(Trial *trial, const RowCase *row, int64_t cols) {
+    Tensor out = new_output(trial, row->out, row->tokens, cols);
+    out.tally = row->tallied ? new_tally(trial) : NULL;
+    return out;
+}
+
+Tensor new_output_over(Trial *trial, const RowCase *row, Tensor product, Format format) {
+    return row->aliased && product.format == format
+               ? product
+               : new_output(trial, format, product.rows, product.cols);
+}
+
+void bind_rows(Trial *trial, const RowCase *row) {
+    trial_bind(trial, (Workload){.tokens = row->tokens, .backward = true});
+}
+
+typedef struct {
+    TrialBody *body;
+    RowTrial parameters;
+} RowCall;
+
+static void call_with_layout(Trial *trial, const void *parameters) {
+    const RowCall *call = parameters;
+    trial->strided = call->parameters.row->strided;
+    call->body(trial, &call->parameters);
+}
+
+static void check_every_operation(Conformance *suite, const RowCase *row) {
+    for (const RowOperation *op = OPERATIONS; op < OPERATIONS + COUNT_OF(OPERATIONS); op++) {
+        for (int variant = 0; variant < 2 && op->variants[variant] != NULL; variant++) {
+            const RowCall call = {op->body, {row, variant}};
+            trial_run(suite, call_with_layout, &call, "%s/%s/%s", op->name, op->variants[variant],
+                      row->name);
+        }
+    }
+}
+
+void check_rows(Conformance *suite) {
+    for (int64_t i = 0; i < COUNT_OF(STANDARD); i++) {
+        check_every_operation(suite, &STANDARD[i]);
+    }
+    for (int64_t i = 0; suite->options.thorough && i < COUNT_OF(THOROUGH); i++) {
+        check_every_operation(suite, &THOROUGH[i]);
+    }
+    for (int64_t i = 0; i < COUNT_OF(CONVERSIONS); i++) {
+        for (Format format = FORMAT_BF16; format <= FORMAT_INT8; format++) {
+            RowCase row = CONVERSIONS[i];
+            row.out = format;
+            trial_run(suite, try_copy, &(RowTrial){&row, 0}, "copy/%s/%s", format_name(format),
+                      row.name);
+        }
+    }
+}
+
+void check_rows_in(Conformance *suite, const Precision *precision) {
+    RowCase row = {"plain-product",
+                   .tokens = 9,
+                   .groups = 2,
+                   .ragged = 300,
+                   .product = precision->activations,
+                   .kept = precision->activations,
+                   .out = precision->linear.state,
+                   .fill = FILL_UNEVEN,
+                   .narrow = precision->narrow,
+                   .aliased = true};
+    check_every_operation(suite, &row);
+    if (format_is_scaled(precision->linear.state)) {
+        row.name = "scaled-product";
+        row.product = precision->linear.matmul == FORMAT_INT8 ? FORMAT_INT32 : FORMAT_FP32;
+        row.scaled = true;
+        row.aliased = false;
+        check_every_operation(suite, &row);
+    }
+}

@@ -1,0 +1,47 @@
+// What the cases of the row operations share. Every operation is run in every RowCase.
+#pragma once
+
+#include "selftest/cases.h"
+
+typedef struct {
+    const char *name;
+    int64_t tokens;
+    int64_t groups; // the width, in GROUP_WIDTH
+    int64_t ragged; // the width, for operations that take any
+    Format product; // of the input that comes from a linear layer
+    bool scaled;    // it has row and column scales
+    Format kept;    // of the 16- or 32-bit tensors
+    Format out;     // of the output that goes to a linear layer
+    Fill fill;      // of the product
+    bool narrow;
+    bool aliased; // the product is the memory of an output, where their formats and shapes agree
+    bool strided;
+    bool tallied;
+} RowCase;
+
+typedef struct {
+    const RowCase *row;
+    int variant; // which of the operation's options are on
+} RowTrial;
+
+Input new_product(Trial *trial, const RowCase *row, int64_t cols);
+
+// The output that goes to a linear layer.
+Tensor new_row_output(Trial *trial, const RowCase *row, int64_t cols);
+
+// An output as wide as `product`, and the product itself if the case asks for that.
+Tensor new_output_over(Trial *trial, const RowCase *row, Tensor product, Format format);
+
+void bind_rows(Trial *trial, const RowCase *row);
+
+// y = x / rms(x); returns 1 / rms(x). `y` may be `x`.
+Approx normalize(bool narrow, const Approx *x, int64_t count, double epsilon, Approx *y);
+
+// Turns the gradient of y = x * inverse into that of x, in place.
+void normalize_backward(bool narrow, const Approx *y, Approx inverse, int64_t count,
+                        Approx *gradient);
+
+TrialBody try_copy, try_gather, try_scatter, try_cross_entropy;
+TrialBody try_norm_forward, try_norm_backward, try_heads_forward, try_heads_backward;
+TrialBody try_combine_forward, try_combine_backward;
+TrialBody try_activation_forward, try_activation_backward;

@@ -1,0 +1,190 @@
+// The cases of tscale's gate and of the feed-forward activations.
+#include "selftest/rows.h"
+
+// Where out[head, r, z] is, given the column of attended[head, z].
+static int64_t combined_column(int64_t column, int64_t r) {
+    return (column / GROUP_WIDTH * COMBINE_WAYS + r) * GROUP_WIDTH + column % GROUP_WIDTH;
+}
+
+void try_combine_forward(Trial *trial, const void *parameters) {
+    const RowCase *row = ((const RowTrial *)parameters)->row;
+    const int64_t width = row->groups * GROUP_WIDTH;
+    const Input gate = new_input(trial, row->kept, row->tokens, width, FILL_PLAIN);
+    const Input attended = new_input(trial, row->kept, row->tokens, width, row->fill);
+    const CombineForward op = {gate.tensor, attended.tensor,
+                               new_row_output(trial, row, COMBINE_WAYS * width), row->narrow};
+    bind_rows(trial, row);
+    trial->ops->combine_forward(trial->backend, &op);
+
+    const Matrix out = matrix_zeros(trial, row->tokens, COMBINE_WAYS * width);
+    for (int64_t t = 0; t < row->tokens; t++) {
+        for (int64_t c = 0; c < width; c++) {
+            for (int64_t r = 0; r < COMBINE_WAYS; r++) {
+                *at(out, t, combined_column(c, r)) =
+                    approx_mul(row->narrow, *at(gate.values, t, c ^ r), *at(attended.values, t, c));
+            }
+        }
+    }
+    expect_tensor(trial, "out", op.out, out);
+    if (row->narrow) {
+        expect_narrow(trial, "narrow out", op.out);
+    }
+}
+
+static void add_product(bool narrow, Approx *sum, Approx a, Approx b) {
+    const double any_order = COMBINE_WAYS * (narrow ? rounding_error(FORMAT_BF16) : FP32_ERROR);
+    *sum = approx_add(false, *sum, loosened(approx_mul(narrow, a, b), any_order));
+}
+
+void try_combine_backward(Trial *trial, const void *parameters) {
+    const RowCase *row = ((const RowTrial *)parameters)->row;
+    const int64_t width = row->groups * GROUP_WIDTH;
+    const Input gate = new_input(trial, row->kept, row->tokens, width, FILL_PLAIN);
+    const Input attended = new_input(trial, row->kept, row->tokens, width, FILL_PLAIN);
+    const Input product = new_product(trial, row, COMBINE_WAYS * width);
+    const CombineBackward op = {
+        .gate = gate.tensor,
+        .attended = attended.tensor,
+        .product = product.tensor,
+        .d_gate = new_output(trial, row->kept, row->tokens, width),
+        .d_attended = new_output(trial, row->kept, row->tokens, width),
+        .narrow = row->narrow,
+    };
+    bind_rows(trial, row);
+    trial->ops->combine_backward(trial->backend, &op);
+
+    const Matrix d_gate = matrix_zeros(trial, row->tokens, width);
+    const Matrix d_attended = matrix_zeros(trial, row->tokens, width);
+    for (int64_t t = 0; t < row->tokens; t++) {
+        for (int64_t c = 0; c < width; c++) {
+            for (int64_t r = 0; r < COMBINE_WAYS; r++) {
+                const Approx dy = *at(product.values, t, combined_column(c, r));
+                add_product(row->narrow, at(d_gate, t, c ^ r), dy, *at(attended.values, t, c));
+                add_product(row->narrow, at(d_attended, t, c), dy, *at(gate.values, t, c ^ r));
+            }
+        }
+    }
+    expect_tensor(trial, "d_gate", op.d_gate, d_gate);
+    expect_tensor(trial, "d_attended", op.d_attended, d_attended);
+}
+
+static Approx logistic(Approx x) {
+    return approx_reciprocal(approx_add(false, exactly(1), approx_exp(negated(x))));
+}
+
+static Approx rectified(Approx x) {
+    if (x.value + x.error <= 0) {
+        return exactly(0);
+    }
+    return (Approx){x.value < 0 ? 0 : x.value, x.error};
+}
+
+typedef struct {
+    ActivationKind kind;
+    int64_t width, hidden_width;
+} ActivationSetup;
+
+static ActivationSetup activation_of(const RowTrial *given) {
+    const int64_t width = given->row->groups * GROUP_WIDTH;
+    return given->variant == 0 ? (ActivationSetup){ACTIVATION_NORM_RELU, width, width}
+                               : (ActivationSetup){ACTIVATION_SWIGLU, width - 32, 2 * (width - 32)};
+}
+
+void try_activation_forward(Trial *trial, const void *parameters) {
+    const RowCase *row = ((const RowTrial *)parameters)->row;
+    const ActivationSetup setup = activation_of(parameters);
+    const bool normed = setup.kind == ACTIVATION_NORM_RELU;
+    const Input product = new_product(trial, row, setup.hidden_width);
+    const ActivationForward op = {
+        .kind = setup.kind,
+        .product = product.tensor,
+        .hidden = new_output_over(trial, row, product.tensor, row->kept),
+        .inverses = normed ? new_vector(trial, row->tokens * row->groups) : NULL,
+        .out = new_row_output(trial, row, setup.width),
+        .narrow = row->narrow,
+    };
+    bind_rows(trial, row);
+    trial->ops->activation_forward(trial->backend, &op);
+
+    const Matrix inverses = matrix_zeros(trial, row->tokens, row->groups);
+    const Matrix out = matrix_zeros(trial, row->tokens, setup.width);
+    for (int64_t t = 0; t < row->tokens; t++) {
+        Approx *hidden = at(product.values, t, 0);
+        for (int64_t g = 0; normed && g < row->groups; g++) {
+            Approx *group = hidden + g * GROUP_WIDTH;
+            *at(inverses, t, g) = normalize(row->narrow, group, GROUP_WIDTH, GROUP_EPSILON, group);
+        }
+        for (int64_t c = 0; c < setup.width; c++) {
+            const Approx silu = approx_mul(row->narrow, hidden[c], logistic(hidden[c]));
+            *at(out, t, c) = normed ? rectified(hidden[c])
+                                    : approx_mul(row->narrow, silu, hidden[setup.width + c]);
+        }
+    }
+    expect_tensor(trial, "hidden", op.hidden, product.values);
+    expect_tensor(trial, "out", op.out, out);
+    if (normed) {
+        expect_floats(trial, "inverses", op.inverses, inverses);
+    }
+    if (row->narrow) {
+        expect_narrow(trial, "narrow out", op.out);
+    }
+}
+
+// A NaN behind a closed relu may be dropped or kept.
+static void norm_relu_backward(bool narrow, const Approx *hidden, const Approx *inverses,
+                               const Approx *dy, int64_t width, Approx *gradient) {
+    for (int64_t c = 0; c < width; c++) {
+        gradient[c] = hidden[c].value > 0 ? dy[c] : (Approx){0, isnan(dy[c].value) ? INFINITY : 0};
+    }
+    for (int64_t c = 0; c < width; c += GROUP_WIDTH) {
+        normalize_backward(narrow, hidden + c, inverses[c / GROUP_WIDTH], GROUP_WIDTH,
+                           gradient + c);
+    }
+}
+
+static void swiglu_backward(bool narrow, const Approx *hidden, const Approx *dy, int64_t width,
+                            Approx *gradient) {
+    for (int64_t c = 0; c < width; c++) {
+        const Approx s = logistic(hidden[c]);
+        const Approx silu = approx_mul(narrow, hidden[c], s);
+        const Approx bend = approx_mul(false, hidden[c], approx_add(false, exactly(1), negated(s)));
+        const Approx slope = approx_mul(false, s, approx_add(false, exactly(1), bend));
+        gradient[c] = approx_mul(narrow, approx_mul(narrow, dy[c], hidden[width + c]), slope);
+        gradient[width + c] = approx_mul(narrow, dy[c], silu);
+    }
+}
+
+void try_activation_backward(Trial *trial, const void *parameters) {
+    const RowCase *row = ((const RowTrial *)parameters)->row;
+    const ActivationSetup setup = activation_of(parameters);
+    const bool normed = setup.kind == ACTIVATION_NORM_RELU;
+    const Input hidden = new_input(trial, row->kept, row->tokens, setup.hidden_width, FILL_PLAIN);
+    const Input inverses = new_floats(trial, row->tokens, row->groups, FILL_POSITIVE);
+    const Input dy = new_product(trial, row, setup.width);
+    const ActivationBackward op = {
+        .kind = setup.kind,
+        .hidden = hidden.tensor,
+        .inverses = normed ? inverses.tensor.data : NULL,
+        .product = dy.tensor,
+        .gradient = normed ? new_output_over(trial, row, dy.tensor, row->kept)
+                           : new_output(trial, row->kept, row->tokens, setup.hidden_width),
+        .narrow = row->narrow,
+    };
+    bind_rows(trial, row);
+    trial->ops->activation_backward(trial->backend, &op);
+
+    const Matrix gradient = matrix_zeros(trial, row->tokens, setup.hidden_width);
+    for (int64_t t = 0; t < row->tokens; t++) {
+        if (normed) {
+            norm_relu_backward(row->narrow, at(hidden.values, t, 0), at(inverses.values, t, 0),
+                               at(dy.values, t, 0), setup.width, at(gradient, t, 0));
+        } else {
+            swiglu_backward(row->narrow, at(hidden.values, t, 0), at(dy.values, t, 0), setup.width,
+                            at(gradient, t, 0));
+        }
+    }
+    expect_tensor(trial, "gradient", op.gradient, gradient);
+    if (row->narrow) {
+        expect_narrow(trial, "narrow gradient", op.gradient);
+    }
+}
