@@ -3,6 +3,7 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "cli/command.h"
+#include "train/config.h"
 
 #include <errno.h>
 #include <string.h>
@@ -16,8 +17,20 @@ static void print_overview(FILE *stream) {
     for (const Command *const *command = commands; *command != NULL; command++) {
         fprintf(stream, "  %-11s %s\n", (*command)->name, (*command)->summary);
     }
-    fputs("\n`octet COMMAND --help` explains a command. `octet --version` gives the version.\n",
+    fputs("\n`octet COMMAND --help` explains a command, and `octet help settings` a config file.\n"
+          "`octet --version` gives the version.\n",
           stream);
+}
+
+// A config file that holds every default.
+static Status print_settings(void) {
+    Settings settings;
+    Status status = settings_load(NULL, NULL, &settings);
+    if (status == STATUS_OK) {
+        status = config_print(&settings, true, stdout);
+    }
+    settings_destroy(&settings);
+    return status;
 }
 
 static Status find_command(const char *name, const Command **found) {
@@ -63,6 +76,9 @@ static Status dispatch(int argc, char **argv) {
     if (help && argc == 1) {
         print_overview(stdout);
         return STATUS_OK;
+    }
+    if (help && strcmp(argv[1], "settings") == 0) {
+        return print_settings();
     }
     const Command *command;
     TRY(find_command(argv[help ? 1 : 0], &command));

@@ -1,0 +1,290 @@
+#include "store/checkpoint.h"
+
+#include "base/file.h"
+#include "base/json.h"
+#include "base/memory.h"
+#include "base/size.h"
+
+#include <inttypes.h>
+#include <xxhash.h>
+
+static const char FORMAT[] = "octet-checkpoint";
+
+static const char *const TOKENIZERS[] = {
+    [TOKENIZER_NONE] = "none",
+    [TOKENIZER_BYTES] = "bytes",
+    [TOKENIZER_FILE] = CHECKPOINT_TOKENIZER,
+};
+
+typedef struct {
+    char text[17];
+} Hex;
+
+static Hex hex(uint64_t value) {
+    Hex digits;
+    snprintf(digits.text, sizeof digits.text, "%016" PRIx64, value);
+    return digits;
+}
+
+static Status file_checksum(const char *folder, const char *name, Hex *checksum) {
+    char *path;
+    TRY(path_join(folder, name, &path));
+    MappedFile file;
+    const Status status = file_map(path, &file);
+    if (status == STATUS_OK) {
+        *checksum = hex(XXH3_64bits(file.bytes, file.size));
+    }
+    file_unmap(&file);
+    free(path);
+    return status;
+}
+
+// Of state.json without its checksums, and whatever its layout.
+static Status state_checksum(json_t *document, Hex *checksum) {
+    json_t *rest = json_copy(document);
+    json_object_del(rest, "checksums");
+    char *text;
+    const Status status = json_line(rest, JSON_COMPACT | JSON_SORT_KEYS, &text);
+    json_decref(rest);
+    TRY(status);
+    *checksum = hex(XXH3_64bits(text, strlen(text)));
+    free(text);
+    return STATUS_OK;
+}
+
+static Status checksum_of(const char *folder, json_t *document, const char *name, Hex *checksum) {
+    return strcmp(name, CHECKPOINT_STATE) == 0 ? state_checksum(document, checksum)
+                                               : file_checksum(folder, name, checksum);
+}
+
+// Returns the number of names.
+static int needed_files(const CheckpointState *state, CheckpointNeed need, const char *names[4]) {
+    int count = 0;
+    names[count++] = CHECKPOINT_STATE;
+    if (need >= NEED_MODEL) {
+        names[count++] = CHECKPOINT_MODEL;
+    }
+    if (need >= NEED_MODEL && state->tokenizer == TOKENIZER_FILE) {
+        names[count++] = CHECKPOINT_TOKENIZER;
+    }
+    if (need >= NEED_OPTIMIZER) {
+        names[count++] = CHECKPOINT_OPTIMIZER;
+    }
+    return count;
+}
+
+static json_t *describe(const CheckpointState *state) {
+    return json_pack("{s:s, s:i, s:I, s:I, s:I, s:s, s:I, s:s, s:o, s:o, s:f, s:O, s:{}}", //
+                     "format", FORMAT,                                                     //
+                     "version", CHECKPOINT_VERSION,                                        //
+                     "step", (json_int_t)state->step,                                      //
+                     "updates", (json_int_t)state->updates,                                //
+                     "data_position", (json_int_t)state->data_position,                    //
+                     "data_fingerprint", hex(state->data_fingerprint).text,                //
+                     "vocab", (json_int_t)state->vocab,                                    //
+                     "tokenizer", TOKENIZERS[state->tokenizer],                            //
+                     "loss", json_of_number(state->loss),                                  //
+                     "val_loss", json_of_number(state->val_loss),                          //
+                     "seconds", state->seconds,                                            //
+                     "settings", state->settings,                                          //
+                     "checksums");
+}
+
+static Status add_checksums(const char *folder, const CheckpointState *state, json_t *document) {
+    const char *names[4];
+    const int count = needed_files(state, NEED_OPTIMIZER, names);
+    for (int i = 0; i < count; i++) {
+        Hex checksum;
+        TRY(checksum_of(folder, document, names[i], &checksum));
+        TRY(json_put(json_object_get(document, "checksums"), names[i], json_string(checksum.text)));
+    }
+    return STATUS_OK;
+}
+
+static Status write_bytes(const char *folder, const char *name, const char *bytes, size_t size) {
+    char *path;
+    TRY(path_join(folder, name, &path));
+    const Status status = file_write(path, bytes, size);
+    free(path);
+    return status;
+}
+
+static Status write_tensors(const char *folder, const char *name, Backend *backend,
+                            NamedTensors tensors) {
+    char *path;
+    TRY(path_join(folder, name, &path));
+    const Status status = tensors_save(backend, tensors, path);
+    free(path);
+    return status;
+}
+
+static Status write_state(const char *folder, const CheckpointState *state) {
+    json_t *document = describe(state);
+    if (document == NULL) {
+        return FAILED("out of memory");
+    }
+    char *text = NULL;
+    Status status = add_checksums(folder, state, document);
+    if (status == STATUS_OK) {
+        status = json_line(document, JSON_INDENT(2), &text);
+    }
+    if (status == STATUS_OK) {
+        status = write_bytes(folder, CHECKPOINT_STATE, text, strlen(text));
+    }
+    free(text);
+    json_decref(document);
+    return status;
+}
+
+static Status write_files(const char *folder, const CheckpointContents *contents) {
+    TRY(path_remove(folder));
+    TRY(folder_make(folder));
+    TRY(write_tensors(folder, CHECKPOINT_MODEL, contents->backend, contents->weights));
+    TRY(write_tensors(folder, CHECKPOINT_OPTIMIZER, contents->backend, contents->moments));
+    if (contents->state.tokenizer == TOKENIZER_FILE) {
+        TRY(write_bytes(folder, CHECKPOINT_TOKENIZER, contents->tokenizer_json,
+                        contents->tokenizer_bytes));
+    }
+    return write_state(folder, &contents->state);
+}
+
+Status checkpoint_save(const char *folder, const CheckpointContents *contents) {
+    char *partial;
+    TRY(text_format(&partial, "%s.partial", folder));
+    Status status = write_files(partial, contents);
+    if (status == STATUS_OK) {
+        status = path_publish(partial, folder);
+    }
+    if (status != STATUS_OK) {
+        path_remove(partial);
+        error_prefix("%s was not saved", folder);
+    }
+    free(partial);
+    return status;
+}
+
+static Status read_document(const char *path, json_t **document) {
+    MappedFile file;
+    TRY(file_map(path, &file));
+    Status status;
+    if (file.size > MOST_STATE_BYTES) {
+        status = BAD_INPUT("%s is over the limit of %d MiB", path, MOST_STATE_BYTES >> 20);
+    } else {
+        status = json_parse_object(file.bytes, file.size, path, document);
+    }
+    file_unmap(&file);
+    return status;
+}
+
+static Status check_version(Checkpoint *checkpoint) {
+    const char *format;
+    json_int_t version;
+    if (json_unpack(checkpoint->document, "{s:s, s:I}", "format", &format, "version", &version) !=
+            0 ||
+        strcmp(format, FORMAT) != 0 || version < 1) {
+        return BAD_INPUT("it is not the state of a checkpoint");
+    }
+    checkpoint->too_new = version > CHECKPOINT_VERSION;
+    if (checkpoint->too_new) {
+        return BAD_INPUT("it has format version %lld, and this octet reads up to version %d; use a "
+                         "newer octet",
+                         version, CHECKPOINT_VERSION);
+    }
+    return STATUS_OK;
+}
+
+static Status read_count(const json_t *document, const char *key, int64_t most, int64_t *count) {
+    const json_t *value = json_object_get(document, key);
+    *count = json_is_integer(value) ? json_integer_value(value) : -1;
+    if (*count < 0 || *count > most) {
+        return BAD_INPUT("\"%s\" is not a whole number from 0 to %" PRId64, key, most);
+    }
+    return STATUS_OK;
+}
+
+static double number_or_nan(const json_t *value) {
+    return json_is_number(value) ? json_number_value(value) : NAN;
+}
+
+static Status read_tokenizer_kind(const char *name, TokenizerKind *kind) {
+    for (int i = 0; i < COUNT_OF(TOKENIZERS); i++) {
+        if (strcmp(name, TOKENIZERS[i]) == 0) {
+            *kind = (TokenizerKind)i;
+            return STATUS_OK;
+        }
+    }
+    return BAD_INPUT("\"tokenizer\" is not none, bytes or " CHECKPOINT_TOKENIZER);
+}
+
+static Status read_state(Checkpoint *checkpoint) {
+    json_t *document = checkpoint->document;
+    CheckpointState *state = &checkpoint->state;
+    TRY(check_version(checkpoint));
+    TRY(read_count(document, "step", INT32_MAX, &state->step));
+    TRY(read_count(document, "updates", state->step, &state->updates));
+    TRY(read_count(document, "data_position", INT32_MAX, &state->data_position));
+    TRY(read_count(document, "vocab", INT32_MAX - 1, &state->vocab));
+    const char *fingerprint;
+    const char *tokenizer;
+    json_error_t error;
+    if (json_unpack_ex(document, &error, 0, "{s:s, s:s, s:F, s:o}", "data_fingerprint",
+                       &fingerprint, "tokenizer", &tokenizer, "seconds", &state->seconds,
+                       "settings", &state->settings) != 0) {
+        return BAD_INPUT("%s", error.text);
+    }
+    if (!json_is_object(state->settings) || state->vocab == 0) {
+        return BAD_INPUT("it has no settings or no vocabulary");
+    }
+    state->data_fingerprint = strtoull(fingerprint, NULL, 16);
+    state->loss = number_or_nan(json_object_get(document, "loss"));
+    state->val_loss = number_or_nan(json_object_get(document, "val_loss"));
+    return read_tokenizer_kind(tokenizer, &state->tokenizer);
+}
+
+// Null checksums are how a user vouches for files that were edited on purpose.
+static Status verify(const Checkpoint *checkpoint, CheckpointNeed need) {
+    const json_t *checksums = json_object_get(checkpoint->document, "checksums");
+    const char *names[4];
+    const int count = json_is_null(checksums) ? 0 : needed_files(&checkpoint->state, need, names);
+    for (int i = 0; i < count; i++) {
+        const char *recorded = json_string_value(json_object_get(checksums, names[i]));
+        Hex checksum;
+        TRY(checksum_of(checkpoint->folder, checkpoint->document, names[i], &checksum));
+        if (recorded == NULL || strcmp(recorded, checksum.text) != 0) {
+            return BAD_INPUT("%s/%s is damaged: it does not match its checksum", checkpoint->folder,
+                             names[i]);
+        }
+    }
+    return STATUS_OK;
+}
+
+Status checkpoint_open(const char *folder, CheckpointNeed need, Checkpoint *checkpoint) {
+    *checkpoint = (Checkpoint){0};
+    TRY(text_format(&checkpoint->folder, "%s", folder));
+    char *path;
+    TRY(path_join(folder, CHECKPOINT_STATE, &path));
+    Status status = read_document(path, &checkpoint->document);
+    if (status == STATUS_OK) {
+        status = read_state(checkpoint);
+        if (status != STATUS_OK) {
+            error_prefix("%s", path);
+        }
+    }
+    free(path);
+    return status == STATUS_OK ? verify(checkpoint, need) : status;
+}
+
+void checkpoint_close(Checkpoint *checkpoint) {
+    free(checkpoint->folder);
+    json_decref(checkpoint->document);
+    *checkpoint = (Checkpoint){0};
+}
+
+Status checkpoint_load(const Checkpoint *checkpoint, const char *file, Backend *backend,
+                       NamedTensors tensors) {
+    char *path;
+    TRY(path_join(checkpoint->folder, file, &path));
+    const Status status = tensors_load(backend, tensors, path);
+    free(path);
+    return status;
+}

@@ -1,0 +1,59 @@
+// A checkpoint: a folder that appears whole and synced, or not at all. doc/training.md gives the
+// format.
+#pragma once
+
+#include "store/tensors.h"
+
+#include <jansson.h>
+
+enum { CHECKPOINT_VERSION = 1, MOST_STATE_BYTES = 4 << 20 };
+
+#define CHECKPOINT_STATE "state.json"
+#define CHECKPOINT_MODEL "model.safetensors"
+#define CHECKPOINT_OPTIMIZER "optimizer.safetensors"
+#define CHECKPOINT_TOKENIZER "tokenizer.json"
+
+typedef enum { TOKENIZER_NONE, TOKENIZER_BYTES, TOKENIZER_FILE } TokenizerKind;
+
+// What state.json says.
+typedef struct {
+    int64_t step;          // finished steps
+    int64_t updates;       // those of them that were not skipped
+    int64_t data_position; // the number of the next batch
+    uint64_t data_fingerprint;
+    int64_t vocab;
+    TokenizerKind tokenizer;
+    double loss, val_loss; // at this step; NaN where unknown
+    double seconds;        // spent on the run so far
+    json_t *settings;
+} CheckpointState;
+
+typedef struct {
+    CheckpointState state;
+    Backend *backend; // holds the tensors
+    NamedTensors weights, moments;
+    const char *tokenizer_json; // for TOKENIZER_FILE
+    size_t tokenizer_bytes;
+} CheckpointContents;
+
+// Nothing may have the name `folder` yet. Refuses values that are not finite.
+Status checkpoint_save(const char *folder, const CheckpointContents *contents);
+
+typedef struct {
+    char *folder;
+    CheckpointState state;
+    json_t *document; // all of state.json; owns state.settings
+    bool too_new;     // the reason for a failure to open: it is not damaged, but of a later format
+} Checkpoint;
+
+// How much of a checkpoint is needed. Each includes those before it.
+typedef enum { NEED_STATE, NEED_MODEL, NEED_OPTIMIZER } CheckpointNeed;
+
+// Reads the state, and checks what is needed against its checksums. Close `checkpoint` even if
+// this fails.
+Status checkpoint_open(const char *folder, CheckpointNeed need, Checkpoint *checkpoint);
+void checkpoint_close(Checkpoint *checkpoint); // accepts a zeroed one
+
+// tensors_load from CHECKPOINT_MODEL or CHECKPOINT_OPTIMIZER.
+Status checkpoint_load(const Checkpoint *checkpoint, const char *file, Backend *backend,
+                       NamedTensors tensors);

@@ -1,0 +1,24 @@
+// The checkpoints of a run: the folders step-00000600 and so on, inside its own.
+#pragma once
+
+#include "store/checkpoint.h"
+
+// The caller frees the path.
+Status run_folder_checkpoint_path(const char *folder, int64_t step, char **path);
+
+// The step of the newest checkpoint, good or not; 0 if there is none, or no folder.
+Status run_folder_last_step(const char *folder, int64_t *step);
+
+// Opens the newest checkpoint that is whole, and reports those that are not. Close `checkpoint`
+// even if this fails.
+Status run_folder_open_newest(const char *folder, CheckpointNeed need, Checkpoint *checkpoint);
+
+// Makes the folder, and keeps other trainers out until `*lock` is closed or the process ends.
+Status run_folder_lock(const char *folder, int *lock);
+
+// Prepares to go on from `step`: removes what an unfinished save left, and moves later checkpoints
+// into set-aside/.
+Status run_folder_rewind(const char *folder, int64_t step);
+
+// Removes all but the newest `keep` checkpoints and the one with the best val_loss.
+Status run_folder_prune(const char *folder, int64_t keep);

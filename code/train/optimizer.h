@@ -1,0 +1,52 @@
+// Clipping and the update of every trained parameter, over the seam.
+//
+// A step is: upload a StepInput that holds optimizer_rates, fill the gradients, optimizer_enqueue,
+// optimizer_finish. The true gradient is the stored one times the StepInput's gradient_scale.
+#pragma once
+
+#include "gpt/parameters.h"
+#include "ops/backend.h"
+#include "store/tensors.h"
+
+typedef struct {
+    int kind;                     // an OptimizerKind
+    int moments;                  // a Format: fp32 or bf16
+    double weight_decay;          // adamw spares vectors
+    double clip;                  // the most that the gradient's norm may be; 0 for no limit
+    double beta1, beta2, epsilon; // adamw's
+} OptimizerSettings;
+
+// What is optimized. All of it must outlive the optimizer.
+typedef struct {
+    const ParameterList *parameters;
+    float *weights, *gradients; // flat arrays in the back end's memory
+    const StepInput *step;      // likewise there
+} OptimizerTarget;
+
+typedef struct Optimizer Optimizer;
+
+// The device memory that optimizer_create would take.
+size_t optimizer_bytes(const OptimizerSettings *settings, const ParameterList *parameters);
+
+Status optimizer_create(Backend *backend, const OptimizerSettings *settings,
+                        const OptimizerTarget *target, Optimizer **optimizer);
+void optimizer_destroy(Optimizer *optimizer); // accepts NULL
+
+// The rates of the next update.
+UpdateRates optimizer_rates(const Optimizer *optimizer, double lr);
+
+// Enqueues the same calls at every step, so that a back end may `repeat` them.
+void optimizer_enqueue(Optimizer *optimizer);
+
+// Waits for the update, and gives the gradient's norm before clipping. If that is not finite, the
+// update was skipped: the weights and the optimizer are as they were.
+Status optimizer_finish(Optimizer *optimizer, float *gradient_norm);
+
+// After a skipped update, the first parameter that the backward pass gave a gradient that is not
+// finite; NULL if only their sum overflowed.
+Status optimizer_find_fault(Optimizer *optimizer, const Parameter **parameter);
+
+// The whole state is these tensors, which stay the optimizer's, and the number of updates made.
+NamedTensors optimizer_tensors(const Optimizer *optimizer);
+int64_t optimizer_updates(const Optimizer *optimizer);
+void optimizer_set_updates(Optimizer *optimizer, int64_t updates);

@@ -1,0 +1,38 @@
+// A trained model on disk: what the commands call MODEL.
+#pragma once
+
+#include "store/checkpoint.h"
+#include "train/settings.h"
+
+typedef struct {
+    Checkpoint checkpoint;
+    Settings settings; // as it was trained, but for [run] and the overrides
+    ModelShape shape;
+    ParameterList parameters;
+    Tokenizer *tokenizer; // NULL if it was trained on bare token files, and none has been named
+} SavedModel;
+
+// `path` is a run folder, which stands for its newest good checkpoint, or one checkpoint. Overrides
+// that contradict the model's shape or tokenizer are refused. Close `saved` even if this fails.
+Status saved_model_open(const char *path, const char *const *overrides, SavedModel *saved);
+
+// The same for training to go on, which needs the optimizer's state to be whole too.
+Status saved_model_open_to_resume(const char *path, SavedModel *saved);
+
+void saved_model_close(SavedModel *saved); // accepts a zeroed one
+
+// The weights as a flat array in host memory, which the caller frees.
+Status saved_model_read_weights(const SavedModel *saved, float **weights);
+
+// Puts the weights straight into a model of the same shape, and packs them.
+Status saved_model_upload(const SavedModel *saved, Backend *backend, Model *model);
+
+// Refuses settings that ask for another shape, vocabulary or tokenizer than the model has. If it
+// has no tokenizer, it takes the one that they name.
+Status saved_model_reconcile(SavedModel *saved, const Settings *settings);
+
+// settings_data for text or tokens that this model is to read.
+DataOptions saved_model_data(const SavedModel *saved, const Settings *settings);
+
+// A flat array of weights under the parameters' names. The caller frees the items.
+Status name_weights(const ParameterList *parameters, float *weights, NamedTensors *tensors);

@@ -1,0 +1,144 @@
+#include "train/settings.h"
+
+#include "base/memory.h"
+#include "base/size.h"
+#include "train/config.h"
+#include "train/settings_table.h"
+
+#include <strings.h>
+
+static const char DEFAULT_DIMS[] = "e256h2d4w128";
+
+static bool in_section_of(const Setting *setting, const char *key) {
+    return strncasecmp(setting->key, key, (size_t)setting_section_length(setting) + 1) == 0;
+}
+
+// The nearest name in the key's own section, or else in any.
+static const Setting *nearest_setting(const char *key) {
+    const char *dot = strchr(key, '.');
+    Suggestion own = {.typed = dot != NULL ? dot + 1 : key};
+    Suggestion any = own;
+    const Setting *nearest_own = NULL;
+    const Setting *nearest_any = NULL;
+    for (const Setting *setting = SETTINGS; setting->key != NULL; setting++) {
+        if (in_section_of(setting, key) && suggestion_offer(&own, setting_name(setting))) {
+            nearest_own = setting;
+        }
+        if (suggestion_offer(&any, setting_name(setting))) {
+            nearest_any = setting;
+        }
+    }
+    return nearest_own != NULL && any.distance > 0 ? nearest_own : nearest_any;
+}
+
+static Status unknown_key(const char *key) {
+    const Setting *nearest = nearest_setting(key);
+    if (nearest != NULL) {
+        return BAD_INPUT("unknown setting %s; did you mean %s?", key, nearest->key);
+    }
+    char names[512] = "";
+    for (const Setting *setting = SETTINGS; setting->key != NULL; setting++) {
+        const size_t used = strlen(names);
+        if (in_section_of(setting, key)) {
+            snprintf(names + used, sizeof names - used, "%s%s", used > 0 ? ", " : "",
+                     setting_name(setting));
+        }
+    }
+    if (names[0] != '\0') {
+        return BAD_INPUT("unknown setting %s; that section has %s", key, names);
+    }
+    return BAD_INPUT("unknown setting %s; `octet help settings` lists them all", key);
+}
+
+Status setting_find(const char *key, const Setting **setting) {
+    for (*setting = SETTINGS; (*setting)->key != NULL; (*setting)++) {
+        if (strcasecmp((*setting)->key, key) == 0) {
+            return STATUS_OK;
+        }
+    }
+    return unknown_key(key);
+}
+
+Status settings_set(Settings *settings, const char *key, const char *value) {
+    const Setting *setting;
+    TRY(setting_find(key, &setting));
+    return setting_parse(setting, value, NULL, settings);
+}
+
+Status settings_override(Settings *settings, const char *const *overrides) {
+    for (; overrides != NULL && *overrides != NULL; overrides++) {
+        const char *equals = strchr(*overrides, '=');
+        if (equals == NULL) {
+            return BAD_INPUT("\"%s\" is not section.key=value", *overrides);
+        }
+        char key[128];
+        snprintf(key, sizeof key, "%.*s", (int)(equals - *overrides), *overrides);
+        TRY(settings_set(settings, key, equals + 1));
+    }
+    return STATUS_OK;
+}
+
+Status settings_load(const char *path, const char *const *overrides, Settings *settings) {
+    *settings = (Settings){0};
+    for (const Setting *setting = SETTINGS; setting->key != NULL; setting++) {
+        TRY(setting_parse(setting, setting->fallback, NULL, settings));
+    }
+    if (path != NULL) {
+        TRY(config_read(path, settings));
+    }
+    return settings_override(settings, overrides);
+}
+
+void settings_destroy(Settings *settings) {
+    for (const Setting *setting = SETTINGS; setting->key != NULL; setting++) {
+        setting_release(setting, settings);
+    }
+}
+
+static void settle(double *number, double fallback) {
+    *number = *number == SETTING_AUTO ? fallback : *number;
+}
+
+void settings_settle_optimizer(Settings *settings) {
+    const bool adamw = settings->optimizer.kind == OPTIMIZER_ADAMW;
+    const double adamw_lr = settings->model.init != NULL ? 5e-5 : 2e-3;
+    settle(&settings->schedule.lr, adamw ? adamw_lr : 0.01);
+    settle(&settings->optimizer.weight_decay, adamw ? 0.1 : 0);
+    settle(&settings->optimizer.clip, adamw ? 1 : 0);
+}
+
+DeviceChoice settings_device(const Settings *settings) {
+    return (DeviceChoice){.device = settings->run.device,
+                          .isa = settings->run.isa,
+                          .threads = (int)max_i64(settings->run.threads, 0)};
+}
+
+static Paths borrow(PathList paths) {
+    return (Paths){.items = (const char *const *)paths.items, .count = paths.count};
+}
+
+DataOptions settings_data(const Settings *settings, const Tokenizer *tokenizer) {
+    const int64_t document_token = settings->data.document_token;
+    return (DataOptions){
+        .train = borrow(settings->data.train),
+        .val = borrow(settings->data.val),
+        .val_fraction = settings->data.val_fraction,
+        .tokenizer = tokenizer,
+        .field = settings->data.field,
+        .vocab_size = max_i64(settings->data.vocab_size, 0),
+        .token_width = max_i64(settings->data.token_width, 0),
+        .document_token = document_token == SETTING_AUTO ? NO_TOKEN : document_token,
+        .mask_documents = settings->data.mask_documents,
+        .length = settings->train.length,
+        .batch = settings->train.batch,
+        .seed = (uint64_t)settings->train.seed,
+        .threads = settings_device(settings).threads,
+    };
+}
+
+Status settings_shape(const Settings *settings, int64_t vocab, ModelShape *shape) {
+    TRY(shape_parse_dims(settings->model.dims != NULL ? settings->model.dims : DEFAULT_DIMS,
+                         shape));
+    shape->vocab = vocab;
+    return STATUS_OK;
+}

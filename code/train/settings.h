@@ -1,0 +1,66 @@
+// Everything that a config file or a `section.key=value` override can set. Each setting is declared
+// once, in settings_table.c, which says what it means.
+#pragma once
+
+#include "data/dataset.h"
+#include "device/device.h"
+#include "gpt/model.h"
+#include "train/optimizer.h"
+#include "train/schedule.h"
+
+// A number or a choice that is left to the program. Text that is left so, or is unset, is NULL.
+enum { SETTING_AUTO = -1 };
+
+typedef struct {
+    char **items;
+    int64_t count;
+} PathList;
+
+// Owns its strings. Paths of inputs are absolute.
+typedef struct {
+    struct {
+        int arch; // an Arch
+        char *dims, *init;
+    } model;
+    struct {
+        PathList train, val;
+        double val_fraction;
+        char *tokenizer, *field;
+        int64_t vocab_size, document_token;
+        int token_width;
+        bool mask_documents;
+    } data;
+    struct {
+        int64_t batch, length, steps, seed, micro_batch;
+        bool recompute;
+        double token_drop, channel_drop;
+        int64_t eval_every, eval_batches, skip_batches;
+    } train;
+    OptimizerSettings optimizer;
+    Schedule schedule; // the rest of [optimizer]
+    PrecisionChoice precision;
+    struct {
+        char *dir, *device, *isa;
+        int64_t threads, log_every, save_every, keep, stop_after;
+        double save_minutes;
+    } run;
+} Settings;
+
+// The defaults, then the config file unless `path` is NULL, then the overrides, a list that ends
+// with NULL or is NULL. Destroy `settings` even if this fails.
+Status settings_load(const char *path, const char *const *overrides, Settings *settings);
+void settings_destroy(Settings *settings); // accepts zeroed settings
+
+// Sets a key, such as "train.batch", as if it were typed on the command line.
+Status settings_set(Settings *settings, const char *key, const char *value);
+Status settings_override(Settings *settings, const char *const *overrides);
+
+// Chooses the optimizer's settings that are left to the program. They follow its kind.
+void settings_settle_optimizer(Settings *settings);
+
+// The same settings in the forms that other modules take. The results borrow the strings.
+DeviceChoice settings_device(const Settings *settings);
+DataOptions settings_data(const Settings *settings, const Tokenizer *tokenizer);
+
+// The shape that model.dims gives, or the default one.
+Status settings_shape(const Settings *settings, int64_t vocab, ModelShape *shape);

@@ -1,0 +1,174 @@
+#include "train/settings_table.h"
+
+static const Choice BOOLEANS[] = {{"true", true}, {"false", false}, {"yes", true},
+                                  {"no", false},  {"on", true},     {"off", false},
+                                  {"1", true},    {"0", false},     {0}};
+static const Choice ARCHS[] = {{"tscale", ARCH_TSCALE}, {0}};
+static const Choice TOKENIZERS[] = {{"bytes", 0}, {0}};
+static const Choice TOKEN_WIDTHS[] = {{"16", 16}, {"32", 32}, {0}};
+static const Choice OPTIMIZERS[] = {{"tscale", OPTIMIZER_TSCALE}, {"adamw", OPTIMIZER_ADAMW}, {0}};
+static const Choice SCHEDULES[] = {
+    {"constant", SCHEDULE_CONSTANT}, {"tail", SCHEDULE_TAIL}, {"cosine", SCHEDULE_COSINE}, {0}};
+static const Choice MATMULS[] = {{"int8", FORMAT_INT8},
+                                 {"fp8", FORMAT_E4M3},
+                                 {"fp16", FORMAT_FP16},
+                                 {"bf16", FORMAT_BF16},
+                                 {"fp32", FORMAT_FP32},
+                                 {"e4m3", FORMAT_E4M3},
+                                 {0}};
+static const Choice ATTENTIONS[] = {{"fp8", FORMAT_E4M3},  {"fp16", FORMAT_FP16},
+                                    {"bf16", FORMAT_BF16}, {"fp32", FORMAT_FP32},
+                                    {"e4m3", FORMAT_E4M3}, {0}};
+static const Choice OPERANDS[] = {{"int8", FORMAT_INT8},
+                                  {"e4m3", FORMAT_E4M3},
+                                  {"fp16", FORMAT_FP16},
+                                  {"bf16", FORMAT_BF16},
+                                  {"fp32", FORMAT_FP32},
+                                  {"fp8", FORMAT_E4M3},
+                                  {0}};
+static const Choice ACTIVATIONS[] = {
+    {"fp32", FORMAT_FP32}, {"fp16", FORMAT_FP16}, {"bf16", FORMAT_BF16}, {0}};
+static const Choice FP8_FORMATS[] = {{"e4m3", FORMAT_E4M3}, {"e5m2", FORMAT_E5M2}, {0}};
+static const Choice FP32_OR_FP16[] = {{"fp32", FORMAT_FP32}, {"fp16", FORMAT_FP16}, {0}};
+static const Choice FP32_OR_BF16[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {0}};
+static const Choice PASSES[] = {{"1", 1}, {"2", 2}, {0}};
+static const Choice SCALINGS[] = {{"token", false}, {"tensor", true}, {0}};
+
+#define MOST_STEPS 1e9
+#define MOST_TOKENS 0x1p24 // in a vocabulary or a sequence; also the most sequences in a batch
+
+static Status check_dims(const char *dims) {
+    ModelShape shape;
+    return shape_parse_dims(dims, &shape);
+}
+
+// A setting whose key is the name of its field, and one whose key is not.
+#define SETTING(field, type, value) SETTING_AT(#field, field, type, value)
+#define SETTING_AT(name, field, type, value)                                                       \
+    .key = (name), .kind = SETTING_##type, .offset = offsetof(Settings, field), .fallback = (value)
+
+const Setting SETTINGS[] = {
+    {SETTING(model.arch, CHOICE, "tscale"), .choices = ARCHS, .help = "The architecture"},
+    {SETTING(model.dims, WORD, "auto"), .check = check_dims,
+     .help = "The shape: width e, heads h, layers d, widest window w, feed-forward multiple relu; "
+             "auto is e256h2d4w128, or that of init"},
+    {SETTING(model.init, INPUT, ""),
+     .help = "A run folder or checkpoint to start from: its weights, shape and tokenizer, with a "
+             "fresh optimizer"},
+
+    {SETTING(data.train, INPUTS, ""),
+     .help = "Training data: text, JSONL, shards or .bin files; files, folders or globs, "
+             "comma-separated"},
+    {SETTING(data.val, INPUTS, ""), .help = "Validation data, in place of val_fraction"},
+    {SETTING(data.val_fraction, NUMBER, "auto"), .range = {0, 0.99},
+     .help = "The part at the end that is held out for validation; auto is a twentieth, at most "
+             "2M tokens"},
+    {SETTING(data.tokenizer, INPUT, "auto"), .choices = TOKENIZERS,
+     .help = "bytes, or a tokenizer.json or its folder; auto is that of init or of the shards, or "
+             "bytes for text"},
+    {SETTING(data.field, TEXT, "text"), .help = "The JSONL key that holds each document's text"},
+    {SETTING(data.vocab_size, COUNT, "auto"), .range = {1, MOST_TOKENS},
+     .help = "The vocabulary of token files that come without a tokenizer"},
+    {SETTING(data.token_width, CHOICE, "auto"), .choices = TOKEN_WIDTHS,
+     .help = "Bits per token in headerless .bin files; auto follows the vocabulary"},
+    {SETTING(data.document_token, COUNT, "auto"), .range = {0, MOST_TOKENS},
+     .help = "The id that separates documents; auto is the tokenizer's end-of-text token"},
+    {SETTING(data.mask_documents, SWITCH, "true"), .choices = BOOLEANS,
+     .help = "Keep attention inside each document"},
+
+    {SETTING(train.batch, COUNT, "16"), .range = {1, MOST_TOKENS},
+     .help = "Sequences per optimizer step"},
+    {SETTING(train.length, COUNT, "128"), .range = {1, MOST_TOKENS},
+     .help = "Predictions per sequence"},
+    {SETTING(train.steps, COUNT, "1000"), .range = {1, MOST_STEPS}, .help = "Optimizer steps"},
+    {SETTING(train.seed, COUNT, "1"),
+     .help = "Decides the initial weights, the order of the data, dropout and dithering"},
+    {SETTING(train.micro_batch, COUNT, "0"), .range = {0, MOST_TOKENS},
+     .help = "Sequences that pass through the layers at once, to save memory; 0 for all"},
+    {SETTING(train.recompute, SWITCH, "false"), .choices = BOOLEANS,
+     .help = "Run each layer again going backward, to save memory; the result is the same"},
+    {SETTING(train.token_drop, NUMBER, "0"), .range = {0, 0.99},
+     .help = "The chance that an input token is hidden"},
+    {SETTING(train.channel_drop, NUMBER, "0"), .range = {0, 0.99},
+     .help = "The chance that a channel of the layers' inputs is zeroed for a step"},
+    {SETTING(train.eval_every, COUNT, "200"), .range = {0, MOST_STEPS},
+     .help = "Steps between validations; 0 for only the last step"},
+    {SETTING(train.eval_batches, COUNT, "8"), .range = {0, MOST_STEPS},
+     .help = "Batches in each of those; 0 for the whole set, which the last step always uses"},
+    {SETTING(train.skip_batches, COUNT, "0"), .range = {0, MOST_STEPS},
+     .help = "Read this many batches further on in the data, to get past one that breaks a run"},
+
+    {SETTING(optimizer.kind, CHOICE, "tscale"), .choices = OPTIMIZERS,
+     .help = "tscale keeps one moment per weight, and adamw two"},
+    {SETTING_AT("optimizer.lr", schedule.lr, NUMBER, "auto"),
+     .help = "The peak learning rate; auto is 0.01, or for adamw 0.002, or 5e-5 with model.init"},
+    {SETTING_AT("optimizer.warmup", schedule.warmup, COUNT, "20"), .range = {0, MOST_STEPS},
+     .help = "Steps over which the rate rises; 0 for none"},
+    {SETTING_AT("optimizer.schedule", schedule.shape, CHOICE, "tail"), .choices = SCHEDULES,
+     .help = "How the rate falls"},
+    {SETTING_AT("optimizer.tail", schedule.tail, NUMBER, "0.33"), .range = {0, 1},
+     .help = "The last part of the run, over which the tail schedule falls to zero"},
+    {SETTING_AT("optimizer.final_fraction", schedule.final_fraction, NUMBER, "0.1"),
+     .range = {0, 1}, .help = "The part of the peak rate at which the cosine schedule ends"},
+    {SETTING(optimizer.weight_decay, NUMBER, "auto"),
+     .help = "Each step shrinks the weights by this times the rate; auto is 0, or 0.1 for adamw"},
+    {SETTING(optimizer.clip, NUMBER, "auto"),
+     .help = "The most that the gradient's norm may be; 0 for no limit; auto is 0, or 1 for adamw"},
+    {SETTING(optimizer.beta1, NUMBER, "0.9"), .range = {0, 0.999999},
+     .help = "The decay of adamw's first moment"},
+    {SETTING(optimizer.beta2, NUMBER, "0.95"), .range = {0, 0.999999},
+     .help = "The decay of adamw's second moment"},
+    {SETTING_AT("optimizer.eps", optimizer.epsilon, NUMBER, "1e-8"), .range = {1e-30, 1},
+     .help = "Added to adamw's denominator"},
+    {SETTING(optimizer.moments, CHOICE, "fp32"), .choices = FP32_OR_BF16,
+     .help = "How moments are kept; bf16 is dithered, and takes half the memory"},
+
+    {SETTING(precision.matmul, CHOICE, "auto"), .choices = MATMULS,
+     .help = "The arithmetic of all three products of a linear layer; auto is the device's fastest "
+             "safe choice, which the run then keeps"},
+    {SETTING(precision.attention, CHOICE, "auto"), .choices = ATTENTIONS,
+     .help = "The arithmetic of attention; auto likewise"},
+    {SETTING(precision.params, CHOICE, "auto"), .choices = OPERANDS,
+     .help = "What a matmul's weights are rounded to; auto follows matmul"},
+    {SETTING(precision.state, CHOICE, "auto"), .choices = OPERANDS,
+     .help = "What a matmul's inputs are rounded to; auto follows matmul"},
+    {SETTING(precision.activations, CHOICE, "auto"), .choices = ACTIVATIONS,
+     .help = "How other tensors are kept between operations; auto is fp32 or fp16 under those "
+             "matmuls, else bf16"},
+    {SETTING(precision.head, CHOICE, "auto"), .choices = MATMULS,
+     .help = "The arithmetic of the output layer; auto follows matmul"},
+    {SETTING(precision.gradients, CHOICE, "auto"), .choices = FP8_FORMATS,
+     .help = "The format of gradients under fp8; auto is e4m3"},
+    {SETTING(precision.accumulate, CHOICE, "auto"), .choices = FP32_OR_FP16,
+     .help = "The format of sums under fp16; auto is fp32"},
+    {SETTING(precision.elementwise, CHOICE, "auto"), .choices = FP32_OR_BF16,
+     .help = "Element-wise arithmetic; sums, norms and softmax statistics stay fp32; auto is fp32"},
+    {SETTING(precision.dither, SWITCH, "true"), .choices = BOOLEANS,
+     .help = "Round 8-bit gradients at random, and so without bias"},
+    {SETTING_AT("precision.gradient_scaling", precision.one_scale, SWITCH, "token"),
+     .choices = SCALINGS,
+     .help = "What shares a scale in the 8-bit backward pass; tensor is there for comparison"},
+    {SETTING(precision.attention_passes, CHOICE, "auto"), .choices = PASSES,
+     .help = "Passes in the backward of fp8 attention; auto is 1"},
+
+    {SETTING(run.dir, OUTPUT, "auto"),
+     .help = "The run folder; auto is a new one under runs/, named after the config"},
+    {SETTING(run.device, WORD, "auto"),
+     .help = "cpu, cuda or cuda:N; auto is a GPU if there is one"},
+    {SETTING(run.threads, COUNT, "auto"), .range = {0, 1024},
+     .help = "CPU threads; auto or 0 is every core. The result does not depend on it"},
+    {SETTING(run.isa, WORD, "auto"),
+     .help = "The CPU's instruction set, such as avx2 or portable; auto is the best that it has"},
+    {SETTING(run.log_every, COUNT, "10"), .range = {0, MOST_STEPS},
+     .help = "Steps between lines of metrics.jsonl; 0 for only validations and the last step"},
+    {SETTING(run.save_every, COUNT, "0"), .range = {0, MOST_STEPS},
+     .help = "Steps between checkpoints; 0 for none by count. The last step is always saved"},
+    {SETTING(run.save_minutes, NUMBER, "15"),
+     .help = "The longest time between checkpoints; 0 for no limit"},
+    {SETTING(run.keep, COUNT, "3"), .range = {0, MOST_STEPS},
+     .help = "How many of the newest checkpoints are kept, beside the one with the best val_loss; "
+             "0 for all"},
+    {SETTING(run.stop_after, COUNT, "0"), .range = {0, MOST_STEPS},
+     .help = "Save and exit at this step, with the schedule unchanged; 0 for never"},
+    {0},
+};
