@@ -8,7 +8,7 @@ target_include_directories(octet_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(octet_core PUBLIC OCTET_VERSION="${PROJECT_VERSION}")
 target_link_libraries(octet_core PUBLIC octet_libraries PRIVATE octet_warnings)
 
-include(cpu/instruction_sets.cmake OPTIONAL)
+include(cpu/instruction_sets.cmake)
 
 foreach(folder device cli)
     if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)

@@ -7,6 +7,7 @@ typedef struct {
     const char *device; // "auto", "cpu", "cuda" or "cuda:N"; NULL means auto
     const char *isa;    // the CPU's instruction set; NULL or "auto" for the best that it has
     int threads;        // 0 for every core
+    bool plan_only;     // only sizes will be asked for, so a GPU need not be present
 } DeviceChoice;
 
 // Close the result with backend_close.

@@ -2,7 +2,8 @@
 
 #include <stdint.h>
 
-// Sequences of tokens in host memory. Every array is [sequences, length].
+// Sequences of tokens in host memory. Every array is [sequences, length]; a model takes a NULL one
+// as zeros.
 typedef struct {
     int64_t sequences, length;
     int32_t *tokens;

@@ -12,7 +12,8 @@
 //
 // Y and dX are *products*: the caller offers a tensor, and the operation returns a view of the
 // result. That is either the tensor offered, or back-end scratch in any format, with the scales
-// left for the consumer to apply. It is valid until the next operation on a weight.
+// left for the consumer to apply. It is valid until the next operation on a weight, and while X is
+// unchanged by any operation but that consumer.
 #pragma once
 
 #include "ops/precision.h"

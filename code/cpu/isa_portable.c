@@ -1,0 +1,26 @@
+// Any processor: 128-bit vectors, which the compiler maps to NEON, SSE2 or plain arithmetic.
+#define VECTOR_LANES 4
+#include "cpu/packing.h"
+
+#include <math.h>
+
+enum { TILE_VECTORS = 2, BLOCK_WORDS = 256 };
+#define INT8_PACKING PACKING_INT8_AS_FP32
+#define BF16_PACKING PACKING_FP32
+
+ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Words a, Words b) {
+    (void)packing;
+    Floats result = (Floats)sums;
+#ifdef FP_FAST_FMAF
+    for (int lane = 0; lane < VECTOR_LANES; lane++) {
+        result[lane] = fmaf(((Floats)a)[lane], ((Floats)b)[lane], result[lane]);
+    }
+#else
+    result += (Floats)a * (Floats)b;
+#endif
+    return (Words)result;
+}
+
+#include "cpu/kernels/all.h"
+
+const InstructionSet isa_portable = {"portable", &operations, FORMAT_FP32};

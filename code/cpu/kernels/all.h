@@ -1,0 +1,78 @@
+// The operation table. The headers of this folder hold static functions, and are compiled once for
+// each instruction set; cpu/packing.h says what they expect of it.
+#pragma once
+
+#include "cpu/kernels/activation.h"
+#include "cpu/kernels/attention_backward.h"
+#include "cpu/kernels/attention_forward.h"
+#include "cpu/kernels/combine.h"
+#include "cpu/kernels/heads.h"
+#include "cpu/kernels/linear.h"
+#include "cpu/kernels/loss.h"
+#include "cpu/kernels/move.h"
+#include "cpu/kernels/norm.h"
+#include "cpu/kernels/optimizer.h"
+
+static ScratchNeeds scratch_needs(const Workload *workload) {
+    ScratchNeeds needs = {.row_floats = max_i64(workload->widest_row, BLOCK_COLS)};
+    if (workload->backward) {
+        needs.shared = norm_shared_bytes(workload->widest_row);
+    }
+    if (workload->attention.heads > 0) {
+        needs.per_worker = attention_forward_bytes(&workload->attention);
+        if (workload->backward) {
+            needs.per_worker =
+                size_max(needs.per_worker, attention_backward_bytes(&workload->attention));
+        }
+    }
+    for (int64_t index = 0; index < workload->weight_count; index++) {
+        needs.shared = size_max(needs.shared, linear_shared_bytes(&workload->weights[index]));
+        needs.per_worker =
+            size_max(needs.per_worker, linear_worker_bytes(&workload->weights[index]));
+    }
+    return needs;
+}
+
+static size_t scratch_bytes(const Backend *backend, const Workload *workload) {
+    return cpu_scratch_bytes((const Cpu *)backend, scratch_needs(workload));
+}
+
+static Status bind_scratch(Backend *backend, const Workload *workload, void *memory) {
+    cpu_bind_scratch(as_cpu(backend), scratch_needs(workload), memory);
+    return STATUS_OK;
+}
+
+static const BackendOps operations = {
+    .close = cpu_close,
+    .check_precision = cpu_check_precision,
+    .free_bytes = cpu_free_bytes,
+    .allocate = cpu_allocate,
+    .release = cpu_release,
+    .upload = cpu_upload,
+    .download = cpu_download,
+    .zero = cpu_zero,
+    .packed_bytes = packed_bytes,
+    .scratch_bytes = scratch_bytes,
+    .bind_scratch = bind_scratch,
+    .repeat = cpu_repeat,
+    .copy = copy,
+    .gather = gather,
+    .scatter = scatter,
+    .norm_forward = norm_forward,
+    .norm_backward = norm_backward,
+    .heads_forward = heads_forward,
+    .heads_backward = heads_backward,
+    .combine_forward = combine_forward,
+    .combine_backward = combine_backward,
+    .activation_forward = activation_forward,
+    .activation_backward = activation_backward,
+    .cross_entropy = cross_entropy,
+    .pack_weight = pack_weight,
+    .linear_forward = linear_forward,
+    .linear_backward = linear_backward,
+    .attention_forward = attention_forward,
+    .attention_backward = attention_backward,
+    .measure_gradient = measure_gradient,
+    .clip = clip,
+    .update = update,
+};

@@ -1,0 +1,157 @@
+// Rows of any format to floats and back. Every kernel reads and writes tensors through these, so no
+// other needs a loop for each format.
+#pragma once
+
+#include "cpu/kernels/vector.h"
+#include "num/dither.h"
+#include "num/scale.h"
+
+// Calls an ALWAYS_INLINE function with a format other than int32 as a constant.
+#define WITH_FORMAT(function, format, ...)                                                         \
+    switch (format) {                                                                              \
+    case FORMAT_BF16: function(FORMAT_BF16, __VA_ARGS__); break;                                   \
+    case FORMAT_FP16: function(FORMAT_FP16, __VA_ARGS__); break;                                   \
+    case FORMAT_E4M3: function(FORMAT_E4M3, __VA_ARGS__); break;                                   \
+    case FORMAT_E5M2: function(FORMAT_E5M2, __VA_ARGS__); break;                                   \
+    case FORMAT_INT8: function(FORMAT_INT8, __VA_ARGS__); break;                                   \
+    default: function(FORMAT_FP32, __VA_ARGS__); break;                                            \
+    }
+
+ALWAYS_INLINE void decode_as(Format format, float *restrict out, const void *restrict data,
+                             float scale, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        const uint32_t code = format_bytes(format) == 1   ? ((const uint8_t *)data)[i]
+                              : format_bytes(format) == 2 ? ((const uint16_t *)data)[i]
+                                                          : ((const Word *)data)[i];
+        out[i] = format_decode(format, code) * scale;
+    }
+}
+
+static void decode(Format format, float *out, const void *data, float scale, int64_t count) {
+    if (format == FORMAT_INT32) {
+        decode_as(FORMAT_INT32, out, data, scale, count);
+        return;
+    }
+    WITH_FORMAT(decode_as, format, out, data, scale, count)
+}
+
+ALWAYS_INLINE void encode_as(Format format, void *restrict data, const float *restrict values,
+                             float to_code, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        const float scaled = format_is_scaled(format) ? values[i] * to_code : values[i];
+        const uint32_t code = format_encode(format, format_round(format, scaled));
+        if (format_bytes(format) == 1) {
+            ((uint8_t *)data)[i] = (uint8_t)code;
+        } else if (format_bytes(format) == 2) {
+            ((uint16_t *)data)[i] = (uint16_t)code;
+        } else {
+            ((Word *)data)[i] = code;
+        }
+    }
+}
+
+// How to round a row: code[i] = round(value[i] * factor * col_factors[i]).
+typedef struct {
+    Format format;
+    float factor;
+    const float *col_factors; // NULL for ones
+    bool dithered;
+    uint32_t row_key;   // of the dither
+    uint32_t first_col; // the column of value[0], for the dither
+} Rounding;
+
+ALWAYS_INLINE void round_loop(Format format, bool dithered, bool by_col, float *codes,
+                              const float *values, Rounding rounding, int64_t count) {
+    uint32_t col = rounding.first_col;
+#pragma omp simd linear(col)
+    for (int64_t i = 0; i < count; i++) {
+        float scaled = values[i] * rounding.factor;
+        scaled = by_col ? scaled * rounding.col_factors[i] : scaled;
+        codes[i] = dithered
+                       ? format_round_dithered(format, scaled, dither_noise(rounding.row_key, col))
+                       : format_round(format, scaled);
+        col++;
+    }
+}
+
+ALWAYS_INLINE void round_as(Format format, float *codes, const float *values, Rounding rounding,
+                            int64_t count) {
+    if (format_is_scaled(format) && rounding.col_factors != NULL) {
+        if (rounding.dithered) {
+            round_loop(format, true, true, codes, values, rounding, count);
+        } else {
+            round_loop(format, false, true, codes, values, rounding, count);
+        }
+    } else if (rounding.dithered) {
+        round_loop(format, true, false, codes, values, rounding, count);
+    } else {
+        round_loop(format, false, false, codes, values, rounding, count);
+    }
+}
+
+// Gives the codes as floats. `codes` may be `values`. Only 8-bit formats have column factors.
+static void round_values(float *codes, const float *values, Rounding rounding, int64_t count) {
+    WITH_FORMAT(round_as, rounding.format, codes, values, rounding, count)
+}
+
+static inline uint32_t row_key(const Dither *dither, DitherUse use, int64_t row) {
+    return dither_row_key(dither->step->dither_key, dither->stream, use, dither->first_row + row);
+}
+
+// The scale that fits a row to a format.
+static inline Scale scale_of(Format format, const float *values, int64_t count) {
+    return scale_for_peak(format, format_is_scaled(format) ? peak_of(values, count) : 1);
+}
+
+// Counts what `rounding`, which has no column factors, does to a row.
+static void tally_row(Tally *total, const float *values, Rounding rounding, int64_t count) {
+    enum { CHUNK = 256 };
+    Tally tally = {0};
+    for (int64_t first = 0; first < count; first += CHUNK) {
+        float codes[CHUNK];
+        const int64_t length = min_i64(CHUNK, count - first);
+        rounding.first_col = (uint32_t)first;
+        round_values(codes, values + first, rounding, length);
+        for (int64_t i = 0; i < length; i++) {
+            tally_count(&tally, rounding.format, values[first + i] * rounding.factor, codes[i]);
+        }
+    }
+#pragma omp critical(tally)
+    {
+        total->values += tally.values;
+        total->flushed += tally.flushed;
+        total->clipped += tally.clipped;
+    }
+}
+
+// Puts a row's values, scales included, in `out`.
+static void load_row(float *out, const Tensor *tensor, int64_t row) {
+    const float scale = tensor->row_scales != NULL ? tensor->row_scales[row] : 1;
+    decode(tensor->format, out, tensor_row_data(tensor, row), scale, tensor->cols);
+    if (tensor->col_scales != NULL) {
+        multiply_by(out, tensor->col_scales, tensor->cols);
+    }
+}
+
+// The same, except that plain floats are read where they are.
+static inline const float *read_row(float *buffer, const Tensor *tensor, int64_t row) {
+    if (tensor->format == FORMAT_FP32 && tensor->row_scales == NULL && tensor->col_scales == NULL) {
+        return tensor_row_data(tensor, row);
+    }
+    load_row(buffer, tensor, row);
+    return buffer;
+}
+
+// `values` must lie outside the tensor.
+static void store_row(const Tensor *tensor, int64_t row, const float *values) {
+    const Scale scale = scale_of(tensor->format, values, tensor->cols);
+    if (tensor->row_scales != NULL) {
+        tensor->row_scales[row] = scale.to_value;
+    }
+    if (tensor->tally != NULL) {
+        const Rounding rounding = {.format = tensor->format, .factor = scale.to_code};
+        tally_row(tensor->tally, values, rounding, tensor->cols);
+    }
+    void *data = tensor_row_data(tensor, row);
+    WITH_FORMAT(encode_as, tensor->format, data, values, scale.to_code, tensor->cols)
+}

@@ -1,0 +1,244 @@
+// A linear layer's three products, scaled as ops/linear.h specifies.
+#pragma once
+
+#include "cpu/kernels/gemm.h"
+
+typedef struct {
+    Operand forward;  // a line for each output
+    Operand backward; // a line for each input
+    float *peaks;     // [in]: used while packing
+} PackedWeight;
+
+static PackedWeight packed_take(Arena *arena, const Weight *weight) {
+    const Format matmul = weight->recipe.matmul;
+    const Tensor *master = &weight->master;
+    PackedWeight packed = {.forward =
+                               operand_take(arena, matmul, false, master->rows, master->cols)};
+    if (weight->backward) {
+        packed.backward = operand_take(arena, matmul, false, master->cols, master->rows);
+        packed.peaks = ARENA_TAKE(arena, float, master->cols);
+    }
+    return packed;
+}
+
+static PackedWeight packed_of(const Weight *weight) {
+    return packed_take(&(Arena){.base = weight->packed}, weight);
+}
+
+static size_t packed_bytes(const Backend *backend, const Weight *weight) {
+    (void)backend;
+    Arena arena = {0};
+    packed_take(&arena, weight);
+    return arena.used;
+}
+
+// Raises shared peaks to a thread's own. The order of maxima does not matter.
+static void merge_peaks(float *peaks, const float *own, int64_t count) {
+#pragma omp critical(peaks)
+    raise_peaks(peaks, own, 1, count);
+}
+
+static void pack_weight(Backend *backend, const Weight *weight) {
+    const Cpu *cpu = as_cpu(backend);
+    const Tensor *master = &weight->master;
+    const Format format = weight->recipe.params;
+    const PackedWeight packed = packed_of(weight);
+    const int64_t measured = weight->backward && format_is_scaled(format) ? master->cols : 0;
+    fill(packed.peaks, 0, measured);
+    PARALLEL(cpu) {
+        float *peaks = row_buffer(cpu, 1);
+        fill(peaks, 0, measured);
+#pragma omp for schedule(dynamic) nowait
+        for (int64_t first = 0; first < master->rows; first += PANEL_COLS) {
+            pack_panel(cpu, &packed.forward, first / PANEL_COLS, master, format);
+            for (int64_t row = first; row < min_i64(first + PANEL_COLS, master->rows); row++) {
+                raise_peaks(peaks, tensor_row_data(master, row), 1, measured);
+            }
+        }
+        merge_peaks(packed.peaks, peaks, measured);
+    }
+    if (weight->backward) {
+        const Columns columns = {.tensor = *master, .format = format, .peaks = packed.peaks};
+        pack_columns(cpu, &packed.backward, &columns);
+    }
+}
+
+static Operand inputs_take(Arena *arena, const Weight *weight, int64_t tokens) {
+    return operand_take(arena, weight->recipe.matmul, true, tokens, weight->master.cols);
+}
+
+static Tensor linear_forward(Backend *backend, const LinearForward *op) {
+    const Cpu *cpu = as_cpu(backend);
+    const Weight *weight = op->weight;
+    const PackedWeight packed = packed_of(weight);
+    Arena arena = {.base = cpu->shared};
+    const Operand x = inputs_take(&arena, weight, op->x.rows);
+    pack_stored_rows(cpu, &x, &op->x);
+    multiply(cpu,
+             &(Gemm){&x, &packed.forward, weight->alpha, weight->recipe.fp16_sums, .out = op->y});
+    arena_reset(&arena);
+    return op->y;
+}
+
+// What the pass over dY's rows leaves for dW.
+typedef struct {
+    float *dy_factors, *x_factors; // [T]: the balance
+    float *dy_peaks, *x_peaks;     // [out], [in]: of the balanced columns
+} Balancing;
+
+static Balancing balancing_take(Arena *arena, const Weight *weight, int64_t tokens) {
+    Balancing balancing;
+    balancing.dy_factors = ARENA_TAKE(arena, float, tokens);
+    balancing.x_factors = ARENA_TAKE(arena, float, tokens);
+    balancing.dy_peaks = ARENA_TAKE(arena, float, weight->master.rows);
+    balancing.x_peaks = ARENA_TAKE(arena, float, weight->master.cols);
+    return balancing;
+}
+
+static Operand gradients_take(Arena *arena, const Weight *weight, int64_t tokens) {
+    return operand_take(arena, weight->recipe.matmul, true, tokens, weight->master.rows);
+}
+
+// dY's columns, then X's.
+static void columns_take(Arena *arena, const Weight *weight, int64_t tokens, Operand operands[2]) {
+    operands[0] = operand_take(arena, weight->recipe.matmul, true, weight->master.rows, tokens);
+    operands[1] = operand_take(arena, weight->recipe.matmul, false, weight->master.cols, tokens);
+}
+
+static float tensor_peak(const Cpu *cpu, const Tensor *tensor) {
+    uint32_t peak = 0;
+#pragma omp parallel for num_threads(cpu->threads) reduction(max : peak)
+    for (int64_t row = 0; row < tensor->rows; row++) {
+        const float *values = read_row(row_buffer(cpu, 0), tensor, row);
+        const uint32_t bits = float_to_bits(peak_of(values, tensor->cols));
+        peak = bits > peak ? bits : peak;
+    }
+    return float_from_bits(peak);
+}
+
+// Balances one token, and raises the calling thread's column peaks, in row buffers 2 and 3.
+static void balance_token(const Cpu *cpu, const LinearBackward *op, const Balancing *balancing,
+                          int64_t token, const float *dy, float dy_peak) {
+    const float *x = read_row(row_buffer(cpu, 1), &op->x, token);
+    const Balance balance = balance_for_peaks(dy_peak, peak_of(x, op->x.cols));
+    balancing->dy_factors[token] = balance.gradient;
+    balancing->x_factors[token] = balance.input;
+    raise_peaks(row_buffer(cpu, 2), dy, balance.gradient, op->dy.cols);
+    raise_peaks(row_buffer(cpu, 3), x, balance.input, op->x.cols);
+}
+
+static bool is_balanced(const LinearBackward *op) {
+    const Recipe *recipe = &op->weight->recipe;
+    return op->dw.data != NULL && format_is_scaled(recipe->gradients) && !recipe->one_scale;
+}
+
+static bool is_dithered(const Recipe *recipe) {
+    return recipe->dither && format_is_scaled(recipe->gradients);
+}
+
+// One pass over dY packs it for dX, and finds the scales for dW.
+static void pack_gradients(const Cpu *cpu, const LinearBackward *op, const Operand *operand,
+                           const Balancing *balancing) {
+    const Recipe *recipe = &op->weight->recipe;
+    const bool one_scale = recipe->one_scale && format_is_scaled(recipe->gradients);
+    const float whole_peak = one_scale ? tensor_peak(cpu, &op->dy) : 0;
+    fill(balancing->dy_peaks, whole_peak, op->dy.cols);
+    fill(balancing->x_peaks, one_scale ? tensor_peak(cpu, &op->x) : 0, op->x.cols);
+    PARALLEL(cpu) {
+        fill(row_buffer(cpu, 2), 0, op->dy.cols);
+        fill(row_buffer(cpu, 3), 0, op->x.cols);
+#pragma omp for schedule(dynamic, ROWS_PER_TASK) nowait
+        for (int64_t token = 0; token < op->dy.rows; token++) {
+            const float *dy = read_row(row_buffer(cpu, 0), &op->dy, token);
+            const bool own_scale = format_is_scaled(recipe->gradients) && !one_scale;
+            const float peak = own_scale ? peak_of(dy, op->dy.cols) : whole_peak;
+            if (is_balanced(op)) {
+                balance_token(cpu, op, balancing, token, dy, peak);
+            }
+            const Scale scale = scale_for_peak(recipe->gradients, peak);
+            Rounding rounding = {.format = recipe->gradients, .factor = scale.to_code};
+            if (is_dithered(recipe)) {
+                rounding.dithered = true;
+                rounding.row_key = row_key(&op->dither, DITHER_INPUT_GRADIENT, token);
+            }
+            if (op->tally != NULL) {
+                tally_row(op->tally, dy, rounding, op->dy.cols);
+            }
+            pack_left_line(operand, token, row_buffer(cpu, 0), dy, rounding, op->dy.cols);
+            operand->scales[token] = scale.to_value;
+        }
+        merge_peaks(balancing->dy_peaks, row_buffer(cpu, 2), op->dy.cols);
+        merge_peaks(balancing->x_peaks, row_buffer(cpu, 3), op->x.cols);
+    }
+}
+
+static void multiply_weight_gradient(const Cpu *cpu, const LinearBackward *op,
+                                     const Operand operands[2], const Balancing *balancing) {
+    const Recipe *recipe = &op->weight->recipe;
+    const Columns dy = {
+        .tensor = op->dy,
+        .format = recipe->gradients,
+        .row_factors = is_balanced(op) ? balancing->dy_factors : NULL,
+        .peaks = balancing->dy_peaks,
+        .dither = is_dithered(recipe) ? &op->dither : NULL,
+    };
+    const Columns x = {
+        .tensor = op->x,
+        .format = recipe->matmul,
+        .row_factors = is_balanced(op) ? balancing->x_factors : NULL,
+        .peaks = balancing->x_peaks,
+    };
+    pack_columns(cpu, &operands[0], &dy);
+    pack_columns(cpu, &operands[1], &x);
+    multiply(cpu, &(Gemm){&operands[0], &operands[1], op->weight->alpha,
+                          .accumulate = op->accumulate, .out = op->dw});
+}
+
+// The operands of dX and of dW take the same scratch in turn, after the balancing.
+static Tensor linear_backward(Backend *backend, const LinearBackward *op) {
+    const Cpu *cpu = as_cpu(backend);
+    const Weight *weight = op->weight;
+    const PackedWeight packed = packed_of(weight);
+    Arena arena = {.base = cpu->shared};
+    const Balancing balancing = balancing_take(&arena, weight, op->dy.rows);
+    Arena rest = {.base = arena.base + arena.used};
+
+    const Operand dy = gradients_take(&rest, weight, op->dy.rows);
+    pack_gradients(cpu, op, &dy, &balancing);
+    multiply(cpu, &(Gemm){&dy, &packed.backward, weight->alpha, weight->recipe.fp16_sums,
+                          .out = op->dx});
+    arena_reset(&rest);
+
+    if (op->dw.data != NULL) {
+        Operand operands[2];
+        columns_take(&rest, weight, op->dy.rows, operands);
+        multiply_weight_gradient(cpu, op, operands, &balancing);
+        arena_reset(&rest);
+    }
+    arena_reset(&arena);
+    return op->dx;
+}
+
+static size_t linear_shared_bytes(const Weight *weight) {
+    Arena forward = {0};
+    inputs_take(&forward, weight, weight->max_tokens);
+    if (!weight->backward) {
+        return forward.used;
+    }
+    Arena for_dx = {0};
+    balancing_take(&for_dx, weight, weight->max_tokens);
+    Arena for_dw = for_dx;
+    Operand operands[2];
+    gradients_take(&for_dx, weight, weight->max_tokens);
+    columns_take(&for_dw, weight, weight->max_tokens, operands);
+    return size_max(forward.used, size_max(for_dx.used, for_dw.used));
+}
+
+static size_t linear_worker_bytes(const Weight *weight) {
+    Arena arenas[3] = {{0}};
+    const PackedWeight packed = packed_of(&(Weight){weight->master, .recipe = weight->recipe});
+    take_panel_lines(&arenas[0], &packed.forward);
+    patch_take(&arenas[1]);
+    block_take(&arenas[2], &(Block){0});
+    return size_max(arenas[0].used, size_max(arenas[1].used, arenas[2].used));
+}

@@ -1,0 +1,50 @@
+// Softmax cross-entropy and its gradient.
+#pragma once
+
+#include "cpu/kernels/convert.h"
+
+// Passes over NaN, which the exponentials then carry into the loss.
+static float largest_of(const float *values, int64_t count) {
+    float largest = -INFINITY;
+#pragma omp simd reduction(max : largest)
+    for (int64_t i = 0; i < count; i++) {
+        largest = values[i] > largest ? values[i] : largest;
+    }
+    return largest;
+}
+
+static void cross_entropy_row(const Cpu *cpu, const CrossEntropy *op, int64_t token) {
+    const int64_t vocabulary = op->out.cols;
+    const int32_t target = op->targets[token];
+    float *restrict logits = row_buffer(cpu, 0);
+    float *restrict exponentials = row_buffer(cpu, 1);
+    load_row(logits, &op->product, token);
+    if (op->bias != NULL) {
+        add_scaled(logits, op->bias, 1, vocabulary);
+    }
+    const float largest = largest_of(logits, vocabulary);
+    for (int64_t i = 0; i < vocabulary; i++) {
+        exponentials[i] = fast_exp(logits[i] - largest);
+    }
+    // Summed apart from the target, the others give 1 - p without cancellation.
+    const float own = exponentials[target];
+    exponentials[target] = 0;
+    const float others = dot(exponentials, NULL, vocabulary);
+    op->losses[token] = logf(own + others) + (largest - logits[target]);
+
+    if (op->target_gradients == NULL) {
+        store_row(&op->out, token, logits);
+        return;
+    }
+    const float factor = op->scale * op->weights[token] / (own + others);
+    scale_into(tensor_row_data(&op->out, token), exponentials, factor, vocabulary);
+    op->target_gradients[token] = -factor * others;
+}
+
+static void cross_entropy(Backend *backend, const CrossEntropy *op) {
+    const Cpu *cpu = as_cpu(backend);
+    PARALLEL_FOR(cpu, 8)
+    for (int64_t token = 0; token < op->out.rows; token++) {
+        cross_entropy_row(cpu, op, token);
+    }
+}

@@ -1,0 +1,32 @@
+// What an instruction set's file tells the kernels. It defines, in this order:
+//
+//     VECTOR_LANES    32-bit lanes in a register; then it includes this header
+//     TILE_VECTORS    registers across a tile of sums, which is TILE_ROWS high
+//     BLOCK_WORDS     how deep a panel of the right operand can be and stay in the L1 cache
+//     INT8_PACKING    how int8 is multiplied
+//     BF16_PACKING    how bf16 is, and with it fp8, whose values are all exact in bf16
+//     multiply_add    the one instruction of the inner loop
+//
+// and then includes cpu/kernels/all.h. The rest is plain C that the compiler vectorises.
+#pragma once
+
+#include <stdint.h>
+
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+
+// Operands are packed in 32-bit words, each holding one or more consecutive terms of a sum.
+// multiply_add(packing, sums, a, b) adds to each lane of `sums` the dot product of the terms in the
+// same lanes of `a` and `b`.
+typedef enum {
+    PACKING_FP32,          // 1 term, with float sums
+    PACKING_BF16,          // 2 terms, with float sums
+    PACKING_INT8_AS_FP32,  // 1 term; a block's float sums are exact, and are added up as integers
+    PACKING_INT8_AS_INT16, // 2 terms, with integer sums
+    PACKING_INT8, // 4 terms, with integer sums; the left operand is unsigned, offset by 128
+} Packing;
+
+typedef uint32_t Word __attribute__((may_alias));
+
+// Registers, which may be loaded from and stored to any word's address.
+typedef uint32_t Words __attribute__((vector_size(4 * VECTOR_LANES), aligned(4), may_alias));
+typedef float Floats __attribute__((vector_size(4 * VECTOR_LANES), aligned(4), may_alias));

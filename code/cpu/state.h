@@ -1,0 +1,59 @@
+// The CPU back end's state, and the entries of its table that need no vector code.
+#pragma once
+
+#include "cpu/cpu.h"
+
+#include <omp.h>
+
+enum { ROW_BUFFERS = 4 };
+
+typedef struct {
+    Backend backend;
+    int threads;
+    // Scratch, which holds nothing from one operation to the next.
+    char *shared;        // for an operation as a whole
+    char *workers;       // a part for each thread: its row buffers, then its arena
+    size_t worker_bytes; // the size of that part
+    int64_t row_floats;  // the length of a row buffer
+} Cpu;
+
+// How much scratch the kernels need for a workload.
+typedef struct {
+    size_t shared, per_worker;
+    int64_t row_floats;
+} ScratchNeeds;
+
+static inline Cpu *as_cpu(Backend *backend) {
+    return (Cpu *)backend;
+}
+
+// Opens a parallel region, or a parallel loop, on the back end's threads.
+#define PRAGMA(text) _Pragma(#text)
+#define PARALLEL(cpu) PRAGMA(omp parallel num_threads((cpu)->threads))
+#define PARALLEL_FOR(cpu, chunk)                                                                   \
+    PRAGMA(omp parallel for num_threads((cpu)->threads) schedule(dynamic, chunk))
+
+// One of the calling thread's ROW_BUFFERS buffers, each wide enough for any row.
+static inline float *row_buffer(const Cpu *cpu, int index) {
+    float *first = (float *)(cpu->workers + (size_t)omp_get_thread_num() * cpu->worker_bytes);
+    return first + index * cpu->row_floats;
+}
+
+// The rest of the calling thread's scratch. Reset it when done.
+static inline Arena worker_arena(const Cpu *cpu) {
+    return (Arena){.base = (char *)row_buffer(cpu, ROW_BUFFERS)};
+}
+
+size_t cpu_scratch_bytes(const Cpu *cpu, ScratchNeeds needs);
+void cpu_bind_scratch(Cpu *cpu, ScratchNeeds needs, void *memory);
+
+void cpu_close(Backend *backend);
+Status cpu_check_precision(const Backend *backend, const Precision *precision);
+void cpu_repeat(Backend *backend, Enqueue *enqueue, void *context);
+
+size_t cpu_free_bytes(const Backend *backend);
+Status cpu_allocate(Backend *backend, size_t bytes, void **memory);
+void cpu_release(Backend *backend, void *memory, size_t bytes);
+void cpu_upload(Backend *backend, void *memory, const void *host, size_t bytes);
+Status cpu_download(Backend *backend, void *host, const void *memory, size_t bytes);
+void cpu_zero(Backend *backend, void *memory, size_t bytes);
