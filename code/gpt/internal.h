@@ -1,0 +1,143 @@
+// The inside of a Model, shared by the files of this folder.
+#pragma once
+
+#include "gpt/model.h"
+
+typedef struct Pass Pass;
+
+// A matmul on one parameter, or on several that follow each other.
+typedef struct {
+    const Parameter *first;
+    int64_t parameter_count;
+    Weight *weight;
+    Tensor gradient; // absent unless it is trained
+    Tally *tallies;  // of its inputs, then of its gradients; NULL unless plan.tally
+} Linear;
+
+typedef struct {
+    const char *first; // a parameter's name within its layer
+    int64_t parameter_count;
+} LinearName;
+
+// The residual stream between two blocks. The addition is left for the next norm to fuse.
+typedef struct {
+    Tensor x;
+    Tensor addend; // absent before the first block
+} Residual;
+
+// What sets one kind of model apart: its layers. The embedding before them, the output layer after
+// them, micro-batches and recomputation are the same for all.
+typedef struct {
+    const LinearName *linears; // of each layer
+    int64_t linear_count;
+    double rope_theta;
+
+    // A layer's attention, without sequences or a length.
+    AttentionShape (*attention)(const ModelPlan *plan, int64_t layer);
+
+    // Carve the tensors that a layer keeps for its backward pass, and those that all layers use in
+    // turn, into host structs of the given sizes.
+    size_t kept_bytes, shared_bytes;
+    void (*take_kept)(const Pass *pass, Arena *arena, void *kept);
+    void (*take_shared)(const Pass *pass, Arena *arena, void *shared);
+
+    // A layer first adds up `residual` into pass->inputs[layer]. With `recomputing`, only the kept
+    // tensors are wanted.
+    Residual (*forward)(const Pass *pass, int64_t layer, Residual residual, bool recomputing);
+
+    // Turns pass->d_x from the gradient of the layer's output into that of its input.
+    void (*backward)(const Pass *pass, int64_t layer);
+} Architecture;
+
+extern const Architecture tscale_architecture;
+
+// The output layer's tensors.
+typedef struct {
+    Tensor x;                // fp32 [T, width]: the finished residual stream
+    Tensor normed;           // [T, width]
+    Tensor logits;           // fp32 [chunk, vocab]; their gradient takes their place
+    Tensor d_normed;         // [T, width]
+    float *target_gradients; // [chunk]
+} OutputTensors;
+
+// One micro-batch on its way through the model. T is `tokens`.
+struct Pass {
+    const Model *model;
+    Backend *backend;
+    const BackendOps *ops;
+    int64_t sequences, length, tokens;
+    int64_t first_token; // in the model's batch
+    bool training;
+    Tensor *inputs; // [layers]: the residual stream entering each layer, fp32 [T, width]
+    char *kept;     // [layers] of the architecture's kept tensors
+    void *shared;
+    OutputTensors output;
+    Tensor d_x; // fp32 [T, width]: the gradient of the residual stream
+};
+
+struct Model {
+    Backend *backend;
+    ModelPlan plan;
+    const Architecture *architecture;
+    ParameterList parameters;
+
+    // Each layer's matmuls in order, and last the output layer's.
+    Linear *linears;
+    Weight *linear_weights;
+    int64_t linear_count;
+
+    // Everything below points into this one block of the back end's memory.
+    void *memory;
+    size_t memory_bytes;
+    float *weights, *gradients;
+    float *rope;         // [length, head_width]
+    float *channel_mask; // [width]
+    StepInput *step;
+    Batch batch;         // its arrays are in the back end's memory
+    int64_t first_token; // of the batch, in the global one
+    float *losses;       // [sequences, length]
+    void *scratch;
+    Arena activations; // carved anew for each pass
+    Pass pass;
+};
+
+static inline const Linear *layer_linear(const Model *model, int64_t layer, int64_t index) {
+    return &model->linears[layer * model->architecture->linear_count + index];
+}
+
+static inline const Linear *head_linear(const Model *model) {
+    return &model->linears[model->linear_count - 1];
+}
+
+// A parameter's part of the flat weights or gradients; absent if `flat` is NULL.
+Tensor parameter_tensor(const Parameter *parameter, float *flat);
+
+// Points model->pass at some sequences of the batch, and carves its tensors from the activations.
+const Pass *pass_begin(Model *model, int64_t first_sequence, int64_t sequences, int64_t length,
+                       bool training);
+
+// The most tokens whose logits exist at once, in a pass of `tokens`.
+int64_t logit_chunk(const Model *model, int64_t tokens);
+
+// Tensors with a row for each token of the pass: kept between operations, or a matmul's input.
+Tensor take_activations(const Pass *pass, Arena *arena, int64_t cols);
+Tensor take_state(const Pass *pass, Arena *arena, int64_t cols);
+
+// `x` as the output of the operation that rounds it for `linear`, so that a tally counts it.
+Tensor input_of(const Linear *linear, Tensor x);
+
+// Both return a product (ops/linear.h), for which `y` or `dx` is offered. `first_row` is where the
+// rows start in the pass.
+Tensor apply_linear(const Pass *pass, const Linear *linear, Tensor x, Tensor y);
+Tensor differentiate_linear(const Pass *pass, const Linear *linear, int64_t first_row, Tensor x,
+                            Tensor dy, Tensor dx);
+
+// The output layer: the last norm, the head and the loss.
+void output_take(const Pass *pass, Arena *arena, OutputTensors *tensors);
+void output_norm(const Pass *pass, Residual residual);
+Tensor output_logits(const Pass *pass, int64_t first, int64_t count); // at most a chunk
+void output_losses(const Pass *pass);   // in training, also the head's gradient
+void output_backward(const Pass *pass); // sets pass->d_x
+
+// The embedding, the layers and the last norm.
+void pass_forward(const Pass *pass);

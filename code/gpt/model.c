@@ -1,0 +1,253 @@
+// A model's memory: planning it, allocating it, and filling it from the host.
+#include "gpt/internal.h"
+
+#include "base/memory.h"
+#include "base/size.h"
+
+Tensor parameter_tensor(const Parameter *parameter, float *flat) {
+    float *data = flat != NULL ? flat + parameter->offset : NULL;
+    return tensor_of_floats(data, parameter->rows, parameter->cols);
+}
+
+static int64_t pass_tokens(const ModelPlan *plan) {
+    return plan->micro_batch * plan->length;
+}
+
+static void describe_linear(Model *model, int64_t index, int64_t layer, LinearName name) {
+    const ModelPlan *plan = &model->plan;
+    const Parameter *first = parameters_find(&model->parameters, layer, name.first);
+    Tensor master = parameter_tensor(first, NULL);
+    for (int64_t next = 1; next < name.parameter_count; next++) {
+        master.rows += first[next].rows;
+    }
+    const bool is_head = layer == NO_LAYER;
+    model->linear_weights[index] = (Weight){
+        .master = master,
+        .alpha = 1 / sqrtf((float)master.cols),
+        .recipe = is_head ? plan->precision.head : plan->precision.linear,
+        .max_tokens = is_head ? logit_chunk(model, pass_tokens(plan)) : pass_tokens(plan),
+        .backward = plan->training,
+    };
+    model->linears[index] =
+        (Linear){first, name.parameter_count, .weight = &model->linear_weights[index]};
+}
+
+// Sets up all that lives on the host.
+static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
+    const Architecture *architecture = &tscale_architecture;
+    const int64_t layers = plan->shape.layers;
+    model->backend = backend;
+    model->architecture = architecture;
+    model->plan = *plan;
+    if (plan->micro_batch == 0 || plan->micro_batch > plan->sequences) {
+        model->plan.micro_batch = plan->sequences;
+    }
+    model->linear_count = layers * architecture->linear_count + 1;
+    TRY(parameters_create(&plan->shape, &model->parameters));
+    TRY(ALLOCATE(&model->linears, model->linear_count));
+    TRY(ALLOCATE(&model->linear_weights, model->linear_count));
+    TRY(ALLOCATE(&model->pass.inputs, layers));
+    TRY(ALLOCATE(&model->pass.kept, layers * (int64_t)architecture->kept_bytes));
+    TRY(memory_status(model->pass.shared = memory_zeroed(1, architecture->shared_bytes)));
+    for (int64_t index = 0; index < model->linear_count - 1; index++) {
+        describe_linear(model, index, index / architecture->linear_count,
+                        architecture->linears[index % architecture->linear_count]);
+    }
+    describe_linear(model, model->linear_count - 1, NO_LAYER, (LinearName){"head", 1});
+    return STATUS_OK;
+}
+
+static Workload workload_of(const Model *model) {
+    const ModelPlan *plan = &model->plan;
+    Workload workload = {
+        .weights = model->linear_weights,
+        .weight_count = model->linear_count,
+        .tokens = pass_tokens(plan),
+        .backward = plan->training,
+    };
+    for (int64_t layer = 0; layer < plan->shape.layers; layer++) {
+        const AttentionShape attention = model->architecture->attention(plan, layer);
+        if (attention.window > workload.attention.window) {
+            workload.attention = attention;
+        }
+    }
+    workload.attention.sequences = plan->micro_batch;
+    workload.attention.length = plan->length;
+    for (int64_t index = 0; index < model->linear_count; index++) {
+        const Tensor *master = &model->linear_weights[index].master;
+        workload.widest_row = max_i64(workload.widest_row, max_i64(master->rows, master->cols));
+    }
+    return workload;
+}
+
+static void take_linear(Model *model, Arena *arena, Linear *linear) {
+    Weight *weight = linear->weight;
+    weight->master.data = parameter_tensor(linear->first, model->weights).data;
+    weight->packed =
+        arena_take(arena, 1, model->backend->ops->packed_bytes(model->backend, weight));
+    linear->gradient = weight->master;
+    linear->gradient.data = parameter_tensor(linear->first, model->gradients).data;
+    linear->tallies = model->plan.tally ? ARENA_TAKE(arena, Tally, 2) : NULL;
+}
+
+static void take_batch(Model *model, Arena *arena) {
+    const int64_t tokens = model->plan.sequences * model->plan.length;
+    model->batch.tokens = ARENA_TAKE(arena, int32_t, tokens);
+    model->batch.targets = ARENA_TAKE(arena, int32_t, tokens);
+    model->batch.weights = ARENA_TAKE(arena, float, tokens);
+    model->batch.starts = ARENA_TAKE(arena, int32_t, tokens);
+    model->losses = ARENA_TAKE(arena, float, tokens);
+}
+
+// Carves `memory`, which is NULL to count, and returns its size.
+static size_t lay_out(Model *model, void *memory) {
+    const ModelPlan *plan = &model->plan;
+    Arena arena = {.base = memory};
+    model->weights = ARENA_TAKE(&arena, float, model->parameters.floats);
+    model->gradients = plan->training ? ARENA_TAKE(&arena, float, model->parameters.floats) : NULL;
+    for (int64_t index = 0; index < model->linear_count; index++) {
+        take_linear(model, &arena, &model->linears[index]);
+    }
+    model->rope = ARENA_TAKE(&arena, float, plan->length * plan->shape.head_width);
+    model->channel_mask = ARENA_TAKE(&arena, float, plan->shape.width);
+    model->step = ARENA_TAKE(&arena, StepInput, 1);
+    take_batch(model, &arena);
+
+    const Workload workload = workload_of(model);
+    model->scratch =
+        arena_take(&arena, 1, model->backend->ops->scratch_bytes(model->backend, &workload));
+
+    model->activations = (Arena){0};
+    pass_begin(model, 0, plan->micro_batch, plan->length, plan->training);
+    model->activations = (Arena){.base = arena_take(&arena, 1, model->activations.used)};
+    return arena.used;
+}
+
+Status model_bytes(const Backend *backend, const ModelPlan *plan, size_t *bytes) {
+    Model *model;
+    TRY(ALLOCATE(&model, 1));
+    const Status status = describe(model, (Backend *)backend, plan);
+    if (status == STATUS_OK) {
+        *bytes = lay_out(model, NULL);
+    }
+    model_destroy(model);
+    return status;
+}
+
+static Status upload_rope(Model *model) {
+    const int64_t width = model->plan.shape.head_width;
+    const int64_t half = width / 2;
+    float *table;
+    TRY(ALLOCATE(&table, model->plan.length * width));
+    for (int64_t z = 0; z < half; z++) {
+        const double frequency = pow(model->architecture->rope_theta, -(double)z / (double)half);
+        for (int64_t position = 0; position < model->plan.length; position++) {
+            table[position * width + z] = (float)cos((double)position * frequency);
+            table[position * width + half + z] = (float)sin((double)position * frequency);
+        }
+    }
+    model->backend->ops->upload(model->backend, model->rope, table,
+                                (size_t)(model->plan.length * width) * sizeof *table);
+    free(table);
+    return STATUS_OK;
+}
+
+static Status upload_full_mask(Model *model) {
+    float *ones;
+    TRY(ALLOCATE(&ones, model->plan.shape.width));
+    for (int64_t channel = 0; channel < model->plan.shape.width; channel++) {
+        ones[channel] = 1;
+    }
+    model_set_channel_mask(model, ones);
+    free(ones);
+    return STATUS_OK;
+}
+
+static Status build(Model *model, Backend *backend, const ModelPlan *plan) {
+    TRY(describe(model, backend, plan));
+    model->memory_bytes = lay_out(model, NULL);
+    TRY(backend->ops->allocate(backend, model->memory_bytes, &model->memory));
+    lay_out(model, model->memory);
+    const Workload workload = workload_of(model);
+    TRY(backend->ops->bind_scratch(backend, &workload, model->scratch));
+    TRY(upload_rope(model));
+    return upload_full_mask(model);
+}
+
+Status model_create(Backend *backend, const ModelPlan *plan, Model **model) {
+    TRY(ALLOCATE(model, 1));
+    const Status status = build(*model, backend, plan);
+    if (status != STATUS_OK) {
+        model_destroy(*model);
+        *model = NULL;
+    }
+    return status;
+}
+
+void model_destroy(Model *model) {
+    if (model == NULL) {
+        return;
+    }
+    if (model->memory != NULL) {
+        model->backend->ops->release(model->backend, model->memory, model->memory_bytes);
+    }
+    parameters_destroy(&model->parameters);
+    free(model->linears);
+    free(model->linear_weights);
+    free(model->pass.inputs);
+    free(model->pass.kept);
+    free(model->pass.shared);
+    free(model);
+}
+
+const ParameterList *model_parameters(const Model *model) {
+    return &model->parameters;
+}
+
+float *model_weights(const Model *model) {
+    return model->weights;
+}
+
+float *model_gradients(const Model *model) {
+    return model->gradients;
+}
+
+StepInput *model_step_input(const Model *model) {
+    return model->step;
+}
+
+// Copies `count` 4-byte values to the back end, or zeros if there are none.
+static void upload_words(Model *model, void *memory, const void *host, int64_t count) {
+    Backend *backend = model->backend;
+    if (host != NULL) {
+        backend->ops->upload(backend, memory, host, (size_t)count * 4);
+    } else {
+        backend->ops->zero(backend, memory, (size_t)count * 4);
+    }
+}
+
+void model_set_weights(Model *model, const float *weights) {
+    upload_words(model, model->weights, weights, model->parameters.floats);
+    model_pack_weights(model);
+}
+
+void model_pack_weights(Model *model) {
+    for (int64_t index = 0; index < model->linear_count; index++) {
+        model->backend->ops->pack_weight(model->backend, &model->linear_weights[index]);
+    }
+}
+
+void model_set_batch(Model *model, const Batch *batch, int64_t first_token) {
+    const int64_t tokens = batch->sequences * batch->length;
+    model->batch.sequences = batch->sequences;
+    model->batch.length = batch->length;
+    model->first_token = first_token;
+    upload_words(model, model->batch.tokens, batch->tokens, tokens);
+    upload_words(model, model->batch.targets, batch->targets, tokens);
+    upload_words(model, model->batch.weights, batch->weights, tokens);
+    upload_words(model, model->batch.starts, batch->starts, tokens);
+}
+
+void model_set_channel_mask(Model *model, const float *mask) {
+    upload_words(model, model->channel_mask, mask, model->plan.shape.width);
+}

@@ -1,0 +1,65 @@
+// Bringing a model's results to the host.
+#include "gpt/internal.h"
+
+#include "base/memory.h"
+#include "base/size.h"
+
+// Downloads an fp32 tensor without its padding.
+static Status download_tensor(Backend *backend, float *host, Tensor tensor) {
+    const int64_t rows_at_once = tensor.stride == tensor.cols ? tensor.rows : 1;
+    for (int64_t row = 0; row < tensor.rows; row += rows_at_once) {
+        TRY(backend->ops->download(backend, host + row * tensor.cols, tensor_row_data(&tensor, row),
+                                   (size_t)(rows_at_once * tensor.cols) * sizeof *host));
+    }
+    return STATUS_OK;
+}
+
+Status model_read_losses(Model *model, float *losses) {
+    const Batch *batch = &model->batch;
+    return download_tensor(model->backend, losses,
+                           tensor_of_floats(model->losses, batch->sequences, batch->length));
+}
+
+Status model_read_logits(Model *model, int64_t first, int64_t count, float *logits) {
+    const Batch *batch = &model->batch;
+    const int64_t end = first + count;
+    for (int64_t token = first; token < end;) {
+        const int64_t sequence = token / batch->length;
+        const int64_t sequences =
+            min_i64(model->plan.micro_batch, ceil_div(end, batch->length) - sequence);
+        const Pass *pass = pass_begin(model, sequence, sequences, batch->length, false);
+        pass_forward(pass);
+        const int64_t pass_end = min_i64(end, pass->first_token + pass->tokens);
+        while (token < pass_end) {
+            const int64_t rows = min_i64(pass->output.logits.rows, pass_end - token);
+            TRY(download_tensor(model->backend, logits + (token - first) * model->plan.shape.vocab,
+                                output_logits(pass, token - pass->first_token, rows)));
+            token += rows;
+        }
+    }
+    return STATUS_OK;
+}
+
+Status model_read_layer_output(Model *model, int64_t layer, float *output) {
+    const bool last = layer == model->plan.shape.layers - 1;
+    return download_tensor(model->backend, output,
+                           last ? model->pass.output.x : model->pass.inputs[layer + 1]);
+}
+
+Status model_read_tallies(Model *model, MatmulTally **tallies, int64_t *count) {
+    TRY(ALLOCATE(tallies, model->linear_count));
+    *count = model->linear_count;
+    for (int64_t index = 0; index < *count; index++) {
+        const Linear *linear = &model->linears[index];
+        Tally both[2];
+        const Status status =
+            model->backend->ops->download(model->backend, both, linear->tallies, sizeof both);
+        if (status != STATUS_OK) {
+            free(*tallies);
+            *tallies = NULL;
+            return status;
+        }
+        (*tallies)[index] = (MatmulTally){linear->first, linear->parameter_count, both[0], both[1]};
+    }
+    return STATUS_OK;
+}
