@@ -16,6 +16,9 @@ foreach(source ${programs})
     add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
+# Software intrinsics pass 512-bit vectors by value, and take long to optimise fully.
+target_compile_options(test_cpu_avx512 PRIVATE -O1 -Wno-psabi)
+
 # These folders build programs of their own.
 foreach(folder emulator cuda cli)
     if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)

@@ -1,0 +1,28 @@
+// The AVX-512 kernels on any processor: the shipped source, with its three intrinsics supplied by
+// SIMDe. That checks the tile shapes, the packing and VNNI's offset, but not the compiler's code.
+#include "selftest/selftest.h"
+#include "support/harness.h"
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/dpbf16.h>
+#include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/fmadd.h>
+
+#define OCTET_SOFTWARE_INTRINSICS
+#define isa_avx512_bf16 isa_in_software // NOLINT(readability-identifier-naming)
+#include "cpu/isa_avx512_bf16.c"        // NOLINT(bugprone-suspicious-include)
+
+START_TEST(the_kernels_conform) {
+    Backend *backend;
+    ASSERT_OK(cpu_open(&isa_in_software, 2, &backend));
+    SelftestResult result;
+    ASSERT_OK(selftest_run(backend, &(SelftestOptions){.thorough = full_tests()}, &result));
+    ck_assert_msg(result.failed == 0, "%s", result.first_failure);
+    ck_assert_int_gt(result.passed, 0);
+    backend_close(backend);
+}
+END_TEST
+
+void add_tests(TCase *tests) {
+    tcase_add_test(tests, the_kernels_conform);
+}
