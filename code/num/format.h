@@ -154,6 +154,18 @@ NUM_INLINE uint32_t format_encode(Format format, float x) {
     return code | (float_to_bits(x) & FLOAT_SIGN_BIT ? sign_bit : 0);
 }
 
+// format_round, then format_encode. bf16, which most tensors are kept in, has a shorter way.
+NUM_INLINE uint32_t format_from_float(Format format, float x) {
+    if (format != FORMAT_BF16) {
+        return format_encode(format, format_round(format, x));
+    }
+    const uint32_t bits = float_to_bits(x);
+    const int32_t magnitude = (int32_t)magnitude_bits(x);
+    const uint32_t half = 0x7fffU + (bits >> 16 & 1);
+    const uint32_t rounded = bits + (magnitude > 0x7f7f0000 ? 0 : half); // truncating saturates
+    return (rounded | (magnitude > (int32_t)FLOAT_INFINITY_BITS ? 0x400000U : 0)) >> 16;
+}
+
 // The value of the bits that format_encode gives.
 NUM_INLINE float format_decode(Format format, uint32_t code) {
     switch (format) {

@@ -39,7 +39,7 @@ ALWAYS_INLINE void encode_as(Format format, void *restrict data, const float *re
                              float to_code, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         const float scaled = format_is_scaled(format) ? values[i] * to_code : values[i];
-        const uint32_t code = format_encode(format, format_round(format, scaled));
+        const uint32_t code = format_from_float(format, scaled);
         if (format_bytes(format) == 1) {
             ((uint8_t *)data)[i] = (uint8_t)code;
         } else if (format_bytes(format) == 2) {
@@ -124,9 +124,23 @@ static void tally_row(Tally *total, const float *values, Rounding rounding, int6
     }
 }
 
+// Kernels walk down the rows of tensors that are too large for the caches, often through a narrow
+// view whose stride the processor does not follow. This fetches the start of a row to come.
+ALWAYS_INLINE void prefetch_ahead(const Tensor *tensor, int64_t row) {
+    enum { ROWS_AHEAD = 3, MOST_BYTES = 2048, LINE_BYTES = 64 };
+    if (row + ROWS_AHEAD < tensor->rows) {
+        const char *data = tensor_row_data(tensor, row + ROWS_AHEAD);
+        const int64_t bytes = min_i64(tensor->cols * format_bytes(tensor->format), MOST_BYTES);
+        for (int64_t offset = 0; offset < bytes; offset += LINE_BYTES) {
+            __builtin_prefetch(data + offset, 0, 2);
+        }
+    }
+}
+
 // Puts a row's values, scales included, in `out`.
 static void load_row(float *out, const Tensor *tensor, int64_t row) {
     const float scale = tensor->row_scales != NULL ? tensor->row_scales[row] : 1;
+    prefetch_ahead(tensor, row);
     decode(tensor->format, out, tensor_row_data(tensor, row), scale, tensor->cols);
     if (tensor->col_scales != NULL) {
         multiply_by(out, tensor->col_scales, tensor->cols);
@@ -136,6 +150,7 @@ static void load_row(float *out, const Tensor *tensor, int64_t row) {
 // The same, except that plain floats are read where they are.
 static inline const float *read_row(float *buffer, const Tensor *tensor, int64_t row) {
     if (tensor->format == FORMAT_FP32 && tensor->row_scales == NULL && tensor->col_scales == NULL) {
+        prefetch_ahead(tensor, row);
         return tensor_row_data(tensor, row);
     }
     load_row(buffer, tensor, row);
@@ -152,6 +167,7 @@ static void store_row(const Tensor *tensor, int64_t row, const float *values) {
         const Rounding rounding = {.format = tensor->format, .factor = scale.to_code};
         tally_row(tensor->tally, values, rounding, tensor->cols);
     }
+    prefetch_ahead(tensor, row);
     void *data = tensor_row_data(tensor, row);
     WITH_FORMAT(encode_as, tensor->format, data, values, scale.to_code, tensor->cols)
 }

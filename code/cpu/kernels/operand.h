@@ -49,6 +49,7 @@ static void pack_stored_rows(const Cpu *cpu, const Operand *operand, const Tenso
     PARALLEL_FOR(cpu, ROWS_PER_TASK)
     for (int64_t row = 0; row < tensor->rows; row++) {
         float *codes = row_buffer(cpu, 0);
+        prefetch_ahead(tensor, row);
         decode(tensor->format, codes, tensor_row_data(tensor, row), 1, tensor->cols);
         pack_line(operand, operand->data + row * operand->stride, codes, tensor->cols);
         operand->scales[row] = tensor->row_scales != NULL ? tensor->row_scales[row] : 1;
