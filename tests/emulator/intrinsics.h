@@ -17,6 +17,7 @@
 #undef __grid_constant__
 #undef __shared__
 #define __forceinline__ inline
+#define __noinline__ __attribute__((noinline))
 #define __launch_bounds__(...)
 #define __grid_constant__
 #pragma GCC poison __shared__ // it would become a local variable; use SHARED

@@ -29,8 +29,7 @@ template <Format F> float element(const float *values, uint32_t word, int e) {
 }
 
 // Every product is exact in fp32.
-__attribute__((target_clones("avx2", "default"))) void
-add_products(Row (&c)[16], const float (&a)[16][32], const Row (&b)[32], int depth) {
+void add_products(Row (&c)[16], const float (&a)[16][32], const Row (&b)[32], int depth) {
     for (int first = 0; first < 16; first += 8) {
         Row sums[8] = {};
         for (int k = 0; k < depth; k++) {

@@ -1,0 +1,99 @@
+// A window of 1 without self-visibility: a query chooses between the previous key and the null
+// slot, so its softmax is a sigmoid.
+
+#include "cuda/attention_problem.cuh"
+
+namespace attention {
+namespace {
+
+constexpr int64_t NO_ROW = INT64_MAX; // reads as zeros, and is not written
+
+// The query at a position and the key before it, either of which may not exist.
+struct Neighbours {
+    int64_t query, key; // rows
+    bool visible;
+
+    INLINE Neighbours(const AttentionForward &op, int64_t sequence, int64_t position) {
+        const AttentionShape &shape = op.shape;
+        const int64_t keys = shape.past + shape.length;
+        const bool has_query = position >= shape.past && position < keys;
+        query = has_query ? sequence * shape.length + position - shape.past : NO_ROW;
+        key = position > 0 ? sequence * keys + position - 1 : NO_ROW;
+        visible = has_query && op.starts[query] < position;
+    }
+
+    // Zeros unless the query sees the key.
+    INLINE Chunk read(const Tensor &tensor, int64_t row, int column) const {
+        return load(row_of(tensor, visible ? row : NO_ROW), column);
+    }
+
+    INLINE float score(const AttentionShape &shape, const Chunk &q, const Chunk &k) const {
+        const float dot = run_sum(q * k, (int)shape.head_width);
+        return visible ? shape.scale * dot - shape.slope * LN_2 : -INFINITY;
+    }
+};
+
+__global__ void previous_key_forward(const __grid_constant__ AttentionForward op) {
+    const AttentionShape &shape = op.shape;
+    const auto length = (unsigned)shape.length;
+    const Neighbours pair(op, blockIdx.x / length, shape.past + blockIdx.x % length);
+    const auto width = (int)shape.head_width;
+    const int column = chunk_column();
+    const int head = column / width;
+    const int key_column = head / ((int)shape.heads / (int)shape.kv_heads) * width + column % width;
+
+    const Chunk v = pair.read(op.v, pair.key, key_column);
+    const float score = pair.score(shape, pair.read(op.q, pair.query, column),
+                                   pair.read(op.k, pair.key, key_column));
+    store(row_of(op.out, pair.query), column, v * sigmoid(score));
+    if (begins_head((int)shape.heads, width)) {
+        op.log_sums[pair.query * shape.heads + head] =
+            relu(score) + log1pf(fast_exp(-fabsf(score)));
+    }
+}
+
+// A sequence has one more position than keys, for the key that no query follows.
+NUM_INLINE unsigned positions(const AttentionShape &shape) {
+    return (unsigned)(shape.past + shape.length + 1);
+}
+
+// A thread takes a chunk of a key, and the same chunk of every query head that reads it.
+__global__ void previous_key_backward(const __grid_constant__ AttentionBackward op) {
+    const AttentionForward &forward = op.forward;
+    const AttentionShape &shape = forward.shape;
+    const Neighbours pair(forward, blockIdx.x / positions(shape), blockIdx.x % positions(shape));
+    const auto width = (int)shape.head_width;
+    const int group = (int)shape.heads / (int)shape.kv_heads;
+    const int key_column = chunk_column();
+
+    const Chunk k = pair.read(forward.k, pair.key, key_column);
+    const Chunk v = pair.read(forward.v, pair.key, key_column);
+    Chunk dk = {}, dv = {};
+    for (int member = 0; member < group; member++) {
+        const int column = (key_column / width * group + member) * width + key_column % width;
+        const Chunk q = pair.read(forward.q, pair.query, column);
+        const Chunk d_out = pair.read(op.d_out, pair.query, column);
+        const float score = pair.score(shape, q, k);
+        const float p = sigmoid(score);
+        const float d_dot = shape.scale * p * sigmoid(-score) * run_sum(d_out * v, width);
+        store(row_of(op.dq, pair.query), column, k * d_dot);
+        dk = dk + q * d_dot;
+        dv = dv + d_out * p;
+    }
+    store(row_of(op.dk, pair.key), key_column, dk);
+    store(row_of(op.dv, pair.key), key_column, dv);
+}
+
+} // namespace
+
+void elementwise_forward(const AttentionForward &op, cudaStream_t stream) {
+    launch(previous_key_forward, chunk_grid(op.q.rows, op.q.cols, stream), op);
+}
+
+void elementwise_backward(const AttentionBackward &op, cudaStream_t stream) {
+    const AttentionShape &shape = op.forward.shape;
+    const int64_t rows = shape.sequences * positions(shape);
+    launch(previous_key_backward, chunk_grid(rows, op.dk.cols, stream), op);
+}
+
+} // namespace attention

@@ -1,0 +1,63 @@
+// Rounds the operands once, since the tiled kernels read each of them many times.
+
+#include "cuda/attention_problem.cuh"
+
+namespace attention {
+namespace {
+
+// A thread's chunk of a rounded operand, and the scale of its head.
+struct Rounded {
+    Chunk codes;
+    float scale;
+};
+
+template <Format F> INLINE Rounded round_as(const Chunk &values, const Row &to, int width) {
+    Scale scale = {1, 1};
+    if constexpr (F == FORMAT_E4M3) {
+        const auto larger = [](float a, float b) { return peak_with(a, b); };
+        scale = scale_for_peak(F, reduce_run(chunk_peak(0, values), width, larger));
+    }
+    const Chunk scaled = values * scale.to_code;
+    store_as<F>(to, chunk_column(), scaled);
+    return {decode<F>(encode<F>(scaled, {}, 0)), scale.to_value};
+}
+
+INLINE Rounded round_operand(const Tensor &from, const Tensor &to, int width) {
+    const Chunk values = load(row_of(from, blockIdx.x), chunk_column());
+    if (from.data == nullptr || from.data == to.data) {
+        return {values, 1};
+    }
+    const Row row = row_of(to, blockIdx.x);
+    switch (to.format) {
+    case FORMAT_BF16: return round_as<FORMAT_BF16>(values, row, width);
+    case FORMAT_FP16: return round_as<FORMAT_FP16>(values, row, width);
+    default: return round_as<FORMAT_E4M3>(values, row, width);
+    }
+}
+
+__global__ void pack_operands(const __grid_constant__ Side side,
+                              const __grid_constant__ Sources sources, int width) {
+    const Rounded scoring = round_operand(sources.operands[SCORING], side.operands[SCORING], width);
+    const Rounded carried = round_operand(sources.operands[CARRIED], side.operands[CARRIED], width);
+    Token token = {{scoring.scale, carried.scale}, 0, 0};
+    if (sources.log_sums != nullptr) {
+        const Chunk out = load(row_of(sources.out, blockIdx.x), chunk_column());
+        token.delta = carried.scale * run_sum(carried.codes * out, width);
+    }
+    if (side.tokens != nullptr && begins_head(side.heads, width)) {
+        const int64_t index = (int64_t)blockIdx.x * side.heads + chunk_column() / width;
+        token.log2_sum = sources.log_sums != nullptr ? sources.log_sums[index] * LOG2_E : 0;
+        side.tokens[index] = token;
+    }
+}
+
+} // namespace
+
+void pack_side(const AttentionShape &shape, const Side &side, const Sources &sources,
+               cudaStream_t stream) {
+    const LaunchShape grid =
+        chunk_grid(shape.sequences * side.length, side.heads * shape.head_width, stream);
+    launch(pack_operands, grid, side, sources, (int)shape.head_width);
+}
+
+} // namespace attention

@@ -1,0 +1,121 @@
+// The engine that multiplies with ordinary fp32 instructions, in any format. It uses neither
+// asynchronous copies nor matrix instructions, so it can stand in when those are in doubt.
+
+#include "cuda/attention_passes.cuh"
+
+namespace attention {
+namespace {
+
+// These two branch on the format, and would multiply the size of the kernels if they were inlined.
+
+__device__ __noinline__ void fetch_floats(float4 *low, float4 *high, const Tensor &tensor,
+                                          int64_t row, int column) {
+    const Chunk codes = load(row_of(tensor, row), column);
+    *low = {codes.at[0], codes.at[1], codes.at[2], codes.at[3]};
+    *high = {codes.at[4], codes.at[5], codes.at[6], codes.at[7]};
+}
+
+__device__ __noinline__ float rounded(Format format, float x) {
+    return format_round(format, x);
+}
+
+// Tiles hold codes as floats.
+template <int D> struct Plain {
+    static constexpr int WIDTH = D;
+    static constexpr int ROW_BYTES = D * sizeof(float);
+    static constexpr int WARPS = 4;
+    static constexpr int FETCH_WIDTH = CHUNK;
+    static constexpr int SUM_RUN = 4;
+    static constexpr int COLUMNS = 16;
+
+    static constexpr __host__ __device__ int columns(bool /*backward*/) {
+        return COLUMNS;
+    }
+
+    static INLINE Format format(const AttentionShape &shape) {
+        return shape.format;
+    }
+
+    template <typename AnyTile>
+    static INLINE void fetch(AnyTile &tile, int row, int part, const Tensor &tensor,
+                             int64_t tensor_row, int column) {
+        fetch_floats(reinterpret_cast<float4 *>(tile.at(row, 2 * part)),
+                     reinterpret_cast<float4 *>(tile.at(row, 2 * part + 1)), tensor, tensor_row,
+                     column);
+    }
+
+    static INLINE void fetch_token(Token *shared, const Token *global) {
+        *shared = *global;
+    }
+
+    static INLINE void await() {
+    }
+
+    static INLINE float4 floats(const uint4 *chunk) {
+        return *reinterpret_cast<const float4 *>(chunk);
+    }
+
+    template <typename Rows, typename Columns>
+    static INLINE void multiply(LaneTile<COLUMNS> &result, const Rows &rows,
+                                const Columns &columns) {
+        LaneTile<COLUMNS> sums = {};
+#pragma unroll 2
+        for (int chunk = 0; chunk < Rows::CHUNKS; chunk++) {
+            const float4 own[LANE_ROWS] = {floats(rows.at(lane_row(0), chunk)),
+                                           floats(rows.at(lane_row(1), chunk))};
+#pragma unroll
+            for (int j = 0; j < COLUMNS / QUAD; j++) {
+                const float4 b = floats(columns.at(lane_column(j), chunk));
+#pragma unroll
+                for (int i = 0; i < LANE_ROWS; i++) {
+                    const float4 a = own[i];
+                    const float half = fmaf(a.y, b.y, fmaf(a.x, b.x, sums[i][j]));
+                    sums[i][j] = fmaf(a.w, b.w, fmaf(a.z, b.z, half));
+                }
+            }
+        }
+        memcpy(result, sums, sizeof sums);
+    }
+
+    // Adds one row of a tile to each of the lane's rows, with a weight for each.
+    template <typename Columns>
+    static INLINE void add_row(LaneTile<D> &sums, const float (&weights)[LANE_ROWS],
+                               const Columns &columns, int row) {
+#pragma unroll
+        for (int n = 0; n < D / 16; n++) {
+            const float4 b = floats(columns.at(row, QUAD * n + lane() % QUAD));
+            const float run[4] = {b.x, b.y, b.z, b.w};
+#pragma unroll
+            for (int e = 0; e < 4; e++) {
+                sums[0][4 * n + e] = fmaf(weights[0], run[e], sums[0][4 * n + e]);
+                sums[1][4 * n + e] = fmaf(weights[1], run[e], sums[1][4 * n + e]);
+            }
+        }
+    }
+
+    template <typename Columns>
+    static INLINE void accumulate(LaneTile<D> &sums, const float (&carries)[LANE_ROWS],
+                                  const LaneTile<COLUMNS> &left, const Columns &columns,
+                                  Format format) {
+        scale_rows(sums, carries);
+#pragma unroll
+        for (int j = 0; j < COLUMNS / QUAD; j++) {
+            const float codes[LANE_ROWS] = {rounded(format, left[0][j]),
+                                            rounded(format, left[1][j])};
+#pragma unroll 1
+            for (int t = 0; t < QUAD; t++) {
+                const float weights[LANE_ROWS] = {__shfl_sync(ALL_LANES, codes[0], t, QUAD),
+                                                  __shfl_sync(ALL_LANES, codes[1], t, QUAD)};
+                add_row(sums, weights, columns, lane_column(j, t));
+            }
+        }
+    }
+};
+
+} // namespace
+
+Passes plain_passes(int64_t head_width) {
+    return head_width == 64 ? PassesOf<Plain<64>>::TABLE : PassesOf<Plain<128>>::TABLE;
+}
+
+} // namespace attention

@@ -1,0 +1,91 @@
+// An attention operation as its kernels see it.
+#pragma once
+
+#include "cuda/attention.h"
+#include "cuda/row_block.cuh"
+
+#define INLINE __device__ __forceinline__
+
+namespace attention {
+
+constexpr float LOG2_E = 1.44269504F;
+constexpr float LN_2 = 0.693147181F;
+
+// Queries and keys play like parts, so one piece of code serves both. Each has an operand that
+// makes scores, Q or K, and one that meets the probabilities, dO or V.
+enum Operand { SCORING, CARRIED, OPERANDS };
+enum Role { QUERIES, KEYS };
+
+// The numbers that go with one head of one token.
+struct alignas(16) Token {
+    float scales[OPERANDS]; // from fp8 codes to values
+    float log2_sum, delta;  // of a query, in the backward pass
+};
+
+struct Side {
+    Tensor operands[OPERANDS]; // [sequences * length, heads * D], rounded to the format
+    Tensor results[OPERANDS];  // their gradients; in the forward pass, the queries' CARRIED is O
+    Token *tokens;             // [sequences * length, heads]; see has_tokens
+    int length, heads;
+};
+
+struct Problem {
+    AttentionShape shape;
+    Side sides[2]; // by role
+    const int32_t *starts;
+    float *log_sums;
+};
+
+NUM_INLINE bool has_tokens(Format format, Role role, bool backward) {
+    return format_is_scaled(format) || (backward && role == QUERIES);
+}
+
+// The tiled kernels for one format and head width.
+struct Passes {
+    cudaError_t (*prepare)();
+    void (*forward)(const Problem &problem, cudaStream_t stream);
+    void (*backward)(const Problem &problem, cudaStream_t stream);
+};
+
+template <size_t N> cudaError_t first_error(const cudaError_t (&errors)[N]) {
+    for (const cudaError_t error : errors) {
+        if (error != cudaSuccess) {
+            return error;
+        }
+    }
+    return cudaSuccess;
+}
+
+Passes plain_passes(int64_t head_width);
+Passes tensor_core_passes(Format format, int64_t head_width);
+
+// In the kernels without tiles, blockIdx.x is a row and each thread has one chunk of it. A head is
+// a run of neighbouring lanes.
+inline LaunchShape chunk_grid(int64_t rows, int64_t columns, cudaStream_t stream) {
+    const int64_t threads = min_i64(round_up(columns / CHUNK, WARP_LANES), 4 * WARP_LANES);
+    const dim3 grid((unsigned)rows, (unsigned)ceil_div(columns / CHUNK, threads));
+    return {grid, (unsigned)threads, 0, stream};
+}
+
+INLINE int chunk_column() {
+    return (int)(blockIdx.y * blockDim.x + threadIdx.x) * CHUNK;
+}
+
+INLINE bool begins_head(int heads, int width) {
+    return chunk_column() % width == 0 && chunk_column() < heads * width;
+}
+
+// Fills a side's tokens, and those of its operands that are not the very tensors given here.
+struct Sources {
+    Tensor operands[OPERANDS]; // either may be absent
+    Tensor out;                // with log_sums, only for queries in the backward pass
+    const float *log_sums;
+};
+
+void pack_side(const AttentionShape &shape, const Side &side, const Sources &sources,
+               cudaStream_t stream);
+
+void elementwise_forward(const AttentionForward &op, cudaStream_t stream);
+void elementwise_backward(const AttentionBackward &op, cudaStream_t stream);
+
+} // namespace attention
