@@ -2,24 +2,8 @@
 // A Tokenizer never changes once open, so threads may share it.
 #pragma once
 
-#include "base/error.h"
-
-#include <stddef.h>
-#include <stdint.h>
-
-enum { NO_TOKEN = -1 };
-
-// Borrowed bytes, not terminated.
-typedef struct {
-    const char *bytes;
-    size_t size;
-} Text;
-
-// A growing array. Start from {0}, and free `ids`.
-typedef struct {
-    int32_t *ids;
-    int64_t count, capacity;
-} TokenList;
+#include "data/text.h"
+#include "data/tokens.h"
 
 typedef struct Tokenizer Tokenizer;
 
@@ -47,3 +31,16 @@ Text tokenizer_token(const Tokenizer *tokenizer, int32_t id);
 
 // Appends the ids of `text`, which may hold any bytes. Adds no start or end token.
 Status tokenizer_encode(const Tokenizer *tokenizer, Text text, TokenList *tokens);
+
+// Encodes many texts faster, by remembering the ids of words. Each thread needs its own.
+typedef struct Encoder Encoder;
+
+Status encoder_create(const Tokenizer *tokenizer, Encoder **encoder);
+void encoder_destroy(Encoder *encoder); // accepts NULL
+Status encoder_encode(Encoder *encoder, Text text, TokenList *tokens);
+
+// Some vocabularies lack a few bytes. Those are left out, as Hugging Face does, and counted here.
+int64_t encoder_skipped_bytes(const Encoder *encoder);
+
+// The tokenizer's rules for finding words; NULL for the byte tokenizer.
+const struct Splitter *tokenizer_splitter(const Tokenizer *tokenizer);

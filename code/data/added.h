@@ -1,0 +1,31 @@
+// Added tokens, such as <|endoftext|>: strings that are one token wherever they occur.
+#pragma once
+
+#include "data/table.h"
+
+typedef struct {
+    int32_t id;
+    bool strips_left, strips_right; // it takes in the white space on that side
+} AddedToken;
+
+// Start from {0}.
+typedef struct {
+    Table table;
+    bool first_bytes[256];
+    size_t *sizes; // each size that occurs, largest first
+    int64_t size_count, size_capacity;
+} AddedTokens;
+
+typedef struct {
+    size_t start, end;
+    int32_t id;
+} AddedMatch;
+
+void added_free(AddedTokens *added);
+Status added_add(AddedTokens *added, Text content, AddedToken token);
+
+// Finds the leftmost, and then longest, token that starts at or after `from`.
+bool added_find(const AddedTokens *added, Text text, size_t from, AddedMatch *match);
+
+// Whether a token may span or end at `place`, which is also so if the text ends too soon to tell.
+bool added_may_touch(const AddedTokens *added, Text text, size_t place);

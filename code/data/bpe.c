@@ -1,0 +1,96 @@
+#include "data/bpe.h"
+
+#include "data/hash.h"
+
+enum { NO_PLACE = -1, NO_RANK = -1 };
+
+void bpe_free(Bpe *bpe) {
+    table_free(&bpe->tokens);
+    table_free(&bpe->ranks);
+    free(bpe->merged.ids);
+}
+
+Status bpe_add_merge(Bpe *bpe, TokenPair pair, int32_t merged) {
+    TRY(table_set(&bpe->ranks, pair_key(&pair), bpe->merged.count));
+    return tokens_append(&bpe->merged, &merged, 1);
+}
+
+uint64_t bpe_fingerprint(const Bpe *bpe, uint64_t seed) {
+    const uint64_t rules = table_fingerprint(&bpe->ranks, hash_number(bpe->whole_words, seed));
+    return table_fingerprint(&bpe->tokens, rules);
+}
+
+void bpe_scratch_free(BpeScratch *scratch) {
+    free(scratch->symbols);
+    free(scratch->queue.keys);
+}
+
+// Ranks the merge of a symbol with the next, and queues it if there is one.
+static Status offer(const Bpe *bpe, BpeScratch *scratch, int32_t place) {
+    Symbol *symbol = &scratch->symbols[place];
+    symbol->rank = NO_RANK;
+    if (symbol->next == NO_PLACE) {
+        return STATUS_OK;
+    }
+    const TokenPair pair = {symbol->id, scratch->symbols[symbol->next].id};
+    const TableEntry *merge = table_find(&bpe->ranks, pair_key(&pair));
+    if (merge == NULL) {
+        return STATUS_OK;
+    }
+    symbol->rank = (int32_t)merge->value;
+    return heap_push(&scratch->queue, (uint64_t)symbol->rank << 32 | (uint32_t)place);
+}
+
+static Status join_with_next(const Bpe *bpe, BpeScratch *scratch, int32_t place) {
+    Symbol *symbol = &scratch->symbols[place];
+    Symbol *absorbed = &scratch->symbols[symbol->next];
+    symbol->id = bpe->merged.ids[symbol->rank];
+    symbol->next = absorbed->next;
+    absorbed->rank = NO_RANK;
+    if (symbol->next != NO_PLACE) {
+        scratch->symbols[symbol->next].previous = place;
+    }
+    TRY(offer(bpe, scratch, place));
+    return symbol->previous != NO_PLACE ? offer(bpe, scratch, symbol->previous) : STATUS_OK;
+}
+
+static Status merge_all(const Bpe *bpe, BpeScratch *scratch, int32_t count, TokenList *tokens) {
+    scratch->symbols[count - 1].next = NO_PLACE;
+    scratch->queue.count = 0;
+    for (int32_t place = 0; place < count; place++) {
+        TRY(offer(bpe, scratch, place));
+    }
+    while (scratch->queue.count > 0) {
+        const uint64_t key = heap_pop(&scratch->queue);
+        const int32_t place = (int32_t)(key & INT32_MAX);
+        if (scratch->symbols[place].rank == (int32_t)(key >> 32)) { // else a neighbour went first
+            TRY(join_with_next(bpe, scratch, place));
+        }
+    }
+    for (int32_t place = 0; place != NO_PLACE; place = scratch->symbols[place].next) {
+        TRY(tokens_append(tokens, &scratch->symbols[place].id, 1));
+    }
+    return STATUS_OK;
+}
+
+Status bpe_encode(const Bpe *bpe, BpeScratch *scratch, Text word, TokenList *tokens) {
+    const TableEntry *whole = bpe->whole_words ? table_find(&bpe->tokens, word) : NULL;
+    if (whole != NULL) {
+        return tokens_append(tokens, &(int32_t){(int32_t)whole->value}, 1);
+    }
+    if (word.size >= INT32_MAX) {
+        return BAD_INPUT("a word of %s is too long to tokenize", readable_bytes(word.size).text);
+    }
+    TRY(RESERVE(&scratch->symbols, &scratch->capacity, (int64_t)word.size));
+    int32_t count = 0;
+    for (size_t i = 0; i < word.size; i++) {
+        const int32_t id = bpe->byte_ids[(uint8_t)word.bytes[i]];
+        if (id == NO_TOKEN) {
+            scratch->skipped_bytes++;
+        } else {
+            scratch->symbols[count] = (Symbol){.id = id, .previous = count - 1, .next = count + 1};
+            count++;
+        }
+    }
+    return count > 0 ? merge_all(bpe, scratch, count, tokens) : STATUS_OK;
+}

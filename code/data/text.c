@@ -1,0 +1,60 @@
+#include "data/text.h"
+
+#include "base/memory.h"
+#include "base/size.h"
+
+size_t utf8_decode(Text text, uint32_t *code_point) {
+    static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000}; // by size
+    const uint8_t *bytes = (const uint8_t *)text.bytes;
+    if (bytes[0] < 0x80) {
+        *code_point = bytes[0];
+        return 1;
+    }
+    const size_t size = bytes[0] < 0xe0 ? 2 : 3 + (size_t)(bytes[0] >= 0xf0);
+    if (bytes[0] < 0xc0 || bytes[0] >= 0xf8 || size > text.size) {
+        return 0;
+    }
+    uint32_t value = bytes[0] & (0x7fU >> size);
+    for (size_t i = 1; i < size; i++) {
+        if ((bytes[i] & 0xc0) != 0x80) {
+            return 0;
+        }
+        value = value << 6 | (bytes[i] & 0x3fU);
+    }
+    *code_point = value;
+    const bool surrogate = value >= 0xd800 && value < 0xe000;
+    return value >= smallest[size] && value <= 0x10ffff && !surrogate ? size : 0;
+}
+
+static bool starts_with_ascii_word(Text text) {
+    uint64_t word;
+    if (text.size < sizeof word) {
+        return false;
+    }
+    memcpy(&word, text.bytes, sizeof word);
+    return (word & 0x8080808080808080U) == 0;
+}
+
+size_t utf8_valid_size(Text text) {
+    size_t valid = 0;
+    size_t step = 1;
+    while (valid < text.size && step > 0) {
+        const Text rest = text_slice(text, valid, text.size);
+        uint32_t code_point;
+        step = starts_with_ascii_word(rest) ? sizeof(uint64_t) : utf8_decode(rest, &code_point);
+        valid += step;
+    }
+    return valid;
+}
+
+Status buffer_reserve(Buffer *buffer, size_t more) {
+    const size_t size = size_max(size_add(buffer->size, more), 1);
+    return RESERVE(&buffer->bytes, &buffer->capacity, size < INT64_MAX ? (int64_t)size : INT64_MAX);
+}
+
+Status buffer_append(Buffer *buffer, Text text) {
+    TRY(buffer_reserve(buffer, text.size));
+    memcpy(buffer->bytes + buffer->size, text.bytes, text.size);
+    buffer->size += text.size;
+    return STATUS_OK;
+}

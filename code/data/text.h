@@ -1,0 +1,52 @@
+// Runs of bytes, borrowed or growing.
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+// Borrowed bytes, not terminated.
+typedef struct {
+    const char *bytes;
+    size_t size;
+} Text;
+
+static inline Text text_of(const char *string) {
+    return (Text){string, strlen(string)};
+}
+
+static inline Text text_slice(Text text, size_t start, size_t end) {
+    return (Text){text.bytes + start, end - start};
+}
+
+static inline bool text_starts_with(Text text, Text prefix) {
+    return text.size >= prefix.size && memcmp(text.bytes, prefix.bytes, prefix.size) == 0;
+}
+
+static inline Text text_without_byte_order_mark(Text text) {
+    const Text mark = text_of("\xef\xbb\xbf");
+    return text_starts_with(text, mark) ? text_slice(text, mark.size, text.size) : text;
+}
+
+// The size of the valid UTF-8 character that starts a text that is not empty, or 0.
+size_t utf8_decode(Text text, uint32_t *code_point);
+
+// The size of the longest valid start of the text.
+size_t utf8_valid_size(Text text);
+
+// Start from {0}, and free `bytes`.
+typedef struct {
+    char *bytes;
+    size_t size;
+    int64_t capacity;
+} Buffer;
+
+static inline Text buffer_text(const Buffer *buffer) {
+    return (Text){buffer->bytes != NULL ? buffer->bytes : "", buffer->size};
+}
+
+Status buffer_reserve(Buffer *buffer, size_t more); // makes room after the `size` bytes in use
+Status buffer_append(Buffer *buffer, Text text);

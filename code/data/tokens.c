@@ -1,0 +1,56 @@
+#include "data/tokens.h"
+
+#include "base/memory.h"
+
+Status tokens_append(TokenList *tokens, const int32_t *ids, int64_t count) {
+    if (tokens->count + count > tokens->capacity) {
+        TRY(RESERVE(&tokens->ids, &tokens->capacity, tokens->count + count));
+    }
+    for (int64_t i = 0; i < count; i++) {
+        tokens->ids[tokens->count++] = ids[i];
+    }
+    return STATUS_OK;
+}
+
+int packed_token_bytes(int64_t vocab) {
+    if (vocab <= 1 << 8) {
+        return 1;
+    }
+    return vocab <= 1 << 16 ? 2 : 4;
+}
+
+Status tokens_pack(const int32_t *ids, int64_t count, int token_bytes, Buffer *packed) {
+    const size_t size = (size_t)(count * token_bytes);
+    TRY(buffer_reserve(packed, size));
+    char *out = packed->bytes + packed->size;
+    packed->size += size;
+    if (token_bytes == 1) {
+        for (int64_t i = 0; i < count; i++) {
+            out[i] = (char)ids[i];
+        }
+    } else if (token_bytes == 2) {
+        for (int64_t i = 0; i < count; i++) {
+            const uint16_t id = (uint16_t)ids[i];
+            memcpy(out + 2 * i, &id, sizeof id);
+        }
+    } else if (count > 0) {
+        memcpy(out, ids, size);
+    }
+    return STATUS_OK;
+}
+
+void tokens_unpack(const char *packed, int64_t count, int token_bytes, int32_t *ids) {
+    if (token_bytes == 1) {
+        for (int64_t i = 0; i < count; i++) {
+            ids[i] = (uint8_t)packed[i];
+        }
+    } else if (token_bytes == 2) {
+        for (int64_t i = 0; i < count; i++) {
+            uint16_t id;
+            memcpy(&id, packed + 2 * i, sizeof id);
+            ids[i] = id;
+        }
+    } else {
+        memcpy(ids, packed, (size_t)count * sizeof *ids);
+    }
+}
