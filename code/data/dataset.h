@@ -3,16 +3,11 @@
 // a Dataset.
 #pragma once
 
+#include "data/inputs.h"
 #include "data/tokenizer.h"
 #include "ops/batch.h"
 
 #include <stdbool.h>
-
-// Files, folders or globs.
-typedef struct {
-    const char *const *items;
-    int64_t count;
-} Paths;
 
 // Start from DATA_DEFAULTS. Nothing but the tokenizer need outlive dataset_open.
 typedef struct {

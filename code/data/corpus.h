@@ -1,0 +1,30 @@
+// Input files of any kind as one long array of tokens, which threads can read at any place.
+#pragma once
+
+#include "data/shard.h"
+
+// How files become ids.
+typedef struct {
+    const Tokenizer *tokenizer; // may be NULL if all inputs are .bin files
+    int64_t vocab;
+    int32_t document_token;
+    int64_t token_bits; // of headerless files; 0 to follow the vocabulary
+    const char *field;
+    int threads;
+} Encoding;
+
+typedef struct Corpus Corpus;
+
+// Tokenizes the documents, and reads only the headers of token files. Borrows the inputs' paths.
+// Our own document token separates documents, so the one after the very last is left out.
+Status corpus_open(const InputList *inputs, const Encoding *encoding, Corpus **corpus);
+void corpus_close(Corpus *corpus); // accepts NULL
+
+int64_t corpus_tokens(const Corpus *corpus);
+
+// Of all tokens of the documents and shards, and the sizes of .bin files.
+uint64_t corpus_fingerprint(const Corpus *corpus);
+
+// Fails, naming the file and the place, on damage or an id outside the vocabulary.
+Status corpus_read(const Corpus *corpus, FrameReader *reader, int64_t first, int64_t count,
+                   int32_t *ids);

@@ -1,0 +1,17 @@
+// Reading parts of files. They are not mapped: mapped pages count as resident memory, and a file
+// that shrinks under its mapping kills the program.
+#pragma once
+
+#include "base/error.h"
+
+#include <errno.h>
+#include <stdint.h>
+#include <string.h>
+
+static inline Status disk_error(const char *path) { // from errno
+    return BAD_INPUT("cannot read %s: %s", path, strerror(errno));
+}
+
+// Both read exactly `size` bytes.
+Status disk_read(int descriptor, const char *path, int64_t offset, size_t size, void *bytes);
+Status disk_read_path(const char *path, int64_t offset, size_t size, void *bytes);

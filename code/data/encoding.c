@@ -1,0 +1,113 @@
+#include "data/encoding.h"
+
+#include "base/size.h"
+#include "data/bin.h"
+
+// What the first file of each kind says.
+typedef struct {
+    const Input *documents, *shard, *bin; // or NULL
+    ShardHeader header;
+    const LlmcFormat *llmc; // or NULL
+} Evidence;
+
+static const Input *first_of_kind(const InputList *train, const InputList *val, InputKind kind) {
+    for (int64_t i = 0; i < train->count + val->count; i++) {
+        const Input *input = i < train->count ? &train->items[i] : &val->items[i - train->count];
+        if (input->kind == kind) {
+            return input;
+        }
+    }
+    return NULL;
+}
+
+static Status gather(const InputList *train, const InputList *val, Evidence *evidence) {
+    *evidence = (Evidence){.documents = first_of_kind(train, val, INPUT_DOCUMENTS),
+                           .shard = first_of_kind(train, val, INPUT_SHARD),
+                           .bin = first_of_kind(train, val, INPUT_BIN)};
+    if (evidence->shard != NULL) {
+        TRY(shard_read_header(evidence->shard, &evidence->header));
+    }
+    return evidence->bin != NULL ? bin_format(evidence->bin, &evidence->llmc) : STATUS_OK;
+}
+
+static Status open_implied_tokenizer(const DataOptions *options, const Evidence *evidence,
+                                     Tokenizer **tokenizer) {
+    if (evidence->shard != NULL) {
+        return shard_read_tokenizer(evidence->shard->path, &evidence->header, tokenizer);
+    }
+    if (evidence->documents == NULL) {
+        return STATUS_OK;
+    }
+    if (evidence->bin != NULL || (options->vocab_size != 0 && options->vocab_size != 256)) {
+        return BAD_INPUT("%s is text, and the tokenizer of the other tokens is unknown; set "
+                         "data.tokenizer",
+                         evidence->documents->path);
+    }
+    return tokenizer_open("bytes", tokenizer);
+}
+
+static Status choose_vocab(const DataOptions *options, const Evidence *evidence,
+                           Encoding *encoding) {
+    const Tokenizer *tokenizer = encoding->tokenizer;
+    encoding->vocab = options->vocab_size;
+    if (tokenizer != NULL && encoding->vocab == 0) {
+        encoding->vocab = tokenizer_vocab(tokenizer);
+    } else if (tokenizer != NULL && encoding->vocab < tokenizer_vocab(tokenizer)) {
+        return BAD_INPUT("data.vocab_size is %lld, but %s has %lld tokens",
+                         (long long)encoding->vocab, tokenizer_name(tokenizer),
+                         (long long)tokenizer_vocab(tokenizer));
+    } else if (evidence->llmc != NULL && encoding->vocab == 0) {
+        encoding->vocab = evidence->llmc->vocab;
+    }
+    if (encoding->vocab == 0) {
+        return BAD_INPUT("%s does not say how large its vocabulary is; set data.tokenizer or "
+                         "data.vocab_size",
+                         evidence->bin->path);
+    }
+    return STATUS_OK;
+}
+
+static int32_t implied_document_token(const Evidence *evidence, const Encoding *encoding) {
+    const Tokenizer *tokenizer = encoding->tokenizer;
+    const LlmcFormat *llmc = evidence->llmc;
+    if (evidence->shard != NULL) {
+        return evidence->header.document_token;
+    }
+    // llm.c's choice holds for its own vocabulary, padded or not. For Llama 3 that choice is the
+    // start of text, so there it overrules the tokenizer.
+    if (llmc != NULL && encoding->vocab >= llmc->vocab &&
+        encoding->vocab <= round_up(llmc->vocab, 128) &&
+        (tokenizer == NULL || llmc->token_bytes == 4)) {
+        return llmc->document_token;
+    }
+    return tokenizer != NULL ? tokenizer_end_of_text(tokenizer) : NO_TOKEN;
+}
+
+Status encoding_choose(const DataOptions *options, const InputList *train, const InputList *val,
+                       Encoding *encoding, Tokenizer **owned) {
+    if (options->vocab_size < 0 || options->vocab_size > MAX_VOCAB) {
+        return BAD_INPUT("data.vocab_size must be from 1 to %d", MAX_VOCAB);
+    }
+    if (options->token_width != 0 && options->token_width != 16 && options->token_width != 32) {
+        return BAD_INPUT("data.token_width is in bits, and must be 16 or 32");
+    }
+    Evidence evidence;
+    TRY(gather(train, val, &evidence));
+    if (options->tokenizer == NULL) {
+        TRY(open_implied_tokenizer(options, &evidence, owned));
+    }
+    *encoding = (Encoding){.tokenizer = options->tokenizer != NULL ? options->tokenizer : *owned,
+                           .token_bits = options->token_width,
+                           .field = options->field,
+                           .threads = options->threads};
+    TRY(choose_vocab(options, &evidence, encoding));
+    const int64_t token = options->document_token != NO_TOKEN
+                              ? options->document_token
+                              : implied_document_token(&evidence, encoding);
+    if (token < NO_TOKEN || token >= encoding->vocab) {
+        return BAD_INPUT("data.document_token is %lld, outside the vocabulary of %lld",
+                         (long long)token, (long long)encoding->vocab);
+    }
+    encoding->document_token = (int32_t)token;
+    return STATUS_OK;
+}

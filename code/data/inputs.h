@@ -1,0 +1,40 @@
+// Turns what the user named into a list of files, in an order that depends only on their names.
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+#include <stdint.h>
+
+// Files, folders or globs; "-" is JSONL on standard input.
+typedef struct {
+    const char *const *items;
+    int64_t count;
+} Paths;
+
+typedef enum {
+    INPUT_DOCUMENTS, // text or JSONL, perhaps compressed
+    INPUT_SHARD,
+    INPUT_BIN, // tokens from llm.c, or without a header
+} InputKind;
+
+typedef struct {
+    char *path;
+    InputKind kind;
+    int64_t size; // bytes; -1 for a pipe
+} Input;
+
+// Start from {0}.
+typedef struct {
+    Input *items;
+    int64_t count, capacity;
+} InputList;
+
+// Folders are read to any depth, without their hidden files. Where a folder holds token files, they
+// alone are taken, unless `documents_only` asks for the opposite. Free the list even if this fails.
+Status inputs_find(Paths paths, bool documents_only, InputList *list);
+void inputs_free(InputList *list);
+
+static inline bool is_standard_input(const char *path) {
+    return path[0] == '-' && path[1] == '\0';
+}

@@ -1,0 +1,18 @@
+// Tokenizes documents on all threads.
+#pragma once
+
+#include "data/documents.h"
+
+typedef struct {
+    void *context;
+    Status (*take)(void *context, const int32_t *ids, int64_t count);
+} TokenSink;
+
+typedef struct {
+    int64_t documents, tokens;
+    int64_t bytes; // of text
+} TokenizeTotals;
+
+// Passes on the ids in order, with `document_token` after every document unless it is NO_TOKEN.
+Status documents_tokenize(const Documents *documents, int32_t document_token, const TokenSink *sink,
+                          TokenizeTotals *totals);
