@@ -1,0 +1,85 @@
+// The kernels' launchers. Those without a comment are operations of ops/backend.h as they stand.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "base/size.h"
+#include "ops/backend.h"
+
+// Where the launchers enqueue.
+cudaStream_t cuda_stream(const Backend *backend);
+
+// tokens.cu
+
+// `to` may have more rows and columns than `from`, which are filled with zeros.
+void cuda_copy(Backend *backend, const Tensor *from, const Tensor *to);
+void cuda_gather(Backend *backend, const Gather *op);
+void cuda_scatter(Backend *backend, const Scatter *op);
+void cuda_cross_entropy(Backend *backend, const CrossEntropy *op);
+
+// norm.cu
+
+void cuda_norm_forward(Backend *backend, const NormForward *op);
+
+// The gain's gradient is summed in parts, for which `parts` has room: at least one row of floats.
+void cuda_norm_backward(Backend *backend, const NormBackward *op, float *parts,
+                        int64_t part_floats);
+
+void cuda_heads_forward(Backend *backend, const HeadsForward *op);
+void cuda_heads_backward(Backend *backend, const HeadsBackward *op);
+
+// gates.cu
+
+void cuda_combine_forward(Backend *backend, const CombineForward *op);
+void cuda_combine_backward(Backend *backend, const CombineBackward *op);
+void cuda_activation_forward(Backend *backend, const ActivationForward *op);
+void cuda_activation_backward(Backend *backend, const ActivationBackward *op);
+
+// optimizer.cu
+
+void cuda_measure_gradient(Backend *backend, const MeasureGradient *op);
+void cuda_clip(Backend *backend, const Clip *op);
+void cuda_update(Backend *backend, const Update *op);
+
+// operands.cu: a matmul's 8-bit operands. Each `to` may be padded, and its padding is zeroed.
+// A Dither without a step rounds to nearest.
+
+// Quantises with a scale for each row, and works out the factors that balance dY against X.
+typedef struct {
+    Tensor from, to;
+    float alpha;             // multiplies the scales of `to`
+    const float *fixed_peak; // if not NULL, stands for the peak of every row
+    Dither dither;
+    Tensor x;                // if present, these two are written:
+    float *gradient_factors; // [rows]: the row scales of the balanced `from`
+    float *input_factors;    // [rows]: the row scales of the balanced X, in place of its own
+} QuantizeRows;
+
+void cuda_quantize_rows(Backend *backend, const QuantizeRows *op);
+
+// Raises peaks[j], which the caller has zeroed, to the peak of column j; or, with `one_scale`, to
+// that of the whole tensor.
+void cuda_column_peaks(Backend *backend, const Tensor *tensor, bool one_scale, float *peaks);
+
+// Quantises with a scale for each column, and transposes.
+typedef struct {
+    Tensor from;
+    const float *peaks; // [from.cols]
+    Tensor to;          // its rows start on 16 bytes, and its width is a multiple of 16
+    float alpha;        // multiplies the scales of `to`
+    Dither dither;
+} QuantizeColumns;
+
+void cuda_quantize_columns(Backend *backend, const QuantizeColumns *op);
+
+// to = alpha * product, or to += that. `to` is fp32, and may be smaller than the product.
+void cuda_add_product(Backend *backend, const Tensor *product, float alpha, bool accumulate,
+                      const Tensor *to);
+
+#ifdef __cplusplus
+}
+#endif
