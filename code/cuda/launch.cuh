@@ -8,14 +8,14 @@
 
 // Enqueues a kernel. A failure is left for cudaGetLastError.
 template <typename... Parameters, typename... Arguments>
-void launch(void (*kernel)(Parameters...), const LaunchShape &shape,
-            const Arguments &...arguments) {
+static void launch(void (*kernel)(Parameters...), const LaunchShape &shape,
+                   const Arguments &...arguments) {
     kernel<<<shape.grid, shape.block, shape.shared_bytes, shape.stream>>>(arguments...);
 }
 
 // A kernel needs this once before it is launched with more than 48 KB of shared memory.
 template <typename... Parameters>
-cudaError_t allow_shared_bytes(void (*kernel)(Parameters...), size_t bytes) {
+static cudaError_t allow_shared_bytes(void (*kernel)(Parameters...), size_t bytes) {
     return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, (int)bytes);
 }
 

@@ -51,6 +51,9 @@ void emulator_set_submit(EmulatorSubmit *submit);
 void emulator_run(const EmulatorLaunch *launch);
 void emulator_free(EmulatorLaunch *launch);
 
+// The aligned 8-byte words of a launch's arguments, padding cleared. Its pointers are among them.
+const uint64_t *emulator_argument_words(const EmulatorLaunch *launch, size_t *count);
+
 #ifdef __cplusplus
 }
 #endif

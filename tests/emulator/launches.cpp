@@ -72,7 +72,8 @@ cudaError_t allow_shared_bytes(const void *kernel, size_t bytes) {
     return cudaSuccess;
 }
 
-void submit(const void *kernel, const LaunchShape &shape, std::function<void()> run_thread) {
+void submit(const void *kernel, EmulatorLaunch launch) {
+    const LaunchShape shape = launch.shape;
     check_extent("grid", shape.grid, {INT32_MAX, 65535, 65535}, UINT64_MAX);
     check_extent("block", shape.block, {1024, 1024, 64}, 1024);
     const size_t allowed =
@@ -82,9 +83,8 @@ void submit(const void *kernel, const LaunchShape &shape, std::function<void()> 
               shape.shared_bytes, allowed);
     }
     if (submit_hook != nullptr) {
-        submit_hook(new EmulatorLaunch{shape, std::move(run_thread)}, shape.stream);
+        submit_hook(new EmulatorLaunch(std::move(launch)), shape.stream);
     } else {
-        const EmulatorLaunch launch = {shape, std::move(run_thread)};
         emulator_run(&launch);
     }
 }
@@ -110,6 +110,11 @@ void emulator_run(const EmulatorLaunch *launch) {
                     block / gridDim.x / gridDim.y};
         emulator::run_block(*launch);
     }
+}
+
+const uint64_t *emulator_argument_words(const EmulatorLaunch *launch, size_t *count) {
+    *count = launch->argument_words.size();
+    return launch->argument_words.data();
 }
 
 void emulator_free(EmulatorLaunch *launch) {

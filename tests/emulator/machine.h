@@ -5,6 +5,7 @@
 #include "emulator/emulator.h"
 
 #include <functional>
+#include <vector>
 
 extern uint3 threadIdx, blockIdx;
 extern dim3 blockDim, gridDim;
@@ -12,6 +13,7 @@ extern dim3 blockDim, gridDim;
 struct EmulatorLaunch {
     LaunchShape shape;
     std::function<void()> run_thread;
+    std::vector<uint64_t> argument_words;
 };
 
 namespace emulator {
@@ -20,7 +22,7 @@ namespace emulator {
 
 // launches.cpp
 
-void submit(const void *kernel, const LaunchShape &shape, std::function<void()> run_thread);
+void submit(const void *kernel, EmulatorLaunch launch);
 cudaError_t allow_shared_bytes(const void *kernel, size_t bytes);
 
 // The numbers below `count`, in the order of the settings.

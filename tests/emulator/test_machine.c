@@ -72,6 +72,9 @@ START_TEST(a_recorded_launch_runs_later) {
     emulator_set_submit(record);
     example_reverse(out, true);
     ck_assert_int_eq(emulator_counts.launches, 0);
+    size_t count = 0;
+    ck_assert_uint_eq(*emulator_argument_words(recorded, &count), (uintptr_t)out);
+    ck_assert_uint_eq(count, 1);
     emulator_run(recorded);
     ck_assert_int_eq(wrongly_reversed(), 0);
     emulator_free(recorded);

@@ -5,14 +5,29 @@
 
 #include <tuple>
 
+namespace emulator {
+
+template <typename T> void append_words(std::vector<uint64_t> &words, T argument) {
+#if __has_builtin(__builtin_clear_padding)
+    __builtin_clear_padding(&argument);
+#endif
+    for (size_t offset = 0; offset + sizeof(uint64_t) <= sizeof(T); offset += sizeof(uint64_t)) {
+        memcpy(&words.emplace_back(), reinterpret_cast<char *>(&argument) + offset,
+               sizeof(uint64_t));
+    }
+}
+
+} // namespace emulator
+
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), const LaunchShape &shape,
             const Arguments &...arguments) {
     static_assert((std::is_trivially_copyable_v<Parameters> && ...));
     static_assert((sizeof(Parameters) + ... + 0) <= 4096, "too many bytes of arguments");
     const std::tuple<Parameters...> copies(arguments...);
-    emulator::submit(reinterpret_cast<const void *>(kernel), shape,
-                     [kernel, copies] { std::apply(kernel, copies); });
+    EmulatorLaunch record = {shape, [kernel, copies] { std::apply(kernel, copies); }, {}};
+    (emulator::append_words<Parameters>(record.argument_words, arguments), ...);
+    emulator::submit(reinterpret_cast<const void *>(kernel), std::move(record));
 }
 
 template <typename... Parameters>
