@@ -14,6 +14,14 @@ target_compile_features(emulator PUBLIC cxx_std_17)
 # Fibres return to other stacks than they were called on, which a shadow stack would forbid.
 target_compile_options(emulator PRIVATE -fcf-protection=none)
 
+# Without these instructions every fmaf is a call.
+include(CheckCSourceRuns)
+check_c_source_runs("int main(void) {
+    return !(__builtin_cpu_supports(\"avx2\") && __builtin_cpu_supports(\"fma\")); }" HOST_HAS_AVX2)
+if(HOST_HAS_AVX2)
+    target_compile_options(emulator PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-mavx2;-mfma>")
+endif()
+
 # A static library of .cu files, compiled for the emulator by the host compiler.
 function(add_emulated_library name)
     set(wrappers)
@@ -38,3 +46,10 @@ add_emulated_library(emulator_examples examples.cu)
 add_executable(test_emulator_machine test_machine.c)
 target_link_libraries(test_emulator_machine PRIVATE test_support emulator_examples)
 add_test(NAME test_emulator_machine COMMAND test_emulator_machine)
+
+file(GLOB attention_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/code/cuda/attention*.cu)
+add_emulated_library(emulated_attention ${attention_sources})
+target_link_libraries(emulated_attention PUBLIC octet_core)
+add_executable(test_emulator_attention test_attention.c attention_backend.c attention_run.c)
+target_link_libraries(test_emulator_attention PRIVATE test_support emulated_attention)
+add_test(NAME test_emulator_attention COMMAND test_emulator_attention)
