@@ -9,6 +9,7 @@ typedef struct Pass Pass;
 typedef struct {
     const Parameter *first;
     int64_t parameter_count;
+    const Parameter *gain; // of the norm before it; NULL for none
     Weight *weight;
     Tensor gradient; // absent unless it is trained
     Tally *tallies;  // of its inputs, then of its gradients; NULL unless plan.tally
@@ -17,6 +18,7 @@ typedef struct {
 typedef struct {
     const char *first; // a parameter's name within its layer
     int64_t parameter_count;
+    const char *gain; // likewise; NULL for none
 } LinearName;
 
 // The residual stream between two blocks. The addition is left for the next norm to fuse.
@@ -25,16 +27,9 @@ typedef struct {
     Tensor addend; // absent before the first block
 } Residual;
 
-// What sets one kind of model apart: its layers. The embedding before them, the output layer after
-// them, micro-batches and recomputation are the same for all.
+// The layers of a model. The embedding before them, the output layer after them, micro-batches and
+// recomputation are the same for all.
 typedef struct {
-    const LinearName *linears; // of each layer
-    int64_t linear_count;
-    double rope_theta;
-
-    // A layer's attention, without sequences or a length.
-    AttentionShape (*attention)(const ModelPlan *plan, int64_t layer);
-
     // Carve the tensors that a layer keeps for its backward pass, and those that all layers use in
     // turn, into host structs of the given sizes.
     size_t kept_bytes, shared_bytes;
@@ -47,9 +42,35 @@ typedef struct {
 
     // Turns pass->d_x from the gradient of the layer's output into that of its input.
     void (*backward)(const Pass *pass, int64_t layer);
+} LayerKind;
+
+// What sets one architecture apart.
+typedef struct {
+    const LayerKind *layers;
+    const LinearName *linears; // of each layer
+    int64_t linear_count;
+    const char *last_gain; // of the norm before the output layer; NULL for none
+    bool scaled_products;  // every matmul is divided by the square root of its input's width
+    bool group_norms;      // norms take GROUP_WIDTH values at a time, not the whole row
+
+    // The rest describes a decoder's layers.
+    bool gated; // heads are normalised, and a fourth kind of them gates the attention's output
+    ActivationKind activation;
+    double (*rope_frequency)(const ModelShape *shape, double plain);   // NULL to leave it plain
+    AttentionShape (*attention)(const ModelPlan *plan, int64_t layer); // only its options
 } Architecture;
 
-extern const Architecture tscale_architecture;
+extern const Architecture tscale_architecture, llama_architecture;
+
+// A decoder's layer is attention and then a feed-forward block, with these matmuls.
+extern const LayerKind decoder_layers;
+enum { DECODER_HEADS, DECODER_MIX, DECODER_EXPAND, DECODER_CONTRACT, DECODER_LINEARS };
+
+// One layer's keys and values of the latest tokens, oldest first.
+typedef struct {
+    Tensor k, v;
+    int64_t filled; // rows
+} LayerCache;
 
 // The output layer's tensors.
 typedef struct {
@@ -97,7 +118,10 @@ struct Model {
     int64_t first_token; // of the batch, in the global one
     float *losses;       // [sequences, length]
     void *scratch;
-    Arena activations; // carved anew for each pass
+    LayerCache *caches; // [layers], if there is a context
+    LayerCache widened; // one layer's fp8 cache in bf16, as attention takes it
+    int64_t position;   // how many tokens the caches have been given
+    Arena activations;  // carved anew for each pass
     Pass pass;
 };
 
@@ -112,6 +136,22 @@ static inline const Linear *head_linear(const Model *model) {
 // A parameter's part of the flat weights or gradients; absent if `flat` is NULL.
 Tensor parameter_tensor(const Parameter *parameter, float *flat);
 
+// Its gradient; absent unless it is being trained.
+Tensor parameter_gradient(const Model *model, const Parameter *parameter);
+
+// A layer's attention, without sequences or a length.
+AttentionShape attention_shape(const Model *model, int64_t layer);
+
+// Uploads RoPE's angles for `count` positions from the `first` on.
+Status upload_rope(Model *model, int64_t first, int64_t count);
+
+// The rows of a layer's cache.
+int64_t cache_capacity(const Model *model, const AttentionShape *attention);
+void cache_take(Model *model, Arena *arena);
+
+// Appends the keys and values of `op` to a layer's cache, and has `op` attend to the whole cache.
+void cache_attend(const Pass *pass, int64_t layer, AttentionForward *op);
+
 // Points model->pass at some sequences of the batch, and carves its tensors from the activations.
 const Pass *pass_begin(Model *model, int64_t first_sequence, int64_t sequences, int64_t length,
                        bool training);
@@ -125,6 +165,10 @@ Tensor take_state(const Pass *pass, Arena *arena, int64_t cols);
 
 // `x` as the output of the operation that rounds it for `linear`, so that a tally counts it.
 Tensor input_of(const Linear *linear, Tensor x);
+
+// The norm whose output `linear` multiplies, and the place of its gain's gradient.
+Norm norm_before(const Pass *pass, const Linear *linear);
+float *gain_gradient(const Model *model, const Linear *linear);
 
 // Both return a product (ops/linear.h), for which `y` or `dx` is offered. `first_row` is where the
 // rows start in the pass.

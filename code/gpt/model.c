@@ -9,32 +9,41 @@ Tensor parameter_tensor(const Parameter *parameter, float *flat) {
     return tensor_of_floats(data, parameter->rows, parameter->cols);
 }
 
+Tensor parameter_gradient(const Model *model, const Parameter *parameter) {
+    return parameter_tensor(parameter, parameter->trained ? model->gradients : NULL);
+}
+
 static int64_t pass_tokens(const ModelPlan *plan) {
     return plan->micro_batch * plan->length;
 }
 
-static void describe_linear(Model *model, int64_t index, int64_t layer, LinearName name) {
+static void describe_linear(Model *model, int64_t index, const Parameter *first, LinearName name) {
     const ModelPlan *plan = &model->plan;
-    const Parameter *first = parameters_find(&model->parameters, layer, name.first);
     Tensor master = parameter_tensor(first, NULL);
     for (int64_t next = 1; next < name.parameter_count; next++) {
         master.rows += first[next].rows;
     }
-    const bool is_head = layer == NO_LAYER;
+    const bool is_head = first->layer == NO_LAYER;
     model->linear_weights[index] = (Weight){
         .master = master,
-        .alpha = 1 / sqrtf((float)master.cols),
+        .alpha = model->architecture->scaled_products ? 1 / sqrtf((float)master.cols) : 1,
         .recipe = is_head ? plan->precision.head : plan->precision.linear,
         .max_tokens = is_head ? logit_chunk(model, pass_tokens(plan)) : pass_tokens(plan),
         .backward = plan->training,
     };
-    model->linears[index] =
-        (Linear){first, name.parameter_count, .weight = &model->linear_weights[index]};
+    model->linears[index] = (Linear){
+        .first = first,
+        .parameter_count = name.parameter_count,
+        .gain =
+            name.gain != NULL ? parameters_find(&model->parameters, first->layer, name.gain) : NULL,
+        .weight = &model->linear_weights[index],
+    };
 }
 
 // Sets up all that lives on the host.
 static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
-    const Architecture *architecture = &tscale_architecture;
+    const Architecture *architecture =
+        plan->shape.arch == ARCH_LLAMA ? &llama_architecture : &tscale_architecture;
     const int64_t layers = plan->shape.layers;
     model->backend = backend;
     model->architecture = architecture;
@@ -44,17 +53,35 @@ static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
     }
     model->linear_count = layers * architecture->linear_count + 1;
     TRY(parameters_create(&plan->shape, &model->parameters));
+    TRY(parameters_freeze(&model->parameters, plan->frozen));
     TRY(ALLOCATE(&model->linears, model->linear_count));
     TRY(ALLOCATE(&model->linear_weights, model->linear_count));
+    TRY(ALLOCATE(&model->caches, layers));
     TRY(ALLOCATE(&model->pass.inputs, layers));
-    TRY(ALLOCATE(&model->pass.kept, layers * (int64_t)architecture->kept_bytes));
-    TRY(memory_status(model->pass.shared = memory_zeroed(1, architecture->shared_bytes)));
+    TRY(ALLOCATE(&model->pass.kept, layers * (int64_t)architecture->layers->kept_bytes));
+    TRY(memory_status(model->pass.shared = memory_zeroed(1, architecture->layers->shared_bytes)));
     for (int64_t index = 0; index < model->linear_count - 1; index++) {
-        describe_linear(model, index, index / architecture->linear_count,
-                        architecture->linears[index % architecture->linear_count]);
+        const LinearName name = architecture->linears[index % architecture->linear_count];
+        const int64_t layer = index / architecture->linear_count;
+        describe_linear(model, index, parameters_find(&model->parameters, layer, name.first), name);
     }
-    describe_linear(model, model->linear_count - 1, NO_LAYER, (LinearName){"head", 1});
+    describe_linear(model, model->linear_count - 1, model->parameters.head,
+                    (LinearName){.parameter_count = 1, .gain = architecture->last_gain});
     return STATUS_OK;
+}
+
+AttentionShape attention_shape(const Model *model, int64_t layer) {
+    const ModelPlan *plan = &model->plan;
+    AttentionShape shape = model->architecture->attention(plan, layer);
+    shape.heads = plan->shape.heads;
+    shape.kv_heads = plan->shape.kv_heads;
+    shape.head_width = plan->shape.head_width;
+    shape.format = plan->precision.attention;
+    shape.passes = plan->precision.attention_passes;
+    if (plan->context > 0) {
+        shape.window = min_i64(shape.window, plan->context);
+    }
+    return shape;
 }
 
 static Workload workload_of(const Model *model) {
@@ -66,13 +93,16 @@ static Workload workload_of(const Model *model) {
         .backward = plan->training,
     };
     for (int64_t layer = 0; layer < plan->shape.layers; layer++) {
-        const AttentionShape attention = model->architecture->attention(plan, layer);
+        const AttentionShape attention = attention_shape(model, layer);
         if (attention.window > workload.attention.window) {
             workload.attention = attention;
         }
     }
     workload.attention.sequences = plan->micro_batch;
     workload.attention.length = plan->length;
+    if (plan->context > 0) {
+        workload.tokens = workload.attention.past = cache_capacity(model, &workload.attention);
+    }
     for (int64_t index = 0; index < model->linear_count; index++) {
         const Tensor *master = &model->linear_weights[index].master;
         workload.widest_row = max_i64(workload.widest_row, max_i64(master->rows, master->cols));
@@ -86,7 +116,7 @@ static void take_linear(Model *model, Arena *arena, Linear *linear) {
     weight->packed =
         arena_take(arena, 1, model->backend->ops->packed_bytes(model->backend, weight));
     linear->gradient = weight->master;
-    linear->gradient.data = parameter_tensor(linear->first, model->gradients).data;
+    linear->gradient.data = parameter_gradient(model, linear->first).data;
     linear->tallies = model->plan.tally ? ARENA_TAKE(arena, Tally, 2) : NULL;
 }
 
@@ -112,6 +142,9 @@ static size_t lay_out(Model *model, void *memory) {
     model->channel_mask = ARENA_TAKE(&arena, float, plan->shape.width);
     model->step = ARENA_TAKE(&arena, StepInput, 1);
     take_batch(model, &arena);
+    if (plan->context > 0) {
+        cache_take(model, &arena);
+    }
 
     const Workload workload = workload_of(model);
     model->scratch =
@@ -134,20 +167,24 @@ Status model_bytes(const Backend *backend, const ModelPlan *plan, size_t *bytes)
     return status;
 }
 
-static Status upload_rope(Model *model) {
-    const int64_t width = model->plan.shape.head_width;
+Status upload_rope(Model *model, int64_t first, int64_t count) {
+    const ModelShape *shape = &model->plan.shape;
+    const int64_t width = shape->head_width;
     const int64_t half = width / 2;
     float *table;
-    TRY(ALLOCATE(&table, model->plan.length * width));
+    TRY(ALLOCATE(&table, count * width));
     for (int64_t z = 0; z < half; z++) {
-        const double frequency = pow(model->architecture->rope_theta, -(double)z / (double)half);
-        for (int64_t position = 0; position < model->plan.length; position++) {
-            table[position * width + z] = (float)cos((double)position * frequency);
-            table[position * width + half + z] = (float)sin((double)position * frequency);
+        double frequency = pow(shape->rope_theta, -(double)z / (double)half);
+        if (model->architecture->rope_frequency != NULL) {
+            frequency = model->architecture->rope_frequency(shape, frequency);
+        }
+        for (int64_t row = 0; row < count; row++) {
+            table[row * width + z] = (float)cos((double)(first + row) * frequency);
+            table[row * width + half + z] = (float)sin((double)(first + row) * frequency);
         }
     }
     model->backend->ops->upload(model->backend, model->rope, table,
-                                (size_t)(model->plan.length * width) * sizeof *table);
+                                (size_t)(count * width) * sizeof *table);
     free(table);
     return STATUS_OK;
 }
@@ -170,7 +207,7 @@ static Status build(Model *model, Backend *backend, const ModelPlan *plan) {
     lay_out(model, model->memory);
     const Workload workload = workload_of(model);
     TRY(backend->ops->bind_scratch(backend, &workload, model->scratch));
-    TRY(upload_rope(model));
+    TRY(upload_rope(model, 0, plan->length));
     return upload_full_mask(model);
 }
 
@@ -194,6 +231,7 @@ void model_destroy(Model *model) {
     parameters_destroy(&model->parameters);
     free(model->linears);
     free(model->linear_weights);
+    free(model->caches);
     free(model->pass.inputs);
     free(model->pass.kept);
     free(model->pass.shared);

@@ -18,6 +18,12 @@ typedef struct {
     bool training;       // plan for model_backward
     bool recompute;      // keep only each layer's input, and run the layer again going backward
     bool tally;          // count what rounding does to each matmul's operands
+    const char *frozen;  // as for parameters_freeze
+    // For model_extend alone: how many tokens back a token can see at most, and the format in which
+    // their keys and values are kept (fp32, fp16, bf16 or e4m3). `length` is then the most tokens
+    // that pass through the layers at once, and `sequences` is 1.
+    int64_t context;
+    Format cache;
 } ModelPlan;
 
 typedef struct Model Model;
@@ -65,6 +71,13 @@ Status model_read_losses(Model *model, float *losses);
 // Runs the forward pass, and gives the logits of `count` tokens of the batch from the `first` on:
 // [count, vocab].
 Status model_read_logits(Model *model, int64_t first, int64_t count, float *logits);
+
+// Appends any number of tokens, at least one, to the text that a model with a `context` has read,
+// and gives the logits of the token to follow: [vocab].
+Status model_extend(Model *model, const int32_t *tokens, int64_t count, float *logits);
+
+// Makes that text empty.
+void model_rewind(Model *model);
 
 // After model_backward on a batch that is one micro-batch: the residual stream as it left a layer,
 // [tokens, width].

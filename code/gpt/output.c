@@ -24,13 +24,9 @@ void output_take(const Pass *pass, Arena *arena, OutputTensors *tensors) {
     }
 }
 
-static Norm last_norm(const Model *model) {
-    return (Norm){GROUP_WIDTH, GROUP_EPSILON, .narrow = model->plan.precision.narrow};
-}
-
 void output_norm(const Pass *pass, Residual residual) {
     const NormForward op = {
-        .norm = last_norm(pass->model),
+        .norm = norm_before(pass, head_linear(pass->model)),
         .x = residual.x,
         .addend = residual.addend,
         .sum = pass->output.x,
@@ -75,8 +71,11 @@ static void differentiate_chunk(const Pass *pass, int64_t first, Tensor d_logits
         .out = d_normed,
     };
     pass->ops->gather(pass->backend, &to_inputs);
-    pass->ops->scatter(pass->backend, &(Scatter){head->gradient, to_inputs.ids, to_inputs.factors,
-                                                 to_inputs.alpha, normed});
+    if (head->gradient.data != NULL) {
+        const Scatter to_weight = {head->gradient, to_inputs.ids, to_inputs.factors,
+                                   to_inputs.alpha, normed};
+        pass->ops->scatter(pass->backend, &to_weight);
+    }
 }
 
 void output_losses(const Pass *pass) {
@@ -91,10 +90,11 @@ void output_losses(const Pass *pass) {
 
 void output_backward(const Pass *pass) {
     const NormBackward op = {
-        .norm = last_norm(pass->model),
+        .norm = norm_before(pass, head_linear(pass->model)),
         .x = pass->output.x,
         .product = pass->output.d_normed,
         .dx = pass->d_x,
+        .d_gain = gain_gradient(pass->model, head_linear(pass->model)),
     };
     pass->ops->norm_backward(pass->backend, &op);
 }

@@ -13,15 +13,18 @@ typedef struct {
     int64_t offset; // in floats
     int64_t layer;  // or NO_LAYER
     bool trained;
-    bool row_per_token;  // a row for each token of the vocabulary, as in `embed` and `head`
-    float initial_scale; // the standard deviation of its initial values
+    bool row_per_token; // a row for each token of the vocabulary, as in `embed` and `head`
+    float initial_mean, initial_scale; // of the normal distribution of its initial values
 } Parameter;
 
 typedef struct {
     Parameter *items; // in the order of their offsets
     int64_t count;
-    int64_t floats;  // the length of the flat array, with gaps for alignment
-    int64_t trained; // the number of trained values: the model's "parameter count"
+    int64_t floats;           // the length of the flat array, with gaps for alignment
+    int64_t trained;          // the number of trained values: the model's "parameter count"
+    const char *layer_prefix; // what comes before a layer's number in a name
+    const Parameter *embedding;
+    const Parameter *head; // the embedding itself if they are tied
 } ParameterList;
 
 Status parameters_create(const ModelShape *shape, ParameterList *list);
@@ -29,6 +32,10 @@ void parameters_destroy(ParameterList *list);
 
 // NULL if there is none. `name` has no layer prefix: parameters_find(list, 3, "q") is "layers.3.q".
 const Parameter *parameters_find(const ParameterList *list, int64_t layer, const char *name);
+
+// Stops some parameters from being trained. `frozen` is NULL, or a list with commas of layers
+// ("3"), ranges of layers ("0-11"), "embed", and "head", which includes the last norm.
+Status parameters_freeze(ParameterList *list, const char *frozen);
 
 // Fills a flat array with the initial weights for a seed. A model that has an output bias sets it
 // from `token_counts`, [vocab], which may be NULL when all tokens are equally likely.

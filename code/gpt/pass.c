@@ -16,6 +16,23 @@ Tensor input_of(const Linear *linear, Tensor x) {
     return x;
 }
 
+// A layer's norm that has no gain of its own takes channel dropout's mask as one.
+Norm norm_before(const Pass *pass, const Linear *linear) {
+    const Model *model = pass->model;
+    const bool masked = pass->training && linear != head_linear(model);
+    const float *mask = masked ? model->channel_mask : NULL;
+    return (Norm){
+        .group = model->architecture->group_norms ? GROUP_WIDTH : model->plan.shape.width,
+        .epsilon = (float)model->plan.shape.norm_epsilon,
+        .gain = linear->gain != NULL ? model->weights + linear->gain->offset : mask,
+        .narrow = model->plan.precision.narrow,
+    };
+}
+
+float *gain_gradient(const Model *model, const Linear *linear) {
+    return linear->gain != NULL ? parameter_gradient(model, linear->gain).data : NULL;
+}
+
 Tensor apply_linear(const Pass *pass, const Linear *linear, Tensor x, Tensor y) {
     return pass->ops->linear_forward(pass->backend, &(LinearForward){linear->weight, x, y});
 }
@@ -41,19 +58,19 @@ Tensor differentiate_linear(const Pass *pass, const Linear *linear, int64_t firs
 // Layers share whatever the backward pass will not need, or will compute again.
 static void take_layers(Pass *pass, Arena *arena) {
     const ModelPlan *plan = &pass->model->plan;
-    const Architecture *architecture = pass->model->architecture;
+    const LayerKind *kind = pass->model->architecture->layers;
     for (int64_t layer = 0; layer < plan->shape.layers; layer++) {
-        char *kept = pass->kept + (size_t)layer * architecture->kept_bytes;
+        char *kept = pass->kept + (size_t)layer * kind->kept_bytes;
         pass->inputs[layer] = layer == 0 || pass->training
                                   ? tensor_take(arena, FORMAT_FP32, pass->tokens, plan->shape.width)
                                   : pass->inputs[0];
         if (layer == 0 || (pass->training && !plan->recompute)) {
-            architecture->take_kept(pass, arena, kept);
+            kind->take_kept(pass, arena, kept);
         } else {
-            memcpy(kept, pass->kept, architecture->kept_bytes);
+            memcpy(kept, pass->kept, kind->kept_bytes);
         }
     }
-    architecture->take_shared(pass, arena, pass->shared);
+    kind->take_shared(pass, arena, pass->shared);
 }
 
 const Pass *pass_begin(Model *model, int64_t first_sequence, int64_t sequences, int64_t length,
@@ -78,14 +95,10 @@ const Pass *pass_begin(Model *model, int64_t first_sequence, int64_t sequences, 
     return pass;
 }
 
-static Tensor embedding(const Model *model, float *flat) {
-    return parameter_tensor(parameters_find(&model->parameters, NO_LAYER, "embed"), flat);
-}
-
 void pass_forward(const Pass *pass) {
     const Model *model = pass->model;
     const Gather embed = {
-        .table = embedding(model, model->weights),
+        .table = parameter_tensor(model->parameters.embedding, model->weights),
         .ids = model->batch.tokens + pass->first_token,
         .alpha = 1,
         .out = pass->inputs[0],
@@ -93,28 +106,44 @@ void pass_forward(const Pass *pass) {
     pass->ops->gather(pass->backend, &embed);
     Residual residual = {.x = embed.out};
     for (int64_t layer = 0; layer < model->plan.shape.layers; layer++) {
-        residual = model->architecture->forward(pass, layer, residual, false);
+        residual = model->architecture->layers->forward(pass, layer, residual, false);
     }
     output_norm(pass, residual);
+}
+
+// Parameters are listed from the embedding up, so the backward pass can stop at the first trained
+// one.
+static int64_t lowest_trained_layer(const Model *model) {
+    const ParameterList *list = &model->parameters;
+    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
+        if (item->trained && (item == list->embedding || item->layer != NO_LAYER)) {
+            return max_i64(item->layer, 0);
+        }
+    }
+    return model->plan.shape.layers;
 }
 
 static void pass_backward(const Pass *pass) {
     const Model *model = pass->model;
     const int64_t last = model->plan.shape.layers - 1;
+    const int64_t lowest = lowest_trained_layer(model);
     output_backward(pass);
-    for (int64_t layer = last; layer >= 0; layer--) {
+    for (int64_t layer = last; layer >= lowest; layer--) {
         if (model->plan.recompute && layer < last) {
-            model->architecture->forward(pass, layer, (Residual){.x = pass->inputs[layer]}, true);
+            model->architecture->layers->forward(pass, layer, (Residual){.x = pass->inputs[layer]},
+                                                 true);
         }
-        model->architecture->backward(pass, layer);
+        model->architecture->layers->backward(pass, layer);
     }
     const Scatter embed = {
-        .table = embedding(model, model->gradients),
+        .table = parameter_gradient(model, model->parameters.embedding),
         .ids = model->batch.tokens + pass->first_token,
         .alpha = 1,
         .rows = pass->d_x,
     };
-    pass->ops->scatter(pass->backend, &embed);
+    if (embed.table.data != NULL) {
+        pass->ops->scatter(pass->backend, &embed);
+    }
 }
 
 static void run_micro_batches(Model *model, bool training) {
@@ -134,10 +163,14 @@ void model_forward(Model *model) {
     run_micro_batches(model, false);
 }
 
-// A matmul's gradient is overwritten by the batch's first tokens; the embedding's is only added to.
+// A matmul's gradient is overwritten by the batch's first tokens. The others are only added to.
 void model_backward(Model *model) {
-    const Tensor table = embedding(model, model->gradients);
-    model->backend->ops->zero(model->backend, table.data,
-                              (size_t)(table.rows * table.cols) * sizeof(float));
+    const ParameterList *list = &model->parameters;
+    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
+        if (item->trained && (item->is_vector || (item == list->embedding && item != list->head))) {
+            model->backend->ops->zero(model->backend, model->gradients + item->offset,
+                                      (size_t)(item->rows * item->cols) * sizeof(float));
+        }
+    }
     run_micro_batches(model, true);
 }

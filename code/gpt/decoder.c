@@ -1,0 +1,281 @@
+// A decoder's layer, forward and backward: attention, then a feed-forward block. Each block starts
+// with a norm and a matmul, and ends with a matmul whose product joins the residual stream.
+#include "gpt/internal.h"
+
+enum { QUERY, KEY, VALUE, GATE }; // the runs of heads in a row
+
+// What a layer keeps for its backward pass. Everything has a row for each token.
+typedef struct {
+    Tensor normed;
+    Tensor heads; // queries, keys, values and any gates, normalised and turned
+    float *head_inverses;
+    Tensor attended;
+    float *log_sums;
+    Tensor mixed;  // `attended`, gated if there are gates, as the next matmul takes it
+    Tensor middle; // fp32: the residual stream between the two blocks
+    Tensor middle_normed;
+    Tensor hidden;
+    float *hidden_inverses;
+    Tensor activated;
+} Kept;
+
+typedef struct {
+    Tensor branch; // a block's output, or the gradient of its input
+    Tensor d_activated, d_hidden, d_mixed, d_attended, d_heads;
+} Shared;
+
+// One layer in one pass.
+typedef struct {
+    const Pass *pass;
+    int64_t index;
+    const Architecture *architecture;
+    const Linear *linears;
+    const Kept *kept;
+    const Shared *shared;
+    bool narrow;
+} Layer;
+
+// The shape [out, in] of one of a layer's matrices.
+static const Tensor *matrix(const Pass *pass, int linear) {
+    return &layer_linear(pass->model, 0, linear)->weight->master;
+}
+
+// One value for each token and each group of a matmul's outputs, if they are normalised.
+static float *take_inverses(const Pass *pass, Arena *arena, int linear) {
+    const int64_t count = matrix(pass, linear)->rows / GROUP_WIDTH * pass->tokens;
+    return pass->model->architecture->gated ? ARENA_TAKE(arena, float, count) : NULL;
+}
+
+static void take_kept(const Pass *pass, Arena *arena, void *tensors) {
+    const ModelShape *shape = &pass->model->plan.shape;
+    Kept *kept = tensors;
+    kept->normed = take_state(pass, arena, shape->width);
+    kept->heads = take_activations(pass, arena, matrix(pass, DECODER_HEADS)->rows);
+    kept->head_inverses = take_inverses(pass, arena, DECODER_HEADS);
+    kept->attended = take_activations(pass, arena, shape->heads * shape->head_width);
+    kept->log_sums = ARENA_TAKE(arena, float, pass->tokens * shape->heads);
+    kept->mixed = take_state(pass, arena, matrix(pass, DECODER_MIX)->cols);
+    kept->middle = tensor_take(arena, FORMAT_FP32, pass->tokens, shape->width);
+    kept->middle_normed = take_state(pass, arena, shape->width);
+    kept->hidden = take_activations(pass, arena, matrix(pass, DECODER_EXPAND)->rows);
+    kept->hidden_inverses = take_inverses(pass, arena, DECODER_EXPAND);
+    kept->activated = take_state(pass, arena, shape->ffn);
+}
+
+static void take_shared(const Pass *pass, Arena *arena, void *tensors) {
+    const ModelShape *shape = &pass->model->plan.shape;
+    Shared *shared = tensors;
+    shared->branch = take_activations(pass, arena, shape->width);
+    if (pass->training) {
+        shared->d_activated = take_activations(pass, arena, shape->ffn);
+        shared->d_hidden = take_activations(pass, arena, matrix(pass, DECODER_EXPAND)->rows);
+        shared->d_mixed = take_activations(pass, arena, matrix(pass, DECODER_MIX)->cols);
+        shared->d_attended = take_activations(pass, arena, shape->heads * shape->head_width);
+        shared->d_heads = take_activations(pass, arena, matrix(pass, DECODER_HEADS)->rows);
+    }
+}
+
+static Layer layer_of(const Pass *pass, int64_t index) {
+    return (Layer){
+        .pass = pass,
+        .index = index,
+        .architecture = pass->model->architecture,
+        .linears = layer_linear(pass->model, index, 0),
+        .kept = (const Kept *)pass->kept + index,
+        .shared = pass->shared,
+        .narrow = pass->model->plan.precision.narrow,
+    };
+}
+
+static HeadLayout head_layout(const Layer *layer) {
+    const ModelShape *shape = &layer->pass->model->plan.shape;
+    const bool gated = layer->architecture->gated;
+    HeadLayout layout = {
+        .head_width = shape->head_width,
+        .rope = layer->pass->model->rope,
+        .length = layer->pass->length,
+        .narrow = layer->narrow,
+    };
+    layout.runs[QUERY] = (HeadRun){shape->heads, .norm = gated, .rope = true};
+    layout.runs[KEY] = (HeadRun){shape->kv_heads, .rope = true};
+    layout.runs[VALUE] = (HeadRun){shape->kv_heads, .norm = gated};
+    layout.runs[GATE] = (HeadRun){gated ? shape->heads : 0, .norm = gated};
+    return layout;
+}
+
+// The columns of one run of heads.
+static Tensor run_of(const Layer *layer, Tensor heads, int run) {
+    const HeadLayout layout = head_layout(layer);
+    int64_t first = 0;
+    for (int before = 0; before < run; before++) {
+        first += layout.runs[before].heads;
+    }
+    return tensor_cols(heads, first * layout.head_width,
+                       layout.runs[run].heads * layout.head_width);
+}
+
+static AttentionForward attention_op(const Layer *layer) {
+    const Pass *pass = layer->pass;
+    AttentionForward op = {
+        .shape = attention_shape(pass->model, layer->index),
+        .q = run_of(layer, layer->kept->heads, QUERY),
+        .k = run_of(layer, layer->kept->heads, KEY),
+        .v = run_of(layer, layer->kept->heads, VALUE),
+        .starts = pass->model->batch.starts + pass->first_token,
+        .out = layer->kept->attended,
+        .log_sums = layer->kept->log_sums,
+    };
+    op.shape.sequences = pass->sequences;
+    op.shape.length = pass->length;
+    return op;
+}
+
+// Adds up the residual stream into `sum`, and multiplies its norm by one of the layer's matrices.
+static Tensor open_block(const Layer *layer, int index, Residual residual, Tensor sum,
+                         Tensor normed, Tensor out) {
+    const Pass *pass = layer->pass;
+    const Linear *linear = &layer->linears[index];
+    const NormForward norm = {norm_before(pass, linear), residual.x, residual.addend, sum,
+                              input_of(linear, normed)};
+    pass->ops->norm_forward(pass->backend, &norm);
+    return apply_linear(pass, linear, normed, out);
+}
+
+// Adds the gradient of open_block to the residual stream's.
+static void open_block_backward(const Layer *layer, int index, Tensor sum, Tensor normed,
+                                Tensor d_out) {
+    const Pass *pass = layer->pass;
+    const Linear *linear = &layer->linears[index];
+    const NormBackward norm = {
+        .norm = norm_before(pass, linear),
+        .x = sum,
+        .product = differentiate_linear(pass, linear, 0, normed, d_out, layer->shared->branch),
+        .dx = pass->d_x,
+        .accumulate = true,
+        .d_gain = gain_gradient(pass->model, linear),
+    };
+    pass->ops->norm_backward(pass->backend, &norm);
+}
+
+static Residual attend(const Layer *layer, Residual residual) {
+    const Pass *pass = layer->pass;
+    const Kept *kept = layer->kept;
+    const Linear *mix = &layer->linears[DECODER_MIX];
+    const Tensor input = pass->inputs[layer->index];
+    const Tensor product =
+        open_block(layer, DECODER_HEADS, residual, input, kept->normed, kept->heads);
+
+    const HeadsForward heads = {head_layout(layer), product, kept->heads, kept->head_inverses};
+    pass->ops->heads_forward(pass->backend, &heads);
+
+    AttentionForward attention = attention_op(layer);
+    if (pass->model->plan.context > 0) {
+        cache_attend(pass, layer->index, &attention);
+    }
+    pass->ops->attention_forward(pass->backend, &attention);
+
+    const Tensor mixed = input_of(mix, kept->mixed);
+    if (layer->architecture->gated) {
+        const CombineForward gate = {run_of(layer, kept->heads, GATE), kept->attended, mixed,
+                                     layer->narrow};
+        pass->ops->combine_forward(pass->backend, &gate);
+    } else {
+        pass->ops->copy(pass->backend, &kept->attended, &mixed);
+    }
+    return (Residual){input, apply_linear(pass, mix, kept->mixed, layer->shared->branch)};
+}
+
+static void attend_backward(const Layer *layer) {
+    const Pass *pass = layer->pass;
+    const Kept *kept = layer->kept;
+    const Shared *shared = layer->shared;
+    const Tensor d_mixed = differentiate_linear(pass, &layer->linears[DECODER_MIX], 0, kept->mixed,
+                                                pass->d_x, shared->d_mixed);
+    if (layer->architecture->gated) {
+        const CombineBackward gate = {
+            .gate = run_of(layer, kept->heads, GATE),
+            .attended = kept->attended,
+            .product = d_mixed,
+            .d_gate = run_of(layer, shared->d_heads, GATE),
+            .d_attended = shared->d_attended,
+            .narrow = layer->narrow,
+        };
+        pass->ops->combine_backward(pass->backend, &gate);
+    } else {
+        pass->ops->copy(pass->backend, &d_mixed, &shared->d_attended);
+    }
+
+    const AttentionBackward attention = {
+        .forward = attention_op(layer),
+        .d_out = shared->d_attended,
+        .dq = run_of(layer, shared->d_heads, QUERY),
+        .dk = run_of(layer, shared->d_heads, KEY),
+        .dv = run_of(layer, shared->d_heads, VALUE),
+    };
+    pass->ops->attention_backward(pass->backend, &attention);
+
+    const HeadsBackward heads = {head_layout(layer), kept->heads, kept->head_inverses,
+                                 shared->d_heads};
+    pass->ops->heads_backward(pass->backend, &heads);
+
+    open_block_backward(layer, DECODER_HEADS, pass->inputs[layer->index], kept->normed,
+                        shared->d_heads);
+}
+
+// All of the feed-forward block but its last matmul.
+static void activate(const Layer *layer, Residual residual) {
+    const Kept *kept = layer->kept;
+    const ActivationForward activation = {
+        .kind = layer->architecture->activation,
+        .product = open_block(layer, DECODER_EXPAND, residual, kept->middle, kept->middle_normed,
+                              kept->hidden),
+        .hidden = kept->hidden,
+        .inverses = kept->hidden_inverses,
+        .out = input_of(&layer->linears[DECODER_CONTRACT], kept->activated),
+        .narrow = layer->narrow,
+    };
+    layer->pass->ops->activation_forward(layer->pass->backend, &activation);
+}
+
+static void feed_backward(const Layer *layer) {
+    const Pass *pass = layer->pass;
+    const Kept *kept = layer->kept;
+    const ActivationBackward activation = {
+        .kind = layer->architecture->activation,
+        .hidden = kept->hidden,
+        .inverses = kept->hidden_inverses,
+        .product = differentiate_linear(pass, &layer->linears[DECODER_CONTRACT], 0, kept->activated,
+                                        pass->d_x, layer->shared->d_activated),
+        .gradient = layer->shared->d_hidden,
+        .narrow = layer->narrow,
+    };
+    pass->ops->activation_backward(pass->backend, &activation);
+    open_block_backward(layer, DECODER_EXPAND, kept->middle, kept->middle_normed,
+                        activation.gradient);
+}
+
+static Residual forward(const Pass *pass, int64_t index, Residual residual, bool recomputing) {
+    const Layer layer = layer_of(pass, index);
+    activate(&layer, attend(&layer, residual));
+    if (recomputing) {
+        return (Residual){0};
+    }
+    const Linear *contract = &layer.linears[DECODER_CONTRACT];
+    return (Residual){layer.kept->middle,
+                      apply_linear(pass, contract, layer.kept->activated, layer.shared->branch)};
+}
+
+static void backward(const Pass *pass, int64_t index) {
+    const Layer layer = layer_of(pass, index);
+    feed_backward(&layer);
+    attend_backward(&layer);
+}
+
+const LayerKind decoder_layers = {
+    .kept_bytes = sizeof(Kept),
+    .shared_bytes = sizeof(Shared),
+    .take_kept = take_kept,
+    .take_shared = take_shared,
+    .forward = forward,
+    .backward = backward,
+};

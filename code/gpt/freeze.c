@@ -1,0 +1,89 @@
+// Reads the list of frozen parts of a model.
+#include "gpt/parameters.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+// Layers first..last; the embedding counts as layer -1, and all after the layers as one more.
+typedef struct {
+    int64_t first, last;
+} Span;
+
+static bool read_word(const char **text, const char *word) {
+    const bool found = strncasecmp(*text, word, strlen(word)) == 0;
+    *text += found ? strlen(word) : 0;
+    *text += strspn(*text, " \t");
+    return found;
+}
+
+static bool read_layer(const char **text, int64_t layers, int64_t *layer) {
+    if (!isdigit((uint8_t)(*text)[0])) {
+        return false;
+    }
+    char *end;
+    *layer = strtoll(*text, &end, 10);
+    *text = end + strspn(end, " \t");
+    return *layer < layers;
+}
+
+static bool read_span(const char **text, int64_t layers, Span *span) {
+    *text += strspn(*text, " \t");
+    if (read_word(text, "embed")) {
+        *span = (Span){-1, -1};
+        return true;
+    }
+    if (read_word(text, "head")) {
+        *span = (Span){layers, layers};
+        return true;
+    }
+    if (!read_layer(text, layers, &span->first)) {
+        return false;
+    }
+    span->last = span->first;
+    return !read_word(text, "-") ||
+           (read_layer(text, layers, &span->last) && span->last >= span->first);
+}
+
+static bool holds(Span span, int64_t layer) {
+    return layer >= span.first && layer <= span.last;
+}
+
+static void freeze_span(ParameterList *list, int64_t layers, Span span) {
+    for (Parameter *item = list->items; item < list->items + list->count; item++) {
+        const int64_t outside = item == list->embedding ? -1 : layers;
+        const bool chosen = holds(span, item->layer != NO_LAYER ? item->layer : outside) ||
+                            (item == list->head && holds(span, layers));
+        if (chosen && item->trained) {
+            item->trained = false;
+            list->trained -= item->rows * item->cols;
+        }
+    }
+}
+
+Status parameters_freeze(ParameterList *list, const char *frozen) {
+    if (frozen == NULL) {
+        return STATUS_OK;
+    }
+    int64_t layers = 0;
+    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
+        layers = item->layer != NO_LAYER ? item->layer + 1 : layers;
+    }
+    const char *text = frozen;
+    do {
+        Span span;
+        if (!read_span(&text, layers, &span) || (*text != ',' && *text != '\0')) {
+            return BAD_INPUT("train.freeze = %s: give layers from 0 to %" PRId64
+                             ", ranges of them, "
+                             "embed or head, with commas between, as in \"embed, 0-%" PRId64 "\"",
+                             frozen, layers - 1, layers / 2);
+        }
+        freeze_span(list, layers, span);
+    } while (read_word(&text, ","));
+    if (list->trained == 0) {
+        return BAD_INPUT("train.freeze = %s leaves nothing to train", frozen);
+    }
+    return STATUS_OK;
+}
