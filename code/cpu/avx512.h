@@ -24,3 +24,9 @@ ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Words a, Words b) 
 #endif
     return (Words)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)sums);
 }
+
+ALWAYS_INLINE Words widen(Packing packing, const HalfWord *halves) {
+    typedef uint16_t Halves __attribute__((vector_size(2 * VECTOR_LANES), aligned(2), may_alias));
+    (void)packing;
+    return __builtin_convertvector(*(const Halves *)halves, Words) << 16;
+}

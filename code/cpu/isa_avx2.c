@@ -20,6 +20,12 @@ ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Words a, Words b) 
     return sums;
 }
 
+ALWAYS_INLINE Words widen(Packing packing, const HalfWord *halves) {
+    const __m128i narrow = _mm_loadu_si128((const __m128i *)halves);
+    return packing == PACKING_FP32 ? (Words)_mm256_cvtepu16_epi32(narrow) << 16
+                                   : (Words)_mm256_cvtepi8_epi16(narrow);
+}
+
 #include "cpu/kernels/all.h"
 
 const InstructionSet isa_avx2 = {"avx2", &operations, FORMAT_FP32};

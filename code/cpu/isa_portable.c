@@ -21,6 +21,11 @@ ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Words a, Words b) 
     return (Words)result;
 }
 
+ALWAYS_INLINE Words widen(Packing packing, const HalfWord *halves) {
+    (void)packing;
+    return (Words){halves[0], halves[1], halves[2], halves[3]} << 16;
+}
+
 #include "cpu/kernels/all.h"
 
 const InstructionSet isa_portable = {"portable", &operations, FORMAT_FP32};

@@ -6,6 +6,7 @@
 //     INT8_PACKING    how int8 is multiplied
 //     BF16_PACKING    how bf16 is, and with it fp8, whose values are all exact in bf16
 //     multiply_add    the one instruction of the inner loop
+//     widen           a register of words from as many HalfWords
 //
 // and then includes cpu/kernels/all.h. The rest is plain C that the compiler vectorises.
 #pragma once
@@ -26,6 +27,11 @@ typedef enum {
 } Packing;
 
 typedef uint32_t Word __attribute__((may_alias));
+
+// Weights that are only read, a token at a time, are limited by memory and not by arithmetic. Where
+// a packing is wider than its terms need, they are kept as half words: the two low bytes of
+// PACKING_INT8_AS_INT16's terms, or the high half of a float.
+typedef uint16_t HalfWord __attribute__((may_alias));
 
 // Registers, which may be loaded from and stored to any word's address.
 typedef uint32_t Words __attribute__((vector_size(4 * VECTOR_LANES), aligned(4), may_alias));

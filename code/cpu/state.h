@@ -27,11 +27,17 @@ static inline Cpu *as_cpu(Backend *backend) {
     return (Cpu *)backend;
 }
 
-// Opens a parallel region, or a parallel loop, on the back end's threads.
+// Opens a parallel region on the back end's threads.
 #define PRAGMA(text) _Pragma(#text)
 #define PARALLEL(cpu) PRAGMA(omp parallel num_threads((cpu)->threads))
-#define PARALLEL_FOR(cpu, chunk)                                                                   \
-    PRAGMA(omp parallel for num_threads((cpu)->threads) schedule(dynamic, chunk))
+
+// Loops `index` from 0 to `count`, dealing it to the threads `chunk` at a time. A single chunk
+// wakes no other thread. NOLINTBEGIN(bugprone-macro-parentheses): `index` is being declared
+#define PARALLEL_FOR(cpu, index, count, chunk)                                                     \
+    PRAGMA(omp parallel for num_threads((cpu)->threads) schedule(dynamic, chunk)                   \
+           if ((count) > (chunk)))                                                                 \
+    for (int64_t index = 0; index < (count); index++)
+// NOLINTEND(bugprone-macro-parentheses)
 
 // One of the calling thread's ROW_BUFFERS buffers, each wide enough for any row.
 static inline float *row_buffer(const Cpu *cpu, int index) {

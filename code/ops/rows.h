@@ -2,6 +2,8 @@
 // formulas of num/elementwise.h (in bf16 if `narrow`), and writes rows as ops/tensor.h describes.
 // Outputs are overwritten unless the comment says otherwise. T is the number of tokens.
 //
+// Gradients are written in 16- or 32-bit formats only.
+//
 // An input named `product` comes from a linear layer. It may be the very memory of the output
 // that was offered to that layer.
 #pragma once

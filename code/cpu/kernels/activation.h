@@ -28,8 +28,7 @@ ALWAYS_INLINE void activation_forward_row(bool narrow, const Cpu *cpu, const Act
 
 static void activation_forward(Backend *backend, const ActivationForward *op) {
     const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR(cpu, ROWS_PER_TASK)
-    for (int64_t token = 0; token < op->out.rows; token++) {
+    PARALLEL_FOR (cpu, token, op->out.rows, ROWS_PER_TASK) {
         SPECIALISED(activation_forward_row, op->narrow, cpu, op, token);
     }
 }
@@ -61,8 +60,7 @@ ALWAYS_INLINE void activation_backward_row(bool narrow, const Cpu *cpu,
 
 static void activation_backward(Backend *backend, const ActivationBackward *op) {
     const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR(cpu, ROWS_PER_TASK)
-    for (int64_t token = 0; token < op->gradient.rows; token++) {
+    PARALLEL_FOR (cpu, token, op->gradient.rows, ROWS_PER_TASK) {
         SPECIALISED(activation_backward_row, op->narrow, cpu, op, token);
     }
 }

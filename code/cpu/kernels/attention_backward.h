@@ -68,7 +68,7 @@ static void open_block(BackwardTask *task, const AttentionBackward *op, const Qu
     fill(task->log_sums, 0, BLOCK_QUERIES);
     fill(task->deltas, 0, BLOCK_QUERIES);
     for (int64_t i = 0; i < block->count; i++) {
-        const float scale = round_head(tiling->codes, tiling, &d_out, i);
+        const float scale = round_head(tiling->codes, shape->format, &d_out, i);
         const float *values = read_row(tiling->codes + MAX_HEAD_WIDTH, &out, i);
         task->deltas[i] = dot(tiling->codes, values, out.cols) * scale;
         task->log_sums[i] = op->forward.log_sums[(block->first_token + i) * shape->heads + head];
@@ -239,8 +239,7 @@ static void attention_backward(Backend *backend, const AttentionBackward *op) {
         previous_backward(cpu, op);
         return;
     }
-    PARALLEL_FOR(cpu, 1)
-    for (int64_t index = 0; index < shape->sequences * shape->kv_heads; index++) {
+    PARALLEL_FOR (cpu, index, shape->sequences * shape->kv_heads, 1) {
         Arena arena = worker_arena(cpu);
         BackwardTask task = backward_task_take(&arena, shape);
         differentiate_head(&task, op, index / shape->kv_heads, index % shape->kv_heads);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/attention_previous.h"
+#include "cpu/kernels/attention_single.h"
 #include "cpu/kernels/attention_tiles.h"
 
 typedef struct {
@@ -28,9 +29,11 @@ static ForwardTask forward_task_take(Arena *arena, const AttentionShape *shape) 
 }
 
 static size_t attention_forward_bytes(const AttentionShape *shape) {
-    Arena arena = {0};
-    forward_task_take(&arena, shape);
-    return arena.used;
+    Arena tiled = {0};
+    Arena single = {0};
+    forward_task_take(&tiled, shape);
+    single_task_take(&single, shape);
+    return size_max(tiled.used, single.used);
 }
 
 // Turns a tile's scores into exponentials, and gives the factors by which earlier ones shrink.
@@ -118,11 +121,15 @@ static void attention_forward(Backend *backend, const AttentionForward *op) {
         previous_forward(cpu, op);
         return;
     }
-    PARALLEL_FOR(cpu, 1)
-    for (int64_t index = 0; index < shape->sequences * shape->kv_heads; index++) {
+    PARALLEL_FOR (cpu, index, shape->sequences * shape->kv_heads, 1) {
         Arena arena = worker_arena(cpu);
-        ForwardTask task = forward_task_take(&arena, shape);
-        attend_head(&task, op, index / shape->kv_heads, index % shape->kv_heads);
+        if (shape->length == 1 && !format_is_scaled(shape->format)) {
+            const SingleTask task = single_task_take(&arena, shape);
+            attend_single(&task, op, index / shape->kv_heads, index % shape->kv_heads);
+        } else {
+            ForwardTask task = forward_task_take(&arena, shape);
+            attend_head(&task, op, index / shape->kv_heads, index % shape->kv_heads);
+        }
         arena_reset(&arena);
     }
 }

@@ -47,8 +47,7 @@ static void previous_forward_row(const Cpu *cpu, const AttentionForward *op, int
 }
 
 static void previous_forward(const Cpu *cpu, const AttentionForward *op) {
-    PARALLEL_FOR(cpu, ROWS_PER_TASK)
-    for (int64_t token = 0; token < op->q.rows; token++) {
+    PARALLEL_FOR (cpu, token, op->q.rows, ROWS_PER_TASK) {
         previous_forward_row(cpu, op, token);
     }
 }

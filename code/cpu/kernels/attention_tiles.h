@@ -81,12 +81,11 @@ static inline Tensor head_view(const Tensor *tensor, const AttentionShape *shape
 }
 
 // Gives a token's codes and returns their scale. Tokens past the end are zeros.
-static float round_head(float *codes, const Tiling *tiling, const Tensor *view, int64_t token) {
+static float round_head(float *codes, Format format, const Tensor *view, int64_t token) {
     if (token >= view->rows) {
         fill(codes, 0, view->cols);
         return 0;
     }
-    const Format format = tiling->shape->format;
     load_row(codes, view, token);
     const Scale scale = scale_of(format, codes, view->cols);
     if (format != view->format && format != FORMAT_FP32) {
@@ -103,7 +102,7 @@ static void pack_head(const Tiling *tiling, const PackedHead *head, const Tensor
         for (int64_t term = 0; term < tiling->terms; term++) {
             const int64_t token = word * tiling->terms + term;
             float *codes = tiling->codes + term * MAX_HEAD_WIDTH;
-            head->scales[token] = round_head(codes, tiling, view, token);
+            head->scales[token] = round_head(codes, tiling->shape->format, view, token);
             pack_along(tiling->packing, head->by_token + token * tiling->head_words, codes,
                        view->cols, true);
         }

@@ -40,8 +40,7 @@ ALWAYS_INLINE void combine_forward_row(bool narrow, const Cpu *cpu, const Combin
 
 static void combine_forward(Backend *backend, const CombineForward *op) {
     const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR(cpu, ROWS_PER_TASK)
-    for (int64_t token = 0; token < op->out.rows; token++) {
+    PARALLEL_FOR (cpu, token, op->out.rows, ROWS_PER_TASK) {
         SPECIALISED(combine_forward_row, op->narrow, cpu, op, token);
     }
 }
@@ -69,8 +68,7 @@ ALWAYS_INLINE void combine_backward_head(bool narrow, float *restrict gate,
 
 static void combine_backward(Backend *backend, const CombineBackward *op) {
     const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR(cpu, ROWS_PER_TASK)
-    for (int64_t token = 0; token < op->gate.rows; token++) {
+    PARALLEL_FOR (cpu, token, op->gate.rows, ROWS_PER_TASK) {
         float *gate = row_buffer(cpu, 0);
         float *attended = row_buffer(cpu, 1);
         float *d_out = row_buffer(cpu, 2);

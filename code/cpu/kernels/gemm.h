@@ -61,8 +61,9 @@ static void sum_block(const Gemm *gemm, const Block *block, int64_t first, int64
             const PanelProduct product = {
                 .left = left->data + block->first_row * left->stride + word,
                 .left_stride = left->stride,
-                .panel = right->data + panel * right->stride + word * PANEL_COLS,
-                .panel_stride = PANEL_COLS,
+                .panel = right->data + panel * right->stride + word * panel_pitch(right),
+                .panel_stride = panel_pitch(right),
+                .halved = right->halved,
                 .sums = block->sums + col,
                 .sums_stride = SUMS_STRIDE,
                 .rows = block->rows,
@@ -126,21 +127,24 @@ static void multiply_block(const Cpu *cpu, const Gemm *gemm, const Block *block)
 static void multiply(const Cpu *cpu, const Gemm *gemm) {
     const int64_t rows = gemm->left->lines;
     const int64_t cols = gemm->right->lines;
-    // Shorter blocks when there would be too few to keep every thread busy to the end.
-    const int64_t across = ceil_div(cols, BLOCK_COLS);
+    // A few rows use the right operand once: each thread streams its share, a panel at a time.
+    const bool streaming = rows <= TILE_ROWS;
+    const int64_t width = streaming ? PANEL_COLS : BLOCK_COLS;
+    const int64_t across = ceil_div(cols, width);
+    // Blocks are shorter when there would be too few to keep every thread busy to the end.
     const int64_t wanted_down = ceil_div((int64_t)4 * cpu->threads, across);
     const int64_t fitted = round_up(ceil_div(rows, wanted_down), TILE_ROWS);
     const int64_t height = min_i64(BLOCK_ROWS, max_i64(fitted, (int64_t)4 * TILE_ROWS));
     const int64_t down = ceil_div(rows, height);
-    PARALLEL_FOR(cpu, 1)
-    for (int64_t task = 0; task < down * across; task++) {
+    const int64_t tasks_at_once = streaming ? ceil_div(across, cpu->threads) : 1;
+    PARALLEL_FOR (cpu, task, down * across, tasks_at_once) {
         // The larger operand is walked once, and the smaller one stays in the last-level cache.
         Block block = {
             .first_row = (rows > cols ? task / across : task % down) * height,
-            .first_col = (rows > cols ? task % across : task / down) * BLOCK_COLS,
+            .first_col = (rows > cols ? task % across : task / down) * width,
         };
         block.rows = min_i64(height, rows - block.first_row);
-        block.cols = min_i64(BLOCK_COLS, cols - block.first_col);
+        block.cols = min_i64(width, cols - block.first_col);
         Arena arena = worker_arena(cpu);
         block_take(&arena, &block);
         multiply_block(cpu, gemm, &block);

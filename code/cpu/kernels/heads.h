@@ -38,8 +38,7 @@ ALWAYS_INLINE void heads_forward_row(bool narrow, const Cpu *cpu, const HeadsFor
 
 static void heads_forward(Backend *backend, const HeadsForward *op) {
     const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR(cpu, ROWS_PER_TASK)
-    for (int64_t token = 0; token < op->out.rows; token++) {
+    PARALLEL_FOR (cpu, token, op->out.rows, ROWS_PER_TASK) {
         SPECIALISED(heads_forward_row, op->layout.narrow, cpu, op, token);
     }
 }
@@ -67,8 +66,7 @@ ALWAYS_INLINE void heads_backward_row(bool narrow, const Cpu *cpu, const HeadsBa
 
 static void heads_backward(Backend *backend, const HeadsBackward *op) {
     const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR(cpu, ROWS_PER_TASK)
-    for (int64_t token = 0; token < op->out.rows; token++) {
+    PARALLEL_FOR (cpu, token, op->out.rows, ROWS_PER_TASK) {
         SPECIALISED(heads_backward_row, op->layout.narrow, cpu, op, token);
     }
 }

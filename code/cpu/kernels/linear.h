@@ -12,10 +12,11 @@ typedef struct {
 static PackedWeight packed_take(Arena *arena, const Weight *weight) {
     const Format matmul = weight->recipe.matmul;
     const Tensor *master = &weight->master;
+    const OperandKind kind = weight->backward ? OPERAND_RIGHT : OPERAND_RIGHT_COMPACT;
     PackedWeight packed = {.forward =
-                               operand_take(arena, matmul, false, master->rows, master->cols)};
+                               operand_take(arena, matmul, kind, master->rows, master->cols)};
     if (weight->backward) {
-        packed.backward = operand_take(arena, matmul, false, master->cols, master->rows);
+        packed.backward = operand_take(arena, matmul, OPERAND_RIGHT, master->cols, master->rows);
         packed.peaks = ARENA_TAKE(arena, float, master->cols);
     }
     return packed;
@@ -64,7 +65,7 @@ static void pack_weight(Backend *backend, const Weight *weight) {
 }
 
 static Operand inputs_take(Arena *arena, const Weight *weight, int64_t tokens) {
-    return operand_take(arena, weight->recipe.matmul, true, tokens, weight->master.cols);
+    return operand_take(arena, weight->recipe.matmul, OPERAND_LEFT, tokens, weight->master.cols);
 }
 
 static Tensor linear_forward(Backend *backend, const LinearForward *op) {
@@ -96,13 +97,15 @@ static Balancing balancing_take(Arena *arena, const Weight *weight, int64_t toke
 }
 
 static Operand gradients_take(Arena *arena, const Weight *weight, int64_t tokens) {
-    return operand_take(arena, weight->recipe.matmul, true, tokens, weight->master.rows);
+    return operand_take(arena, weight->recipe.matmul, OPERAND_LEFT, tokens, weight->master.rows);
 }
 
 // dY's columns, then X's.
 static void columns_take(Arena *arena, const Weight *weight, int64_t tokens, Operand operands[2]) {
-    operands[0] = operand_take(arena, weight->recipe.matmul, true, weight->master.rows, tokens);
-    operands[1] = operand_take(arena, weight->recipe.matmul, false, weight->master.cols, tokens);
+    operands[0] =
+        operand_take(arena, weight->recipe.matmul, OPERAND_LEFT, weight->master.rows, tokens);
+    operands[1] =
+        operand_take(arena, weight->recipe.matmul, OPERAND_RIGHT, weight->master.cols, tokens);
 }
 
 static float tensor_peak(const Cpu *cpu, const Tensor *tensor) {

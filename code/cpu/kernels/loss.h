@@ -3,16 +3,6 @@
 
 #include "cpu/kernels/convert.h"
 
-// Passes over NaN, which the exponentials then carry into the loss.
-static float largest_of(const float *values, int64_t count) {
-    float largest = -INFINITY;
-#pragma omp simd reduction(max : largest)
-    for (int64_t i = 0; i < count; i++) {
-        largest = values[i] > largest ? values[i] : largest;
-    }
-    return largest;
-}
-
 static void cross_entropy_row(const Cpu *cpu, const CrossEntropy *op, int64_t token) {
     const int64_t vocabulary = op->out.cols;
     const int32_t target = op->targets[token];
@@ -43,8 +33,7 @@ static void cross_entropy_row(const Cpu *cpu, const CrossEntropy *op, int64_t to
 
 static void cross_entropy(Backend *backend, const CrossEntropy *op) {
     const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR(cpu, 8)
-    for (int64_t token = 0; token < op->out.rows; token++) {
+    PARALLEL_FOR (cpu, token, op->out.rows, 8) {
         cross_entropy_row(cpu, op, token);
     }
 }

@@ -5,8 +5,7 @@
 
 static void copy(Backend *backend, const Tensor *from, const Tensor *to) {
     const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR(cpu, ROWS_PER_TASK)
-    for (int64_t row = 0; row < from->rows; row++) {
+    PARALLEL_FOR (cpu, row, from->rows, ROWS_PER_TASK) {
         load_row(row_buffer(cpu, 0), from, row);
         store_row(to, row, row_buffer(cpu, 0));
     }
@@ -18,8 +17,7 @@ static inline float token_factor(float alpha, const float *factors, int64_t toke
 
 static void gather(Backend *backend, const Gather *op) {
     const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR(cpu, ROWS_PER_TASK)
-    for (int64_t token = 0; token < op->out.rows; token++) {
+    PARALLEL_FOR (cpu, token, op->out.rows, ROWS_PER_TASK) {
         float *values = row_buffer(cpu, 0);
         const float *entry = tensor_row_data(&op->table, op->ids[token]);
         const float factor = token_factor(op->alpha, op->factors, token);
@@ -36,8 +34,7 @@ static void gather(Backend *backend, const Gather *op) {
 // Each row of the table belongs to one thread, which adds to it in the order of the tokens.
 static void scatter(Backend *backend, const Scatter *op) {
     const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR(cpu, 1)
-    for (int share = 0; share < cpu->threads; share++) {
+    PARALLEL_FOR (cpu, share, cpu->threads, 1) {
         for (int64_t token = 0; token < op->rows.rows; token++) {
             if (op->ids[token] % cpu->threads == share) {
                 add_scaled(tensor_row_data(&op->table, op->ids[token]),

@@ -53,8 +53,7 @@ ALWAYS_INLINE void norm_forward_row(bool narrow, const Cpu *cpu, const NormForwa
 
 static void norm_forward(Backend *backend, const NormForward *op) {
     const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR(cpu, ROWS_PER_TASK)
-    for (int64_t token = 0; token < op->x.rows; token++) {
+    PARALLEL_FOR (cpu, token, op->x.rows, ROWS_PER_TASK) {
         SPECIALISED(norm_forward_row, op->norm.narrow, cpu, op, token);
     }
 }
@@ -86,8 +85,7 @@ static void norm_backward(Backend *backend, const NormBackward *op) {
     const int64_t tokens = op->x.rows;
     const int64_t width = op->x.cols;
     float *gain_shares = (float *)cpu->shared; // [GAIN_SHARES, width]
-    PARALLEL_FOR(cpu, 1)
-    for (int64_t share = 0; share < GAIN_SHARES; share++) {
+    PARALLEL_FOR (cpu, share, GAIN_SHARES, 1) {
         float *d_gain = op->d_gain != NULL ? gain_shares + share * width : NULL;
         if (d_gain != NULL) {
             fill(d_gain, 0, width);

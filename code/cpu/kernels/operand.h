@@ -9,6 +9,7 @@
 typedef struct {
     Packing packing;
     bool left;
+    bool halved; // a right operand of half words
     int64_t lines, words;
     int64_t
         stride; // from one line to the next on the left; from one panel to the next on the right
@@ -19,12 +20,26 @@ typedef struct {
 // Columns are packed a patch at a time: a cache line of words by this many lines.
 enum { PATCH_WORDS = 16, PATCH_LINES = 512 };
 
-static Operand operand_take(Arena *arena, Format matmul, bool left, int64_t lines, int64_t terms) {
-    Operand operand = {.packing = packing_for(matmul), .left = left, .lines = lines};
+typedef enum { OPERAND_LEFT, OPERAND_RIGHT, OPERAND_RIGHT_COMPACT } OperandKind;
+
+// The words that one word of each line of a panel takes.
+static inline int64_t panel_pitch(const Operand *operand) {
+    return operand->halved ? PANEL_COLS / 2 : PANEL_COLS;
+}
+
+static Operand operand_take(Arena *arena, Format matmul, OperandKind kind, int64_t lines,
+                            int64_t terms) {
+    Operand operand = {
+        .packing = packing_for(matmul),
+        .left = kind == OPERAND_LEFT,
+        .halved = kind == OPERAND_RIGHT_COMPACT && fits_half_words(matmul),
+        .lines = lines,
+    };
     operand.words = ceil_div(terms, word_terms(operand.packing));
     // An odd number of cache lines spreads the rows of a tile over the cache's sets.
-    operand.stride = left ? round_up(operand.words, 16) | 16 : operand.words * PANEL_COLS;
-    operand.data = arena_take(arena, left ? lines : ceil_div(lines, PANEL_COLS),
+    operand.stride =
+        operand.left ? round_up(operand.words, 16) | 16 : operand.words * panel_pitch(&operand);
+    operand.data = arena_take(arena, operand.left ? lines : ceil_div(lines, PANEL_COLS),
                               (size_t)operand.stride * sizeof(Word));
     operand.scales = ARENA_TAKE(arena, float, lines);
     return operand;
@@ -46,8 +61,7 @@ static void pack_left_line(const Operand *operand, int64_t line, float *codes, c
 
 // Makes the rows of a tensor that is already rounded into a left operand.
 static void pack_stored_rows(const Cpu *cpu, const Operand *operand, const Tensor *tensor) {
-    PARALLEL_FOR(cpu, ROWS_PER_TASK)
-    for (int64_t row = 0; row < tensor->rows; row++) {
+    PARALLEL_FOR (cpu, row, tensor->rows, ROWS_PER_TASK) {
         float *codes = row_buffer(cpu, 0);
         prefetch_ahead(tensor, row);
         decode(tensor->format, codes, tensor_row_data(tensor, row), 1, tensor->cols);
@@ -56,9 +70,9 @@ static void pack_stored_rows(const Cpu *cpu, const Operand *operand, const Tenso
     }
 }
 
-// Room for a panel's lines before they are transposed.
+// Room for a panel's lines, and then for their transpose.
 static Word *take_panel_lines(Arena *arena, const Operand *operand) {
-    return ARENA_TAKE(arena, Word, PANEL_COLS * operand->words);
+    return ARENA_TAKE(arena, Word, operand->words * PANEL_COLS * 2);
 }
 
 // Makes the rows of a tensor, each with its own scale, into one panel of a right operand.
@@ -79,8 +93,12 @@ static void pack_panel(const Cpu *cpu, const Operand *operand, int64_t panel, co
         pack_line(operand, lines + i * operand->words, codes,
                   row < tensor->rows ? tensor->cols : 0);
     }
-    transpose(operand->data + panel * operand->stride, PANEL_COLS, lines, operand->words,
-              PANEL_COLS, operand->words);
+    Word *target = operand->data + panel * operand->stride;
+    Word *words = operand->halved ? lines + PANEL_COLS * operand->words : target;
+    transpose(words, PANEL_COLS, lines, operand->words, PANEL_COLS, operand->words);
+    if (operand->halved) {
+        halve_words(operand->packing, (HalfWord *)target, words, PANEL_COLS * operand->words);
+    }
     arena_reset(&arena);
 }
 
@@ -162,8 +180,7 @@ static void pack_columns(const Cpu *cpu, const Operand *operand, const Columns *
         columns->peaks[line] = scale.to_code;
     }
     const int64_t across = ceil_div(operand->lines, PATCH_LINES);
-    PARALLEL_FOR(cpu, 4)
-    for (int64_t patch = 0; patch < ceil_div(operand->words, PATCH_WORDS) * across; patch++) {
+    PARALLEL_FOR (cpu, patch, ceil_div(operand->words, PATCH_WORDS) * across, 4) {
         pack_patch(cpu, operand, columns, patch / across * PATCH_WORDS,
                    patch % across * PATCH_LINES);
     }

@@ -14,8 +14,7 @@ static double sum_in_double(const float *values, int64_t count) {
 static void measure_gradient(Backend *backend, const MeasureGradient *op) {
     const Cpu *cpu = as_cpu(backend);
     const float scale = op->step->gradient_scale;
-    PARALLEL_FOR(cpu, ROWS_PER_TASK)
-    for (int64_t row = 0; row < op->gradient.rows; row++) {
+    PARALLEL_FOR (cpu, row, op->gradient.rows, ROWS_PER_TASK) {
         const float *gradient = tensor_row_data(&op->gradient, row);
         op->row_squares[row] = dot(gradient, gradient, op->gradient.cols) * scale * scale;
     }
@@ -84,8 +83,7 @@ static void update(Backend *backend, const Update *op) {
     const bool one_moment = op->kind == OPTIMIZER_TSCALE && !op->per_row;
     const float normalizer =
         one_moment ? advance_normalizer(op, 0, op->weight.rows * op->weight.cols) : 0;
-    PARALLEL_FOR(cpu, ROWS_PER_TASK)
-    for (int64_t row = 0; row < op->weight.rows; row++) {
+    PARALLEL_FOR (cpu, row, op->weight.rows, ROWS_PER_TASK) {
         update_row(cpu, op, row, normalizer);
     }
 }

@@ -11,6 +11,7 @@ enum {
     TILE_ROWS = 6,
     PANEL_COLS = TILE_VECTORS * VECTOR_LANES,
     MAX_WORD_TERMS = 4,
+    STREAM_AHEAD_WORDS = 512, // a single row uses each word of a panel once, straight from memory
 };
 
 #define INT8_OFFSET_WORD 0x80808080U // four zeros, as PACKING_INT8's left operand holds them
@@ -39,6 +40,20 @@ ALWAYS_INLINE int64_t word_terms(Packing packing) {
         return 4;
     }
     return packing == PACKING_BF16 || packing == PACKING_INT8_AS_INT16 ? 2 : 1;
+}
+
+// Whether words of a format's codes lose nothing as half words.
+static inline bool fits_half_words(Format format) {
+    const Packing packing = packing_for(format);
+    return packing != PACKING_INT8 && packing != PACKING_BF16 && format != FORMAT_FP32 &&
+           format != FORMAT_FP16;
+}
+
+static void halve_words(Packing packing, HalfWord *halves, const Word *words, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        const uint32_t low_bytes = (words[i] & 0xffU) | (words[i] >> 8 & 0xff00U);
+        halves[i] = (HalfWord)(packing == PACKING_INT8_AS_INT16 ? low_bytes : words[i] >> 16);
+    }
 }
 
 // A code's bits in the low end of a word.
@@ -96,6 +111,7 @@ typedef struct {
     int64_t left_stride;
     const Word *panel;
     int64_t panel_stride; // from one word's columns to the next's
+    bool halved;          // the panel is of half words
     Word *sums;
     int64_t sums_stride;
     int64_t rows, words;
@@ -104,8 +120,8 @@ typedef struct {
 
 typedef int32_t Integers __attribute__((vector_size(4 * VECTOR_LANES)));
 
-ALWAYS_INLINE void multiply_tile(Packing packing, int rows, const PanelProduct *product,
-                                 int64_t first_row) {
+ALWAYS_INLINE void multiply_tile(bool halved, Packing packing, int rows,
+                                 const PanelProduct *product, int64_t first_row) {
     const Word *left = product->left + first_row * product->left_stride;
     Word *sums = product->sums + first_row * product->sums_stride;
     const int64_t sums_stride = product->sums_stride;
@@ -122,12 +138,21 @@ ALWAYS_INLINE void multiply_tile(Packing packing, int rows, const PanelProduct *
     const Word *panel = product->panel;
 #pragma GCC unroll 2
     for (int64_t word = 0; word < product->words; word++, panel += product->panel_stride) {
+        Words b[TILE_VECTORS];
+#pragma GCC unroll 4
+        for (int64_t v = 0; v < TILE_VECTORS; v++) {
+            b[v] = halved ? widen(packing, (const HalfWord *)panel + v * VECTOR_LANES)
+                          : ((const Words *)panel)[v];
+        }
+        if (rows == 1) {
+            __builtin_prefetch(panel + STREAM_AHEAD_WORDS);
+        }
 #pragma GCC unroll 8
         for (int row = 0; row < rows; row++) {
             const Words a = (Words){0} + left[row * product->left_stride + word];
 #pragma GCC unroll 4
             for (int v = 0; v < TILE_VECTORS; v++) {
-                tile[row][v] = multiply_add(packing, tile[row][v], a, ((const Words *)panel)[v]);
+                tile[row][v] = multiply_add(packing, tile[row][v], a, b[v]);
             }
         }
     }
@@ -143,22 +168,27 @@ ALWAYS_INLINE void multiply_tile(Packing packing, int rows, const PanelProduct *
     }
 }
 
-ALWAYS_INLINE void multiply_panel_as(Packing packing, const PanelProduct *product) {
+ALWAYS_INLINE void multiply_tiles(bool halved, Packing packing, const PanelProduct *product) {
     int64_t row = 0;
     for (; product->rows - row >= TILE_ROWS; row += TILE_ROWS) {
-        multiply_tile(packing, TILE_ROWS, product, row);
+        multiply_tile(halved, packing, TILE_ROWS, product, row);
     }
     if (product->rows - row >= 4) {
-        multiply_tile(packing, 4, product, row);
+        multiply_tile(halved, packing, 4, product, row);
         row += 4;
     }
     if (product->rows - row >= 2) {
-        multiply_tile(packing, 2, product, row);
+        multiply_tile(halved, packing, 2, product, row);
         row += 2;
     }
     if (product->rows > row) {
-        multiply_tile(packing, 1, product, row);
+        multiply_tile(halved, packing, 1, product, row);
     }
+}
+
+ALWAYS_INLINE void multiply_panel_as(Packing packing, const PanelProduct *product) {
+    const bool can_be_halved = packing != PACKING_INT8 && packing != PACKING_BF16;
+    SPECIALISED(multiply_tiles, can_be_halved && product->halved, packing, product);
 }
 
 __attribute__((noinline)) static void multiply_panel(Packing packing, PanelProduct product) {

@@ -55,6 +55,16 @@ static inline float peak_of(const float *values, int64_t count) {
     return float_from_bits(peak);
 }
 
+// Passes over NaN, which the exponentials of a softmax carry on.
+static inline float largest_of(const float *values, int64_t count) {
+    float largest = -INFINITY;
+#pragma omp simd reduction(max : largest)
+    for (int64_t i = 0; i < count; i++) {
+        largest = values[i] > largest ? values[i] : largest;
+    }
+    return largest;
+}
+
 static inline void raise_peaks(float *peaks, const float *values, float factor, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         peaks[i] = peak_with(peaks[i], values[i] * factor);

@@ -1,0 +1,120 @@
+// Reading a text piece by piece gives the logits of one whole pass.
+#include "base/memory.h"
+#include "base/random.h"
+#include "base/size.h"
+#include "device/device.h"
+#include "gpt/model.h"
+#include "support/harness.h"
+
+enum { VOCAB = 67, TOKENS = 150 };
+
+typedef struct {
+    Arch arch;
+    Format matmul, cache;
+    double tolerance; // on the logits' error, relative to their norm
+} Case;
+
+// In fp32 only the order of sums differs: 2^-24 a term, over a few hundred terms and 4 layers. An
+// 8-bit rounding has a relative error of up to 2^-4 (e4m3) or about 2^-7 (int8), and a difference
+// in the last bit can flip it.
+static const Case CASES[] = {
+    {ARCH_TSCALE, FORMAT_FP32, FORMAT_FP32, 1e-5},   {ARCH_LLAMA, FORMAT_FP32, FORMAT_FP32, 1e-5},
+    {ARCH_TSCALE, FORMAT_FP32, FORMAT_BF16, 0x1p-8}, {ARCH_LLAMA, FORMAT_FP32, FORMAT_E4M3, 0x1p-4},
+    {ARCH_TSCALE, FORMAT_INT8, FORMAT_BF16, 0x1p-5}, {ARCH_LLAMA, FORMAT_BF16, FORMAT_BF16, 0x1p-6},
+};
+
+static ModelPlan plan_for(const Case *test) {
+    ModelPlan plan = {.sequences = 1, .length = TOKENS};
+    if (test->arch == ARCH_TSCALE) {
+        ASSERT_OK(shape_parse_dims("e128h1d4w20", &plan.shape));
+    } else {
+        plan.shape = (ModelShape){ARCH_LLAMA, .width = 96,       .layers = 2,
+                                  .heads = 6, .kv_heads = 2,     .head_width = 64,
+                                  .ffn = 160, .rope_theta = 1e4, .norm_epsilon = 1e-5};
+    }
+    plan.shape.vocab = VOCAB;
+    const PrecisionChoice choice = precision_choice((int)test->matmul, FORMAT_FP32);
+    ASSERT_OK(precision_resolve(&choice, &plan.precision));
+    return plan;
+}
+
+// Every matrix is drawn, so that attention counts.
+static Model *random_model(Backend *backend, const ModelPlan *plan) {
+    Model *model;
+    ASSERT_OK(model_create(backend, plan, &model));
+    const ParameterList *list = model_parameters(model);
+    float *weights;
+    ASSERT_OK(ALLOCATE(&weights, list->floats));
+    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
+        const bool unit =
+            plan->shape.arch == ARCH_TSCALE || item->is_vector || item == list->embedding;
+        for (int64_t i = item->offset; i < item->offset + item->rows * item->cols; i++) {
+            weights[i] = random_normal(1, i) * (unit ? 0.7F : 1 / sqrtf((float)item->cols));
+        }
+    }
+    model_set_weights(model, weights);
+    free(weights);
+    return model;
+}
+
+static double relative_error(const float *got, const float *expected) {
+    double error = 0;
+    double norm = 0;
+    for (int i = 0; i < VOCAB; i++) {
+        error += pow(got[i] - expected[i], 2);
+        norm += pow(expected[i], 2);
+    }
+    return sqrt(error / norm);
+}
+
+START_TEST(pieces_give_the_logits_of_a_whole_pass) {
+    static float whole[TOKENS][VOCAB];
+    int32_t tokens[TOKENS];
+    for (int i = 0; i < TOKENS; i++) {
+        tokens[i] = (int32_t)(random_bits(2, i) % VOCAB);
+    }
+    Backend *backend;
+    ASSERT_OK(device_open(&(DeviceChoice){.device = "cpu", .threads = 2}, &backend));
+    ModelPlan plan = plan_for(&CASES[_i]);
+    Model *model = random_model(backend, &plan);
+    model_set_batch(model, &(Batch){1, TOKENS, .tokens = tokens}, 0);
+    ASSERT_OK(model_read_logits(model, 0, TOKENS, whole[0]));
+    model_destroy(model);
+
+    // tscale's window is passed many times over, and a piece of 19 takes three passes.
+    plan.length = 8;
+    plan.context = TOKENS;
+    plan.cache = CASES[_i].cache;
+    model = random_model(backend, &plan);
+    float logits[VOCAB];
+    ASSERT_OK(model_extend(model, tokens + 40, 30, logits));
+    model_rewind(model);
+    for (int64_t done = 0, piece = 0; done < TOKENS; piece++) {
+        const int64_t count = min_i64(piece % 16 == 2 ? 19 : 1, TOKENS - done);
+        ASSERT_OK(model_extend(model, tokens + done, count, logits));
+        done += count;
+        ck_assert_double_lt(relative_error(logits, whole[done - 1]), CASES[_i].tolerance);
+    }
+    model_destroy(model);
+    backend_close(backend);
+}
+END_TEST
+
+START_TEST(a_cache_is_as_large_as_the_windows_and_not_the_context) {
+    Backend *backend;
+    ASSERT_OK(device_open(&(DeviceChoice){.device = "cpu"}, &backend));
+    ModelPlan plan = plan_for(&CASES[0]);
+    size_t bytes[2];
+    plan.context = 100;
+    ASSERT_OK(model_bytes(backend, &plan, &bytes[0]));
+    plan.context = 100000;
+    ASSERT_OK(model_bytes(backend, &plan, &bytes[1]));
+    ck_assert_uint_eq(bytes[0], bytes[1]);
+    backend_close(backend);
+}
+END_TEST
+
+void add_tests(TCase *tests) {
+    tcase_add_loop_test(tests, pieces_give_the_logits_of_a_whole_pass, 0, COUNT_OF(CASES));
+    tcase_add_test(tests, a_cache_is_as_large_as_the_windows_and_not_the_context);
+}
