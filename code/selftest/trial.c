@@ -152,7 +152,7 @@ static void look_for_stray_writes(Trial *trial, Buffer *buffer) {
             trial->ops->download(trial->backend, now, buffer->block.base, buffer->block_bytes));
     const ptrdiff_t start = buffer->data - buffer->block.base;
     if (buffer->is_workspace) {
-        memset(now + start, FILL, buffer->bytes);
+        memcpy(now + start, buffer->copy + start, buffer->bytes);
     }
     if (memcmp(now, buffer->copy, buffer->block_bytes) != 0) {
         ptrdiff_t at = 0;
