@@ -197,6 +197,10 @@ Status result_count(Invocation *call, const char *key, int64_t count) {
     return result_set(call, key, json_integer(count));
 }
 
+Status result_bytes(Invocation *call, const char *key, size_t bytes) {
+    return result_count(call, key, bytes < INT64_MAX ? (int64_t)bytes : INT64_MAX);
+}
+
 Status result_number(Invocation *call, const char *key, double number) {
     return result_set(call, key, json_of_number(number));
 }

@@ -67,5 +67,6 @@ void command_print_help(const Command *command, FILE *stream);
 // Add a key to the result. A number that is not finite becomes null. result_set takes over `value`.
 Status result_set(Invocation *call, const char *key, json_t *value);
 Status result_count(Invocation *call, const char *key, int64_t count);
+Status result_bytes(Invocation *call, const char *key, size_t bytes);
 Status result_number(Invocation *call, const char *key, double number);
 Status result_text(Invocation *call, const char *key, const char *text);

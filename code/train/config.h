@@ -13,6 +13,8 @@ Status config_read(const char *path, Settings *settings);
 
 // Every setting, in a form that config_read takes; if `explained`, each under its meaning.
 Status config_print(const Settings *settings, bool explained, FILE *stream);
+
+// The same, to a file. One there that this did not write is kept, with ".original" after its name.
 Status config_write(const Settings *settings, const char *path);
 
 // An object from "section.key" to the value's text. Reading it leaves [run] alone.

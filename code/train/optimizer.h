@@ -2,6 +2,7 @@
 //
 // A step is: upload a StepInput that holds optimizer_rates, fill the gradients, optimizer_enqueue,
 // optimizer_finish. The true gradient is the stored one times the StepInput's gradient_scale.
+// The back end must have scratch memory bound, as it has while it serves a model.
 #pragma once
 
 #include "gpt/parameters.h"

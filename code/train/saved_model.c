@@ -112,10 +112,26 @@ Status saved_model_reconcile(SavedModel *saved, const Settings *settings) {
     return tokenizer != NULL ? reconcile_tokenizer(saved, tokenizer) : STATUS_OK;
 }
 
-DataOptions saved_model_data(const SavedModel *saved, const Settings *settings) {
-    DataOptions options = settings_data(settings, saved->tokenizer);
+Status saved_model_open_data(const SavedModel *saved, DataOptions options, Dataset **dataset) {
+    options.tokenizer = saved->tokenizer;
     options.vocab_size = saved->shape.vocab;
-    return options;
+    TRY(dataset_open(&options, dataset));
+    // Text would be read as bytes, which this model's ids may not stand for.
+    if (saved->tokenizer == NULL && dataset_facts(*dataset)->tokenizer != NULL) {
+        dataset_close(*dataset);
+        *dataset = NULL;
+        return saved_model_need_tokenizer(saved);
+    }
+    return STATUS_OK;
+}
+
+Status saved_model_need_tokenizer(const SavedModel *saved) {
+    if (saved->tokenizer == NULL) {
+        return BAD_INPUT("the model in %s was trained on bare token files; name the tokenizer that "
+                         "made them with data.tokenizer=FILE, or data.tokenizer=bytes",
+                         saved->checkpoint.folder);
+    }
+    return STATUS_OK;
 }
 
 Status name_weights(const ParameterList *parameters, float *weights, NamedTensors *tensors) {

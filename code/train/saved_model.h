@@ -31,8 +31,11 @@ Status saved_model_upload(const SavedModel *saved, Backend *backend, Model *mode
 // has no tokenizer, it takes the one that they name.
 Status saved_model_reconcile(SavedModel *saved, const Settings *settings);
 
-// settings_data for text or tokens that this model is to read.
-DataOptions saved_model_data(const SavedModel *saved, const Settings *settings);
+// dataset_open, with the model's tokenizer and vocabulary in place of those of the options.
+Status saved_model_open_data(const SavedModel *saved, DataOptions options, Dataset **dataset);
+
+// Refuses a model that has no tokenizer, and says how to give it one.
+Status saved_model_need_tokenizer(const SavedModel *saved);
 
 // A flat array of weights under the parameters' names. The caller frees the items.
 Status name_weights(const ParameterList *parameters, float *weights, NamedTensors *tensors);

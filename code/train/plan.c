@@ -1,0 +1,118 @@
+#include "train/plan.h"
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/size.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+static Status measure(const Backend *backend, TrainingPlan *plan) {
+    TRY(model_bytes(backend, &plan->model, &plan->bytes));
+    ParameterList parameters;
+    TRY(parameters_create(&plan->model.shape, &parameters));
+    const Parameter *embed = parameters.embedding;
+    plan->bytes = size_add(plan->bytes, optimizer_bytes(&plan->optimizer, &parameters));
+    plan->parameters = parameters.trained;
+    plan->matmul_parameters = parameters.trained - embed->rows * embed->cols;
+    parameters_destroy(&parameters);
+    return STATUS_OK;
+}
+
+Status plan_training(const Backend *backend, const ModelShape *shape, Settings *settings,
+                     TrainingPlan *plan) {
+    const int64_t batch = settings->train.batch;
+    if (batch * settings->train.length > INT32_MAX) {
+        return BAD_INPUT("train.batch times train.length is over the limit of %d tokens a step",
+                         INT32_MAX);
+    }
+    TRY(settings_set(settings, "model.dims", shape_dims(shape).text));
+    settings_settle_optimizer(settings);
+    const uint64_t seed = (uint64_t)settings->train.seed;
+    *plan = (TrainingPlan){
+        .model = {.shape = *shape,
+                  .sequences = batch,
+                  .micro_batch = min_i64(settings->train.micro_batch, batch),
+                  .length = settings->train.length,
+                  .training = true,
+                  .recompute = settings->train.recompute},
+        .optimizer = settings->optimizer,
+        .dropout = {.seed = seed,
+                    .token_drop = settings->train.token_drop,
+                    .channel_drop = settings->train.channel_drop},
+        .seed = seed,
+    };
+    TRY(backend_resolve_precision(backend, &settings->precision, &plan->model.precision));
+    return measure(backend, plan);
+}
+
+static int64_t sequences_at_once(const TrainingPlan *plan) {
+    return plan->model.micro_batch > 0 ? plan->model.micro_batch : plan->model.sequences;
+}
+
+// Halves the micro-batch until the plan fits or it is 1.
+static Status shrink_to_fit(const Backend *backend, size_t free_bytes, TrainingPlan *plan) {
+    TRY(measure(backend, plan));
+    while (plan->bytes > free_bytes && sequences_at_once(plan) > 1) {
+        plan->model.micro_batch = ceil_div(sequences_at_once(plan), 2);
+        TRY(measure(backend, plan));
+    }
+    return STATUS_OK;
+}
+
+// Tries the savings in the order of what they cost: nothing, time, and precision.
+static Status economize(const Backend *backend, size_t free_bytes, const TrainingPlan *plan,
+                        TrainingPlan *lean) {
+    enum { SMALLER_BATCHES, AND_RECOMPUTE, AND_BF16_MOMENTS };
+    *lean = *plan;
+    for (int saving = SMALLER_BATCHES; saving <= AND_BF16_MOMENTS && lean->bytes > free_bytes;
+         saving++) {
+        *lean = *plan;
+        lean->model.recompute |= saving >= AND_RECOMPUTE;
+        lean->optimizer.moments =
+            saving >= AND_BF16_MOMENTS ? FORMAT_BF16 : plan->optimizer.moments;
+        TRY(shrink_to_fit(backend, free_bytes, lean));
+    }
+    return STATUS_OK;
+}
+
+Status plan_check_fit(const Backend *backend, const TrainingPlan *plan) {
+    const size_t free_bytes = backend->ops->free_bytes(backend);
+    if (plan->bytes <= free_bytes) {
+        return STATUS_OK;
+    }
+    TrainingPlan lean;
+    TRY(economize(backend, free_bytes, plan, &lean));
+    if (lean.bytes <= free_bytes) {
+        error_set("it would take %s with train.micro_batch=%" PRId64 "%s%s",
+                  readable_bytes(lean.bytes).text, sequences_at_once(&lean),
+                  lean.model.recompute ? " train.recompute=true" : "",
+                  lean.optimizer.moments == FORMAT_BF16 ? " optimizer.moments=bf16" : "");
+    } else {
+        error_set("even train.micro_batch=1 train.recompute=true optimizer.moments=bf16 would take "
+                  "%s, so choose a smaller model.dims or train.length",
+                  readable_bytes(lean.bytes).text);
+    }
+    return BAD_INPUT("training needs %s of memory, and %s has %s free; %s",
+                     readable_bytes(plan->bytes).text, backend->description,
+                     readable_bytes(free_bytes).text, error_message());
+}
+
+void log_model(const Backend *backend, const ModelPlan *plan, int64_t parameters) {
+    const Precision *precision = &plan->precision;
+    const Recipe *linear = &precision->linear;
+    char operands[48] = "";
+    char head[32] = "";
+    if (linear->params != linear->matmul || linear->state != linear->matmul) {
+        snprintf(operands, sizeof operands, " of %s params and %s state",
+                 format_name(linear->params), format_name(linear->state));
+    }
+    if (precision->head.matmul != linear->matmul) {
+        snprintf(head, sizeof head, ", %s head", arithmetic_name(precision->head.matmul));
+    }
+    log_line("model   tscale %s, vocabulary %" PRId64 ", %.2fM parameters",
+             shape_dims(&plan->shape).text, plan->shape.vocab, (double)parameters * 1e-6);
+    log_line("device  %s: %s matmuls%s%s, %s attention, %s activations%s", backend->description,
+             arithmetic_name(linear->matmul), operands, head, arithmetic_name(precision->attention),
+             format_name(precision->activations), precision->narrow ? ", bf16 element-wise" : "");
+}

@@ -1,0 +1,76 @@
+#include "train/resume.h"
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/size.h"
+#include "train/settings_table.h"
+
+#include <inttypes.h>
+
+static const double NOTABLE_JUMP = 1.05; // of the learning rate, up or down
+
+Status resume_adopt(const SavedModel *saved, Settings *settings) {
+    const Settings *before = &saved->settings;
+    const Checkpoint *checkpoint = &saved->checkpoint;
+    if (settings->optimizer.kind != before->optimizer.kind) {
+        return BAD_INPUT("optimizer.kind differs from that of %s, whose moments the other cannot "
+                         "use; start a new run with model.init=%s",
+                         checkpoint->folder, checkpoint->folder);
+    }
+    if (settings->train.steps < checkpoint->state.step) {
+        return BAD_INPUT("train.steps is %" PRId64 ", and %s is already past that; raise it",
+                         settings->train.steps, checkpoint->folder);
+    }
+    if (settings->precision.matmul == PRECISION_AUTO) {
+        settings->precision.matmul = before->precision.matmul;
+    }
+    if (settings->precision.attention == PRECISION_AUTO) {
+        settings->precision.attention = before->precision.attention;
+    }
+    return STATUS_OK;
+}
+
+static Status report_setting(const Setting *setting, const json_t *stored,
+                             const Settings *settings) {
+    const char *before = json_string_value(json_object_get(stored, setting->key));
+    char *now;
+    TRY(setting_format(setting, settings, &now));
+    if (before != NULL && strcmp(before, now) != 0) {
+        log_line("changed %s from %s to %s", setting->key, before[0] != '\0' ? before : "nothing",
+                 now[0] != '\0' ? now : "nothing");
+    }
+    free(now);
+    return STATUS_OK;
+}
+
+// Both curves are read at the same step, or at the last that the old one had.
+static void report_rate(const Settings *before, const Settings *now, int64_t step) {
+    const double old_rate = schedule_rate(&before->schedule, min_i64(step, before->train.steps - 1),
+                                          before->train.steps);
+    const double new_rate = schedule_rate(&now->schedule, step, now->train.steps);
+    const bool jumps = new_rate > old_rate * NOTABLE_JUMP || old_rate > new_rate * NOTABLE_JUMP;
+    if (jumps && step < now->train.steps) {
+        log_line("warning: the learning rate jumps from %.3g to %.3g", old_rate, new_rate);
+    }
+}
+
+Status resume_report(const SavedModel *saved, const Settings *settings, const DataFacts *data) {
+    const CheckpointState *state = &saved->checkpoint.state;
+    const Settings *before = &saved->settings;
+    log_line("resuming from %s", saved->checkpoint.folder);
+    for (const Setting *setting = SETTINGS; setting->key != NULL; setting++) {
+        if (!setting_is_local(setting)) {
+            TRY(report_setting(setting, state->settings, settings));
+        }
+    }
+    report_rate(before, settings, state->step);
+    if (data->fingerprint != state->data_fingerprint) {
+        log_line("warning: the data has changed since that checkpoint");
+    }
+    if (settings->train.batch != before->train.batch ||
+        settings->train.length != before->train.length ||
+        settings->train.seed != before->train.seed) {
+        log_line("warning: the order of the data changes, so samples of this epoch may repeat");
+    }
+    return STATUS_OK;
+}

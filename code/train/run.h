@@ -1,0 +1,47 @@
+// A training run: run_plan checks everything and writes nothing, run_start takes the memory and
+// the folder, and run_train takes the steps.
+#pragma once
+
+#include "train/blueprint.h"
+#include "train/metrics.h"
+#include "train/trainer.h"
+
+typedef struct {
+    const char *name;    // for a folder under runs/, if run.dir is auto
+    bool resume;         // go on from the folder's newest good checkpoint, if it has any
+    int64_t resume_from; // or from this step's; 0 for none
+    bool dry;            // only run_plan will be called
+} RunOptions;
+
+// Where a run stands.
+typedef struct {
+    int64_t step;          // finished steps
+    double loss, val_loss; // at this step; NaN where unknown
+    double seconds;        // over all sittings
+    double tokens_per_s;   // of this sitting's steps alone; NaN before the first
+} RunProgress;
+
+typedef struct {
+    Settings *settings; // borrowed; the run fills in what they leave to it
+    RunOptions options;
+    bool wants_new_folder, resumed;
+    Blueprint blueprint;
+    Backend *backend;
+    TrainingPlan plan;
+    RunProgress progress;
+
+    int lock; // on the folder, or -1
+    Trainer *trainer;
+    Metrics metrics;
+} Run;
+
+// Close `run` even if this fails.
+Status run_plan(Settings *settings, const RunOptions *options, Run *run);
+Status run_start(Run *run);
+void run_close(Run *run);
+
+// Trains until the last step, run.stop_after or a signal, and saves.
+Status run_train(Run *run);
+
+// Writes the checkpoint of the current step, then prunes the old ones.
+Status run_save(Run *run);
