@@ -1,0 +1,293 @@
+#include "store/hf_config.h"
+
+#include "base/json.h"
+#include "base/size.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum { MOST_SIZE = 1 << 24, LLAMA_DEFAULT_CONTEXT = 2048 };
+
+static const char *const MODEL_TYPES[] = {[ARCH_TSCALE] = "octet_tscale", [ARCH_LLAMA] = "llama"};
+static const char *const CLASSES[] = {
+    [ARCH_TSCALE] = "TScaleForCausalLM", [ARCH_LLAMA] = "LlamaForCausalLM"};
+
+// Options of Llama and of its near relatives that octet lacks. Each must be absent, false or zero.
+static const char *const ABSENT_OPTIONS[] = {
+    "attention_bias",   "mlp_bias",       "attention_dropout",
+    "rope_interleaved", "sliding_window", "auto_map",
+};
+
+// NULL for a key that is absent or null, which transformers treats alike.
+static json_t *value_in(const json_t *object, const char *key) {
+    json_t *value = json_object_get(object, key);
+    return json_is_null(value) ? NULL : value;
+}
+
+static bool is_text(const json_t *value, const char *text) {
+    return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
+}
+
+static Status unsupported(const char *key, const json_t *value, const char *supported) {
+    char text[80] = "";
+    const size_t size = json_dumpb(value, text, sizeof text - 1, JSON_ENCODE_ANY);
+    return BAD_INPUT("%s%s%s is not supported; octet needs %s", key,
+                     size < sizeof text ? " = " : "", size < sizeof text ? text : "", supported);
+}
+
+// These three leave their result alone if the key is absent; a count or number still 0 is missing.
+static Status read_count(const json_t *object, const char *key, int64_t *count) {
+    const json_t *value = value_in(object, key);
+    if (value == NULL) {
+        return *count != 0 ? STATUS_OK : BAD_INPUT("%s is missing", key);
+    }
+    const double number = json_number_value(value);
+    if (number < 1 || number > MOST_SIZE || number != (double)(int64_t)number) {
+        return BAD_INPUT("%s must be a whole number from 1 to %d", key, MOST_SIZE);
+    }
+    *count = (int64_t)number;
+    return STATUS_OK;
+}
+
+static Status read_number(const json_t *object, const char *key, double *number) {
+    const json_t *value = value_in(object, key);
+    if (value == NULL) {
+        return *number != 0 ? STATUS_OK : BAD_INPUT("%s is missing", key);
+    }
+    *number = json_number_value(value);
+    return *number > 0 ? STATUS_OK : BAD_INPUT("%s must be a number above 0", key);
+}
+
+static Status read_flag(const json_t *object, const char *key, bool *flag) {
+    const json_t *value = value_in(object, key);
+    *flag = value != NULL ? json_is_true(value) : *flag;
+    return value == NULL || json_is_boolean(value) ? STATUS_OK
+                                                   : BAD_INPUT("%s must be true or false", key);
+}
+
+static Status read_arch(const json_t *object, Arch *arch) {
+    const json_t *type = value_in(object, "model_type");
+    if (type == NULL) {
+        return BAD_INPUT("model_type is missing");
+    }
+    *arch = is_text(type, MODEL_TYPES[ARCH_TSCALE]) ? ARCH_TSCALE : ARCH_LLAMA;
+    if (!is_text(type, MODEL_TYPES[*arch])) {
+        return unsupported("model_type", type, "\"llama\", or one of its own exports");
+    }
+    const json_t *classes = value_in(object, "architectures");
+    if (classes != NULL && !is_text(json_array_get(classes, 0), CLASSES[*arch])) {
+        return unsupported("architectures", classes, CLASSES[*arch]);
+    }
+    return STATUS_OK;
+}
+
+static Status check_llama_options(const json_t *object) {
+    for (int64_t i = 0; i < COUNT_OF(ABSENT_OPTIONS); i++) {
+        const json_t *value = value_in(object, ABSENT_OPTIONS[i]);
+        const bool zero = json_is_number(value) && json_number_value(value) == 0;
+        if (value != NULL && !json_is_false(value) && !zero) {
+            return unsupported(ABSENT_OPTIONS[i], value, "a model without it");
+        }
+    }
+    const json_t *activation = value_in(object, "hidden_act");
+    if (activation != NULL && !is_text(activation, "silu") && !is_text(activation, "swish")) {
+        return unsupported("hidden_act", activation, "\"silu\"");
+    }
+    return STATUS_OK;
+}
+
+// The keys that may stand at the top of the config, as in transformers 4, or among RoPE's own.
+static Status read_rope_base(const json_t *object, ModelShape *shape) {
+    const json_t *part = value_in(object, "partial_rotary_factor");
+    if (part != NULL && json_number_value(part) != 1) {
+        return unsupported("partial_rotary_factor", part, "1");
+    }
+    return read_number(object, "rope_theta", &shape->rope_theta);
+}
+
+static Status read_llama3_scaling(const json_t *rope, RopeScaling *scaling) {
+    TRY(read_number(rope, "factor", &scaling->factor));
+    TRY(read_number(rope, "low_freq_factor", &scaling->low_freq_factor));
+    TRY(read_number(rope, "high_freq_factor", &scaling->high_freq_factor));
+    if (scaling->high_freq_factor <= scaling->low_freq_factor) {
+        return BAD_INPUT("high_freq_factor must be above low_freq_factor");
+    }
+    return read_count(rope, "original_max_position_embeddings",
+                      &scaling->original_max_position_embeddings);
+}
+
+static Status read_rope_options(const json_t *rope, ModelShape *shape) {
+    if (!json_is_object(rope)) {
+        return BAD_INPUT("it must be an object");
+    }
+    TRY(read_rope_base(rope, shape));
+    const char *key = value_in(rope, "rope_type") != NULL ? "rope_type" : "type";
+    const json_t *type = value_in(rope, key);
+    if (is_text(type, "llama3")) {
+        shape->rope_scaling = (RopeScaling){0};
+        return read_llama3_scaling(rope, &shape->rope_scaling);
+    }
+    return type == NULL || is_text(type, "default")
+               ? STATUS_OK
+               : unsupported(key, type, "\"default\" or \"llama3\"");
+}
+
+static Status read_rope(const json_t *object, ModelShape *shape) {
+    static const char *const keys[] = {"rope_parameters", "rope_scaling"};
+    TRY(read_rope_base(object, shape));
+    for (int64_t i = 0; i < COUNT_OF(keys); i++) {
+        const json_t *rope = value_in(object, keys[i]);
+        if (rope != NULL && read_rope_options(rope, shape) != STATUS_OK) {
+            error_prefix("%s", keys[i]);
+            return STATUS_BAD_INPUT;
+        }
+    }
+    return STATUS_OK;
+}
+
+// The defaults are those of LlamaConfig.
+static Status read_llama(const json_t *object, ModelShape *shape) {
+    *shape = (ModelShape){.arch = ARCH_LLAMA, .rope_theta = 10000, .norm_epsilon = 1e-6};
+    TRY(check_llama_options(object));
+    TRY(read_count(object, "hidden_size", &shape->width));
+    TRY(read_count(object, "intermediate_size", &shape->ffn));
+    TRY(read_count(object, "num_hidden_layers", &shape->layers));
+    TRY(read_count(object, "num_attention_heads", &shape->heads));
+    shape->kv_heads = shape->heads;
+    shape->head_width = max_i64(1, shape->width / shape->heads);
+    TRY(read_count(object, "num_key_value_heads", &shape->kv_heads));
+    TRY(read_count(object, "head_dim", &shape->head_width));
+    TRY(read_number(object, "rms_norm_eps", &shape->norm_epsilon));
+    TRY(read_flag(object, "tie_word_embeddings", &shape->tied));
+    TRY(read_rope(object, shape));
+    return shape_check_llama(shape);
+}
+
+// The sizes go through a dims string, so that they are held to its rules.
+static Status read_tscale(const json_t *object, ModelShape *shape) {
+    ModelShape sizes = {.arch = ARCH_TSCALE};
+    TRY(read_count(object, "hidden_size", &sizes.width));
+    TRY(read_count(object, "intermediate_size", &sizes.ffn));
+    TRY(read_count(object, "num_hidden_layers", &sizes.layers));
+    TRY(read_count(object, "num_attention_heads", &sizes.heads));
+    TRY(read_count(object, "head_dim", &sizes.head_width));
+    TRY(read_count(object, "attention_window", &sizes.window));
+    TRY(shape_parse_dims(shape_dims(&sizes).text, shape));
+    if (shape->head_width != sizes.head_width || shape->ffn != sizes.ffn) {
+        return BAD_INPUT("head_dim and intermediate_size are not those of a tscale model");
+    }
+    return STATUS_OK;
+}
+
+static Status read_own_keys(json_t *object, HfConfig *config) {
+    const json_t *own = value_in(object, "octet");
+    if (own == NULL) {
+        const json_t *quantization = value_in(object, "quantization_config");
+        return quantization == NULL ? STATUS_OK
+                                    : unsupported("quantization_config", quantization,
+                                                  "fp32, bf16 or fp16 weights, or its own export");
+    }
+    int64_t version = 0;
+    TRY(read_count(own, "export_version", &version));
+    if (version > HF_EXPORT_VERSION) {
+        return BAD_INPUT("it is an export of version %" PRId64 ", which needs a newer octet",
+                         version);
+    }
+    config->settings = value_in(own, "settings");
+    if (config->settings != NULL && !json_is_object(config->settings)) {
+        return BAD_INPUT("octet.settings must be an object");
+    }
+    return read_flag(own, "byte_tokens", &config->byte_tokens);
+}
+
+Status hf_config_read(json_t *object, HfConfig *config) {
+    *config = (HfConfig){.context = LLAMA_DEFAULT_CONTEXT};
+    Arch arch;
+    TRY(read_own_keys(object, config));
+    TRY(read_arch(object, &arch));
+    TRY(arch == ARCH_LLAMA ? read_llama(object, &config->shape)
+                           : read_tscale(object, &config->shape));
+    TRY(read_count(object, "vocab_size", &config->shape.vocab));
+    TRY(read_count(object, "max_position_embeddings", &config->context));
+    return hf_config_read_ends(object, config);
+}
+
+void end_tokens_add(EndTokens *ends, int64_t id) {
+    bool wanted = id >= 0 && ends->count < MOST_END_TOKENS;
+    for (int i = 0; i < ends->count; i++) {
+        wanted &= ends->ids[i] != id;
+    }
+    if (wanted) {
+        ends->ids[ends->count++] = (int32_t)id;
+    }
+}
+
+Status hf_config_read_ends(const json_t *object, HfConfig *config) {
+    const json_t *ends = value_in(object, "eos_token_id");
+    const size_t count = json_is_array(ends) ? json_array_size(ends) : ends != NULL;
+    for (size_t i = 0; i < count; i++) {
+        const json_t *end = json_is_array(ends) ? json_array_get(ends, i) : ends;
+        if (!json_is_integer(end)) {
+            return BAD_INPUT("eos_token_id must be an id, or a list of ids");
+        }
+        // Some configs keep a default that lies outside their vocabulary, and so never occurs.
+        if (json_integer_value(end) < config->shape.vocab) {
+            end_tokens_add(&config->ends, json_integer_value(end));
+        }
+    }
+    return STATUS_OK;
+}
+
+Status hf_config_write_ends(const HfConfig *config, json_t *object) {
+    const EndTokens *ends = &config->ends;
+    if (ends->count < 2) {
+        return json_put(object, "eos_token_id",
+                        ends->count == 1 ? json_integer(ends->ids[0]) : json_null());
+    }
+    json_t *ids = json_array();
+    TRY(json_put(object, "eos_token_id", ids));
+    for (int i = 0; i < ends->count; i++) {
+        if (json_array_append_new(ids, json_integer(ends->ids[i])) != 0) {
+            return FAILED("out of memory");
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status write_llama(const ModelShape *shape, json_t *object) {
+    const RopeScaling *scaling = &shape->rope_scaling;
+    TRY(json_put(object, "num_key_value_heads", json_integer(shape->kv_heads)));
+    TRY(json_put(object, "hidden_act", json_string("silu")));
+    TRY(json_put(object, "rms_norm_eps", json_real(shape->norm_epsilon)));
+    TRY(json_put(object, "rope_theta", json_real(shape->rope_theta)));
+    if (scaling->factor == 0) {
+        return STATUS_OK;
+    }
+    return json_put(object, "rope_scaling",
+                    json_pack("{s:s, s:f, s:f, s:f, s:I}", "rope_type", "llama3", "factor",
+                              scaling->factor, "low_freq_factor", scaling->low_freq_factor,
+                              "high_freq_factor", scaling->high_freq_factor,
+                              "original_max_position_embeddings",
+                              (json_int_t)scaling->original_max_position_embeddings));
+}
+
+Status hf_config_write(const HfConfig *config, json_t *object) {
+    const ModelShape *shape = &config->shape;
+    TRY(json_put(object, "architectures", json_pack("[s]", CLASSES[shape->arch])));
+    TRY(json_put(object, "model_type", json_string(MODEL_TYPES[shape->arch])));
+    TRY(json_put(object, "vocab_size", json_integer(shape->vocab)));
+    TRY(json_put(object, "hidden_size", json_integer(shape->width)));
+    TRY(json_put(object, "intermediate_size", json_integer(shape->ffn)));
+    TRY(json_put(object, "num_hidden_layers", json_integer(shape->layers)));
+    TRY(json_put(object, "num_attention_heads", json_integer(shape->heads)));
+    TRY(json_put(object, "head_dim", json_integer(shape->head_width)));
+    TRY(shape->arch == ARCH_LLAMA
+            ? write_llama(shape, object)
+            : json_put(object, "attention_window", json_integer(shape->window)));
+    TRY(json_put(object, "tie_word_embeddings", json_boolean(shape->tied)));
+    TRY(json_put(object, "max_position_embeddings", json_integer(config->context)));
+    TRY(hf_config_write_ends(config, object));
+    return json_put(object, "octet",
+                    json_pack("{s:i, s:b, s:O*}", "export_version", HF_EXPORT_VERSION,
+                              "byte_tokens", config->byte_tokens, "settings", config->settings));
+}

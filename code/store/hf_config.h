@@ -1,0 +1,41 @@
+// The config.json of a Hugging Face model: a Llama, or a tscale model that octet exported.
+#pragma once
+
+#include "gpt/shape.h"
+
+#include <jansson.h>
+
+enum { HF_EXPORT_VERSION = 1, MOST_END_TOKENS = 8 };
+
+#define HF_CONFIG "config.json"
+#define HF_GENERATION_CONFIG "generation_config.json"
+
+// The ids at which generation stops.
+typedef struct {
+    int32_t ids[MOST_END_TOKENS];
+    int count;
+} EndTokens;
+
+typedef struct {
+    ModelShape shape;
+    int64_t context; // max_position_embeddings
+    EndTokens ends;
+
+    // Only in octet's own exports.
+    bool byte_tokens; // tokenizer.json stands for the byte tokenizer
+    json_t *settings; // some of those it was trained with, as in a checkpoint; borrowed; or NULL
+} HfConfig;
+
+// Reads the spellings of transformers 4 and 5. Refuses, by name, any option that would make the
+// model compute something other than octet does.
+Status hf_config_read(json_t *object, HfConfig *config);
+
+// Adds the ids under "eos_token_id", which generation_config.json has too.
+Status hf_config_read_ends(const json_t *object, HfConfig *config);
+
+// The inverse of hf_config_read, in spellings that both versions take.
+Status hf_config_write(const HfConfig *config, json_t *object);
+Status hf_config_write_ends(const HfConfig *config, json_t *object);
+
+// Adds an id, unless it is negative or already there, or there is no room.
+void end_tokens_add(EndTokens *ends, int64_t id);

@@ -1,0 +1,25 @@
+// A Hugging Face model folder: config.json, and weights in one safetensors file or several.
+#pragma once
+
+#include "gpt/parameters.h"
+#include "ops/backend.h"
+#include "store/hf_config.h"
+
+#define HF_WEIGHTS "model.safetensors"
+#define HF_WEIGHTS_INDEX "model.safetensors.index.json"
+#define HF_SCALE_SUFFIX "_scale" // after an 8-bit matrix's name: its scales, [rows, 1]
+
+typedef struct HfFolder HfFolder;
+
+// Whether `path` is a folder with a config.json.
+bool hf_folder_exists(const char *path);
+
+// Reads the config, maps the weights, and checks that every parameter is there in its shape.
+Status hf_folder_open(const char *path, HfFolder **folder);
+void hf_folder_close(HfFolder *folder); // accepts NULL
+
+const HfConfig *hf_folder_config(const HfFolder *folder);
+
+// Fills a flat array of weights, laid out as the shape's parameter list says: in the back end's
+// memory, or the host's if there is no back end. Refuses values that are not finite.
+Status hf_folder_load(const HfFolder *folder, Backend *backend, float *weights);
