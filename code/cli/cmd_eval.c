@@ -1,7 +1,8 @@
 #include "base/log.h"
 #include "base/size.h"
-#include "cli/loaded_model.h"
+#include "cli/command.h"
 #include "infer/score.h"
+#include "train/loaded_model.h"
 
 #include <inttypes.h>
 
@@ -67,7 +68,13 @@ static Status evaluate(LoadedModel *loaded, Invocation *call) {
 }
 
 static Status run_command(Invocation *call) {
-    return loaded_model_run(call, evaluate);
+    LoadedModel loaded;
+    Status status = loaded_model_open(call->operands[0], call->overrides, &loaded);
+    if (status == STATUS_OK) {
+        status = evaluate(&loaded, call);
+    }
+    loaded_model_close(&loaded);
+    return status;
 }
 
 const Command eval_command = {
@@ -76,7 +83,7 @@ const Command eval_command = {
     .usage = "MODEL",
     .description =
         "Scores every token of the data but the first once, in consecutive windows. MODEL is a\n"
-        "run folder or one of its checkpoints, and runs in the formats that it was trained in.\n"
+        "run folder, one of its checkpoints, or a Hugging Face model folder.\n"
         "\n"
         "  octet eval runs/quickstart --data README.md precision.matmul=fp32\n",
     .least_operands = 1,

@@ -1,17 +1,14 @@
-#include "base/clock.h"
 #include "base/interrupt.h"
 #include "base/json.h"
-#include "base/log.h"
-#include "base/memory.h"
-#include "base/size.h"
-#include "cli/loaded_model.h"
-#include "infer/generate.h"
+#include "cli/command.h"
+#include "train/loaded_model.h"
 
 #include <errno.h>
-#include <inttypes.h>
+#include <stdlib.h>
+#include <strings.h>
 #include <unistd.h>
 
-enum { PROMPT, TOKENS, TEMPERATURE, TOP_K, TOP_P, SEED };
+enum { PROMPT, TOKENS, TEMPERATURE, TOP_K, TOP_P, SEED, CACHE };
 
 static Status write_text(void *stream, Text text) {
     if (fwrite(text.bytes, 1, text.size, stream) != text.size || fflush(stream) != 0) {
@@ -26,7 +23,8 @@ static Status stream_text(Model *model, Generation *generation, TokenList *token
     const bool terminal = isatty(STDOUT_FILENO);
     generation->listener = stdout;
     fputs(terminal ? prompt : "", stdout);
-    const Status status = generate(model, generation, tokens);
+    GenerationSpeed speed;
+    const Status status = generate(model, generation, tokens, &speed);
     fputs(terminal ? "\n" : "", stdout);
     return status;
 }
@@ -51,9 +49,8 @@ static Status collect_text(Model *model, Generation *generation, TokenList *toke
         return FAILED("out of memory");
     }
     const int64_t first = tokens->count;
-    const double start = clock_seconds();
-    Status status = generate(model, generation, tokens);
-    const double seconds = clock_seconds() - start;
+    GenerationSpeed speed;
+    Status status = generate(model, generation, tokens, &speed);
     fclose(generation->listener);
     if (status == STATUS_OK) {
         status = result_set(call, "text", json_of_bytes(text, size));
@@ -61,65 +58,49 @@ static Status collect_text(Model *model, Generation *generation, TokenList *toke
     free(text);
     TRY(status);
     TRY(report_ids(tokens, first, call));
-    return result_number(call, "tokens_per_s", (double)(tokens->count - first) / seconds);
+    TRY(result_number(call, "tokens_per_s", speed.decode));
+    return result_number(call, "prompt_tokens_per_s", speed.prompt);
 }
 
-// An empty prompt stands for the start of a document, or else of a line.
-static Status encode_prompt(const Generation *generation, const char *prompt, TokenList *tokens) {
-    if (prompt[0] == '\0' && generation->stop_token != NO_TOKEN) {
-        TRY(RESERVE(&tokens->ids, &tokens->capacity, 1));
-        tokens->ids[tokens->count++] = generation->stop_token;
-        return STATUS_OK;
+static Status parse_cache(const char *name, int *cache) {
+    *cache = PRECISION_AUTO;
+    for (Format format = FORMAT_FP32; format <= FORMAT_E4M3; format++) {
+        *cache = strcasecmp(name, arithmetic_name(format)) == 0 ? (int)format : *cache;
     }
-    prompt = prompt[0] != '\0' ? prompt : "\n";
-    TRY(tokenizer_encode(generation->tokenizer, (Text){prompt, strlen(prompt)}, tokens));
-    return tokens->count > 0 ? STATUS_OK : BAD_INPUT("the prompt has no tokens");
+    if (*cache == PRECISION_AUTO && strcasecmp(name, "auto") != 0) {
+        return BAD_INPUT("--cache: \"%s\" is not one of auto, fp8, fp16, bf16, fp32", name);
+    }
+    return STATUS_OK;
 }
 
-static Generation generation_of(const SavedModel *saved, const FlagValue *flags) {
-    const int64_t document_token = saved->settings.data.document_token;
-    const bool own_separator = document_token >= 0 && document_token < saved->shape.vocab;
-    return (Generation){
+static Status continue_prompt(LoadedModel *loaded, Invocation *call, TokenList *tokens) {
+    const FlagValue *flags = call->flags;
+    Generation generation = {
         .sampling = {.temperature = flags[TEMPERATURE].number,
                      .top_k = flags[TOP_K].count,
                      .top_p = flags[TOP_P].number},
         .seed = (uint64_t)flags[SEED].count,
         .most_tokens = flags[TOKENS].count,
-        .vocab = saved->shape.vocab,
-        .stop_token =
-            own_separator ? (int32_t)document_token : tokenizer_end_of_text(saved->tokenizer),
-        .tokenizer = saved->tokenizer,
         .emit = write_text,
     };
-}
-
-static Status continue_prompt(LoadedModel *loaded, Invocation *call, TokenList *tokens) {
-    TRY(saved_model_need_tokenizer(&loaded->saved));
-    const char *prompt = call->flags[PROMPT].text;
-    Generation generation = generation_of(&loaded->saved, call->flags);
-    TRY(encode_prompt(&generation, prompt, tokens));
-    generation.context =
-        min_i64(loaded->saved.settings.train.length, tokens->count + generation.most_tokens);
-    TRY(loaded_model_place(loaded, 1, generation.context));
-    if (tokens->count > generation.context) {
-        log_line("warning: the model sees the last %" PRId64 " of the prompt's %" PRId64
-                 " tokens; train.length=N changes that",
-                 generation.context, tokens->count);
-    }
+    int cache;
+    TRY(parse_cache(flags[CACHE].text, &cache));
+    TRY(loaded_model_open(call->operands[0], call->overrides, loaded));
+    TRY(loaded_model_describe(loaded, &generation));
+    TRY(generation_encode(&generation, flags[PROMPT].text, tokens));
+    TRY(loaded_model_place_for_text(loaded, tokens->count + generation.most_tokens, cache));
     interrupt_catch();
     return call->json ? collect_text(loaded->model, &generation, tokens, call)
-                      : stream_text(loaded->model, &generation, tokens, prompt);
-}
-
-static Status write_continuation(LoadedModel *loaded, Invocation *call) {
-    TokenList tokens = {0};
-    const Status status = continue_prompt(loaded, call, &tokens);
-    free(tokens.ids);
-    return status;
+                      : stream_text(loaded->model, &generation, tokens, flags[PROMPT].text);
 }
 
 static Status run_command(Invocation *call) {
-    return loaded_model_run(call, write_continuation);
+    LoadedModel loaded = {0};
+    TokenList tokens = {0};
+    const Status status = continue_prompt(&loaded, call, &tokens);
+    free(tokens.ids);
+    loaded_model_close(&loaded);
+    return status;
 }
 
 const Command generate_command = {
@@ -128,7 +109,7 @@ const Command generate_command = {
     .usage = "MODEL",
     .description =
         "Streams a continuation of the prompt, and stops early at the end of a document. MODEL\n"
-        "is a run folder or one of its checkpoints. It sees the last train.length tokens.\n"
+        "is a run folder, one of its checkpoints, or a Hugging Face model folder.\n"
         "\n"
         "  octet generate runs/quickstart --prompt \"static Status \" --tokens 400\n",
     .least_operands = 1,
@@ -168,6 +149,11 @@ const Command generate_command = {
                       .placeholder = "S",
                       .fallback = "1",
                       .help = "the same seed gives the same text"},
+            [CACHE] = {.name = "cache",
+                       .kind = FLAG_TEXT,
+                       .placeholder = "FORMAT",
+                       .fallback = "auto",
+                       .help = "keep keys and values in fp8, fp16, bf16 or fp32"},
         },
     .run = run_command,
 };

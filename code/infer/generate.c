@@ -1,36 +1,43 @@
 #include "infer/generate.h"
 
+#include "base/clock.h"
 #include "base/interrupt.h"
 #include "base/memory.h"
 #include "base/random.h"
-#include "base/size.h"
 #include "base/utf8.h"
-#include "infer/host_batch.h"
 
 typedef struct {
     const Generation *generation;
     Model *model;
-    HostBatch host;
     float *logits;
     Candidate *candidates;
     char *held; // bytes that are not yet shown: the start of a character
     int64_t held_count, held_capacity;
 } Generator;
 
-static Status next_token(Generator *generator, const TokenList *tokens, int32_t *id) {
-    const Generation *generation = generator->generation;
-    Batch *batch = &generator->host.batch;
-    batch->length = min_i64(tokens->count, generation->context);
-    memcpy(batch->tokens, tokens->ids + tokens->count - batch->length,
-           (size_t)batch->length * sizeof *batch->tokens);
-    model_set_batch(generator->model, batch, 0);
-    TRY(model_read_logits(generator->model, batch->length - 1, 1, generator->logits));
+static Status append(TokenList *tokens, int32_t id) {
+    TRY(RESERVE(&tokens->ids, &tokens->capacity, tokens->count + 1));
+    tokens->ids[tokens->count++] = id;
+    return STATUS_OK;
+}
 
-    // A model's vocabulary may be padded with ids that stand for no text.
+// An empty prompt stands for the start of a document, or else of a line.
+Status generation_encode(const Generation *generation, const char *prompt, TokenList *tokens) {
+    if (prompt[0] == '\0' && generation->stop_token != NO_TOKEN) {
+        return append(tokens, generation->stop_token);
+    }
+    prompt = prompt[0] != '\0' ? prompt : "\n";
+    TRY(tokenizer_encode(generation->tokenizer, (Text){prompt, strlen(prompt)}, tokens));
+    return tokens->count > 0 ? STATUS_OK : BAD_INPUT("the prompt has no tokens");
+}
+
+// A model's vocabulary may be padded with ids that stand for no text.
+static Status choose_token(Generator *generator, int64_t position, int32_t *id) {
+    const Generation *generation = generator->generation;
     const uint64_t key = random_bits(generation->seed, RANDOM_SAMPLING);
     return sample_token(&generation->sampling, generator->logits,
                         tokenizer_vocab(generation->tokenizer),
-                        random_uniform(key, (uint64_t)tokens->count), generator->candidates, id);
+                        random_uniform(key, (uint64_t)position), generator->candidates, id);
 }
 
 // Shows the first `size` held bytes.
@@ -61,28 +68,44 @@ static Status show_token(Generator *generator, int32_t id) {
     return release_text(generator, utf8_complete_prefix(generator->held, (size_t)count));
 }
 
-static Status extend(Generator *generator, TokenList *tokens) {
+// Starts with the prompt's logits at hand, and counts the model's passes.
+static Status decode(Generator *generator, TokenList *tokens, int64_t *passes) {
     const Generation *generation = generator->generation;
-    TRY(host_batch_create(1, generation->context, &generator->host));
-    TRY(ALLOCATE(&generator->logits, generation->vocab));
-    TRY(ALLOCATE(&generator->candidates, generation->vocab));
     for (int64_t made = 0; made < generation->most_tokens && interrupt_signal() == 0; made++) {
+        if (made > 0) {
+            TRY(model_extend(generator->model, &tokens->ids[tokens->count - 1], 1,
+                             generator->logits));
+            ++*passes;
+        }
         int32_t id;
-        TRY(next_token(generator, tokens, &id));
+        TRY(choose_token(generator, tokens->count, &id));
         if (id == generation->stop_token) {
             break;
         }
-        TRY(RESERVE(&tokens->ids, &tokens->capacity, tokens->count + 1));
-        tokens->ids[tokens->count++] = id;
+        TRY(append(tokens, id));
         TRY(show_token(generator, id));
     }
     return release_text(generator, (size_t)generator->held_count);
 }
 
-Status generate(Model *model, const Generation *generation, TokenList *tokens) {
+static Status continue_text(Generator *generator, TokenList *tokens, GenerationSpeed *speed) {
+    TRY(ALLOCATE(&generator->logits, generator->generation->vocab));
+    TRY(ALLOCATE(&generator->candidates, generator->generation->vocab));
+    const double start = clock_seconds();
+    model_rewind(generator->model);
+    TRY(model_extend(generator->model, tokens->ids, tokens->count, generator->logits));
+    const double prompt_read = clock_seconds();
+    speed->prompt = (double)tokens->count / (prompt_read - start);
+    int64_t passes = 0;
+    TRY(decode(generator, tokens, &passes));
+    speed->decode = passes > 0 ? (double)passes / (clock_seconds() - prompt_read) : NAN;
+    return STATUS_OK;
+}
+
+Status generate(Model *model, const Generation *generation, TokenList *tokens,
+                GenerationSpeed *speed) {
     Generator generator = {.generation = generation, .model = model};
-    const Status status = extend(&generator, tokens);
-    host_batch_destroy(&generator.host);
+    const Status status = continue_text(&generator, tokens, speed);
     free(generator.logits);
     free(generator.candidates);
     free(generator.held);

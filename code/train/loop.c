@@ -199,7 +199,10 @@ static Status advance(Loop *loop, bool *ending) {
     line.val_loss = run->progress.val_loss;
     line.seconds = run->progress.seconds = clock_seconds() - loop->began;
 
-    *ending = line.step == final_step(settings) || interrupt_signal() != 0;
+    const RunOptions *options = &run->options;
+    const bool wanted =
+        options->observe == NULL || options->observe(options->observer, &run->progress);
+    *ending = line.step == final_step(settings) || !wanted || interrupt_signal() != 0;
     if (*ending || line.validated || line.skipped ||
         is_multiple(line.step, settings->run.log_every)) {
         TRY(metrics_append(&run->metrics, &line));

@@ -9,14 +9,17 @@
 
 static Status measure(const Backend *backend, TrainingPlan *plan) {
     TRY(model_bytes(backend, &plan->model, &plan->bytes));
-    ParameterList parameters;
-    TRY(parameters_create(&plan->model.shape, &parameters));
-    const Parameter *embed = parameters.embedding;
-    plan->bytes = size_add(plan->bytes, optimizer_bytes(&plan->optimizer, &parameters));
-    plan->parameters = parameters.trained;
-    plan->matmul_parameters = parameters.trained - embed->rows * embed->cols;
-    parameters_destroy(&parameters);
-    return STATUS_OK;
+    ParameterList list;
+    TRY(parameters_create(&plan->model.shape, &list));
+    const Parameter *embedding = list.embedding;
+    plan->parameters = list.trained;
+    plan->matmul_parameters =
+        list.trained - (embedding != list.head ? embedding->rows * embedding->cols : 0);
+    const Status status = parameters_freeze(&list, plan->model.frozen);
+    plan->trained_parameters = list.trained;
+    plan->bytes = size_add(plan->bytes, optimizer_bytes(&plan->optimizer, &list));
+    parameters_destroy(&list);
+    return status;
 }
 
 Status plan_training(const Backend *backend, const ModelShape *shape, Settings *settings,
@@ -26,8 +29,7 @@ Status plan_training(const Backend *backend, const ModelShape *shape, Settings *
         return BAD_INPUT("train.batch times train.length is over the limit of %d tokens a step",
                          INT32_MAX);
     }
-    TRY(settings_set(settings, "model.dims", shape_dims(shape).text));
-    settings_settle_optimizer(settings);
+    TRY(settings_settle(settings, shape));
     const uint64_t seed = (uint64_t)settings->train.seed;
     *plan = (TrainingPlan){
         .model = {.shape = *shape,
@@ -35,7 +37,8 @@ Status plan_training(const Backend *backend, const ModelShape *shape, Settings *
                   .micro_batch = min_i64(settings->train.micro_batch, batch),
                   .length = settings->train.length,
                   .training = true,
-                  .recompute = settings->train.recompute},
+                  .recompute = settings->train.recompute,
+                  .frozen = settings->train.freeze},
         .optimizer = settings->optimizer,
         .dropout = {.seed = seed,
                     .token_drop = settings->train.token_drop,
@@ -90,12 +93,24 @@ Status plan_check_fit(const Backend *backend, const TrainingPlan *plan) {
                   lean.optimizer.moments == FORMAT_BF16 ? " optimizer.moments=bf16" : "");
     } else {
         error_set("even train.micro_batch=1 train.recompute=true optimizer.moments=bf16 would take "
-                  "%s, so choose a smaller model.dims or train.length",
+                  "%s, so choose a smaller model or train.length",
                   readable_bytes(lean.bytes).text);
     }
     return BAD_INPUT("training needs %s of memory, and %s has %s free; %s",
                      readable_bytes(plan->bytes).text, backend->description,
                      readable_bytes(free_bytes).text, error_message());
+}
+
+static DimsText describe_shape(const ModelShape *shape) {
+    DimsText words;
+    if (shape->arch == ARCH_TSCALE) {
+        snprintf(words.text, sizeof words.text, "tscale %.60s", shape_dims(shape).text);
+    } else {
+        snprintf(words.text, sizeof words.text, "llama, width %d, %d layers, %d/%d heads, ffn %d",
+                 (int)shape->width, (int)shape->layers, (int)shape->heads, (int)shape->kv_heads,
+                 (int)shape->ffn);
+    }
+    return words;
 }
 
 void log_model(const Backend *backend, const ModelPlan *plan, int64_t parameters) {
@@ -110,8 +125,8 @@ void log_model(const Backend *backend, const ModelPlan *plan, int64_t parameters
     if (precision->head.matmul != linear->matmul) {
         snprintf(head, sizeof head, ", %s head", arithmetic_name(precision->head.matmul));
     }
-    log_line("model   tscale %s, vocabulary %" PRId64 ", %.2fM parameters",
-             shape_dims(&plan->shape).text, plan->shape.vocab, (double)parameters * 1e-6);
+    log_line("model   %s, vocabulary %" PRId64 ", %.2fM parameters",
+             describe_shape(&plan->shape).text, plan->shape.vocab, (double)parameters * 1e-6);
     log_line("device  %s: %s matmuls%s%s, %s attention, %s activations%s", backend->description,
              arithmetic_name(linear->matmul), operands, head, arithmetic_name(precision->attention),
              format_name(precision->activations), precision->narrow ? ", bf16 element-wise" : "");

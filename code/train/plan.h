@@ -9,8 +9,9 @@ typedef struct {
     OptimizerSettings optimizer;
     Dropout dropout;
     uint64_t seed;
-    int64_t parameters;        // that are trained
-    int64_t matmul_parameters; // those of them beside the input embedding
+    int64_t parameters; // frozen ones included
+    int64_t trained_parameters;
+    int64_t matmul_parameters; // those beside the input embedding
     size_t bytes;              // of the device's memory
 } TrainingPlan;
 

@@ -9,13 +9,27 @@
 
 static const double NOTABLE_JUMP = 1.05; // of the learning rate, up or down
 
+static const char *or_nothing(const char *text) {
+    return text != NULL && text[0] != '\0' ? text : "nothing";
+}
+
+static Status needs_other_moments(const char *key, const Checkpoint *checkpoint) {
+    return BAD_INPUT("%s differs from that of %s, so its optimizer cannot go on; start a new run "
+                     "with model.init=%s",
+                     key, checkpoint->folder, checkpoint->folder);
+}
+
 Status resume_adopt(const SavedModel *saved, Settings *settings) {
     const Settings *before = &saved->settings;
     const Checkpoint *checkpoint = &saved->checkpoint;
+    if (settings->optimizer.kind == SETTING_AUTO) {
+        settings->optimizer.kind = before->optimizer.kind;
+    }
     if (settings->optimizer.kind != before->optimizer.kind) {
-        return BAD_INPUT("optimizer.kind differs from that of %s, whose moments the other cannot "
-                         "use; start a new run with model.init=%s",
-                         checkpoint->folder, checkpoint->folder);
+        return needs_other_moments("optimizer.kind", checkpoint);
+    }
+    if (strcmp(or_nothing(settings->train.freeze), or_nothing(before->train.freeze)) != 0) {
+        return needs_other_moments("train.freeze", checkpoint);
     }
     if (settings->train.steps < checkpoint->state.step) {
         return BAD_INPUT("train.steps is %" PRId64 ", and %s is already past that; raise it",
@@ -36,8 +50,7 @@ static Status report_setting(const Setting *setting, const json_t *stored,
     char *now;
     TRY(setting_format(setting, settings, &now));
     if (before != NULL && strcmp(before, now) != 0) {
-        log_line("changed %s from %s to %s", setting->key, before[0] != '\0' ? before : "nothing",
-                 now[0] != '\0' ? now : "nothing");
+        log_line("changed %s from %s to %s", setting->key, or_nothing(before), or_nothing(now));
     }
     free(now);
     return STATUS_OK;

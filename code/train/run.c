@@ -74,6 +74,10 @@ static Status open_blueprint(Run *run, int64_t last_step) {
 static void log_plan(const Run *run) {
     const Settings *settings = run->settings;
     log_model(run->backend, &run->plan.model, run->plan.parameters);
+    if (run->plan.trained_parameters != run->plan.parameters) {
+        log_line("frozen  %s, which leaves %.2fM parameters to train", settings->train.freeze,
+                 (double)run->plan.trained_parameters * 1e-6);
+    }
     log_line("memory  %s", readable_bytes(run->plan.bytes).text);
     if (run->blueprint.dataset != NULL) {
         const DataFacts *data = dataset_facts(run->blueprint.dataset);
@@ -91,6 +95,9 @@ Status run_plan(Settings *settings, const RunOptions *options, Run *run) {
     int64_t last_step;
     TRY(check_folder(run, &last_step));
     TRY(open_blueprint(run, last_step));
+    if (run->blueprint.has_origin && settings->model.context == SETTING_AUTO) {
+        settings->model.context = run->blueprint.origin.settings.model.context;
+    }
     if (run->resumed) {
         TRY(resume_adopt(&run->blueprint.origin, settings));
         const CheckpointState *state = &run->blueprint.origin.checkpoint.state;

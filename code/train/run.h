@@ -6,13 +6,6 @@
 #include "train/metrics.h"
 #include "train/trainer.h"
 
-typedef struct {
-    const char *name;    // for a folder under runs/, if run.dir is auto
-    bool resume;         // go on from the folder's newest good checkpoint, if it has any
-    int64_t resume_from; // or from this step's; 0 for none
-    bool dry;            // only run_plan will be called
-} RunOptions;
-
 // Where a run stands.
 typedef struct {
     int64_t step;          // finished steps
@@ -20,6 +13,17 @@ typedef struct {
     double seconds;        // over all sittings
     double tokens_per_s;   // of this sitting's steps alone; NaN before the first
 } RunProgress;
+
+typedef struct {
+    const char *name;    // for a folder under runs/, if run.dir is auto
+    bool resume;         // go on from the folder's newest good checkpoint, if it has any
+    int64_t resume_from; // or from this step's; 0 for none
+    bool dry;            // only run_plan will be called
+
+    // If not NULL, is called after each step. Returning false saves and stops the run.
+    bool (*observe)(void *observer, const RunProgress *progress);
+    void *observer;
+} RunOptions;
 
 typedef struct {
     Settings *settings; // borrowed; the run fills in what they leave to it

@@ -95,13 +95,11 @@ static Status reconcile_tokenizer(SavedModel *saved, const char *name) {
 
 Status saved_model_reconcile(SavedModel *saved, const Settings *settings) {
     const char *folder = saved->checkpoint.folder;
-    const DimsText dims = shape_dims(&saved->shape);
-    ModelShape asked;
-    TRY(settings_shape(settings, saved->shape.vocab, &asked));
-    if (settings->model.dims != NULL && strcmp(shape_dims(&asked).text, dims.text) != 0) {
-        return BAD_INPUT("model.dims is %s, but the model in %s is %s, and a shape cannot change",
-                         shape_dims(&asked).text, folder, dims.text);
-    }
+    char *owner;
+    TRY(text_format(&owner, "the model in %s", folder));
+    const Status status = settings_check_shape(settings, &saved->shape, owner);
+    free(owner);
+    TRY(status);
     const int64_t vocab = settings->data.vocab_size;
     if (vocab != SETTING_AUTO && vocab != saved->shape.vocab) {
         return BAD_INPUT("data.vocab_size is %" PRId64 ", but the model in %s has %" PRId64
@@ -123,6 +121,11 @@ Status saved_model_open_data(const SavedModel *saved, DataOptions options, Datas
         return saved_model_need_tokenizer(saved);
     }
     return STATUS_OK;
+}
+
+int64_t saved_model_context(const SavedModel *saved) {
+    const int64_t context = saved->settings.model.context;
+    return context != SETTING_AUTO ? context : saved->settings.train.length;
 }
 
 Status saved_model_need_tokenizer(const SavedModel *saved) {

@@ -34,6 +34,9 @@ Status saved_model_reconcile(SavedModel *saved, const Settings *settings);
 // dataset_open, with the model's tokenizer and vocabulary in place of those of the options.
 Status saved_model_open_data(const SavedModel *saved, DataOptions options, Dataset **dataset);
 
+// The longest text that the model was made for: model.context, or else train.length.
+int64_t saved_model_context(const SavedModel *saved);
+
 // Refuses a model that has no tokenizer, and says how to give it one.
 Status saved_model_need_tokenizer(const SavedModel *saved);
 

@@ -7,8 +7,6 @@
 
 #include <strings.h>
 
-static const char DEFAULT_DIMS[] = "e256h2d4w128";
-
 static bool in_section_of(const Setting *setting, const char *key) {
     return strncasecmp(setting->key, key, (size_t)setting_section_length(setting) + 1) == 0;
 }
@@ -99,12 +97,33 @@ static void settle(double *number, double fallback) {
     *number = *number == SETTING_AUTO ? fallback : *number;
 }
 
-void settings_settle_optimizer(Settings *settings) {
+// tscale's own rate suits only its weights, which are of about unit size.
+static void settle_optimizer(Settings *settings) {
+    const bool llama = settings->model.arch == ARCH_LLAMA;
+    if (settings->optimizer.kind == SETTING_AUTO) {
+        settings->optimizer.kind = llama ? OPTIMIZER_ADAMW : OPTIMIZER_TSCALE;
+    }
     const bool adamw = settings->optimizer.kind == OPTIMIZER_ADAMW;
-    const double adamw_lr = settings->model.init != NULL ? 5e-5 : 2e-3;
-    settle(&settings->schedule.lr, adamw ? adamw_lr : 0.01);
+    const double small_lr = settings->model.init != NULL ? 5e-5 : 2e-3;
+    settle(&settings->schedule.lr, adamw || llama ? small_lr : 0.01);
     settle(&settings->optimizer.weight_decay, adamw ? 0.1 : 0);
     settle(&settings->optimizer.clip, adamw ? 1 : 0);
+}
+
+Status settings_settle(Settings *settings, const ModelShape *shape) {
+    const bool llama = shape->arch == ARCH_LLAMA;
+    if (llama && (settings->train.token_drop > 0 || settings->train.channel_drop > 0)) {
+        return BAD_INPUT("train.token_drop and train.channel_drop do not apply to a llama model");
+    }
+    if (!llama && settings->model.context != SETTING_AUTO) {
+        return BAD_INPUT("model.context does not apply to a tscale model, which has its window");
+    }
+    if (llama) {
+        settings->model.context = max_i64(settings->model.context, settings->train.length);
+    }
+    TRY(settings_adopt_shape(settings, shape));
+    settle_optimizer(settings);
+    return STATUS_OK;
 }
 
 DeviceChoice settings_device(const Settings *settings) {
@@ -134,11 +153,4 @@ DataOptions settings_data(const Settings *settings, const Tokenizer *tokenizer) 
         .seed = (uint64_t)settings->train.seed,
         .threads = settings_device(settings).threads,
     };
-}
-
-Status settings_shape(const Settings *settings, int64_t vocab, ModelShape *shape) {
-    TRY(shape_parse_dims(settings->model.dims != NULL ? settings->model.dims : DEFAULT_DIMS,
-                         shape));
-    shape->vocab = vocab;
-    return STATUS_OK;
 }

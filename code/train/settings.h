@@ -16,11 +16,22 @@ typedef struct {
     int64_t count;
 } PathList;
 
+typedef struct {
+    int64_t width, layers, heads, kv_heads, head_width, ffn;
+    int tied;
+    double norm_epsilon, rope_theta;
+    double rope_factor, rope_low_freq_factor, rope_high_freq_factor;
+    int64_t rope_original_context;
+} LlamaSettings;
+
 // Owns its strings. Paths of inputs are absolute.
 typedef struct {
     struct {
         int arch; // an Arch
-        char *dims, *init;
+        char *dims;
+        LlamaSettings llama;
+        int64_t context; // those before this one are the shape
+        char *init;
     } model;
     struct {
         PathList train, val;
@@ -33,6 +44,7 @@ typedef struct {
     struct {
         int64_t batch, length, steps, seed, micro_batch;
         bool recompute;
+        char *freeze;
         double token_drop, channel_drop;
         int64_t eval_every, eval_batches, skip_batches;
     } train;
@@ -55,12 +67,19 @@ void settings_destroy(Settings *settings); // accepts zeroed settings
 Status settings_set(Settings *settings, const char *key, const char *value);
 Status settings_override(Settings *settings, const char *const *overrides);
 
-// Chooses the optimizer's settings that are left to the program. They follow its kind.
-void settings_settle_optimizer(Settings *settings);
+// Writes down a model's shape, and chooses the settings that follow from it and are left to the
+// program. Refuses those that do not go with it.
+Status settings_settle(Settings *settings, const ModelShape *shape);
 
 // The same settings in the forms that other modules take. The results borrow the strings.
 DeviceChoice settings_device(const Settings *settings);
 DataOptions settings_data(const Settings *settings, const Tokenizer *tokenizer);
 
-// The shape that model.dims gives, or the default one.
+// The shape that [model] gives, with defaults for what it leaves open. Refuses an impossible one.
 Status settings_shape(const Settings *settings, int64_t vocab, ModelShape *shape);
+
+// The inverse.
+Status settings_adopt_shape(Settings *settings, const ModelShape *shape);
+
+// Refuses settings that contradict a shape. `owner` is what the message calls its model.
+Status settings_check_shape(const Settings *settings, const ModelShape *shape, const char *owner);

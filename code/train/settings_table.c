@@ -3,7 +3,7 @@
 static const Choice BOOLEANS[] = {{"true", true}, {"false", false}, {"yes", true},
                                   {"no", false},  {"on", true},     {"off", false},
                                   {"1", true},    {"0", false},     {0}};
-static const Choice ARCHS[] = {{"tscale", ARCH_TSCALE}, {0}};
+static const Choice ARCHS[] = {{"tscale", ARCH_TSCALE}, {"llama", ARCH_LLAMA}, {0}};
 static const Choice TOKENIZERS[] = {{"bytes", 0}, {0}};
 static const Choice TOKEN_WIDTHS[] = {{"16", 16}, {"32", 32}, {0}};
 static const Choice OPTIMIZERS[] = {{"tscale", OPTIMIZER_TSCALE}, {"adamw", OPTIMIZER_ADAMW}, {0}};
@@ -47,14 +47,44 @@ static Status check_dims(const char *dims) {
 #define SETTING_AT(name, field, type, value)                                                       \
     .key = (name), .kind = SETTING_##type, .offset = offsetof(Settings, field), .fallback = (value)
 
+#define LLAMA(name, type) SETTING_AT("model." #name, model.llama.name, type, "auto")
+
 const Setting SETTINGS[] = {
-    {SETTING(model.arch, CHOICE, "tscale"), .choices = ARCHS, .help = "The architecture"},
+    {SETTING(model.arch, CHOICE, "auto"), .choices = ARCHS,
+     .help =
+         "The architecture; auto is tscale. With init, every auto of the shape is that model's"},
     {SETTING(model.dims, WORD, "auto"), .check = check_dims,
-     .help = "The shape: width e, heads h, layers d, widest window w, feed-forward multiple relu; "
-             "auto is e256h2d4w128, or that of init"},
+     .help = "tscale: width e, heads h, layers d, widest window w and feed-forward multiple relu; "
+             "auto is e256h2d4w128"},
+    {LLAMA(width, COUNT), .range = {32, 0x1p16},
+     .help = "llama: the width, a multiple of 32; auto is 256"},
+    {LLAMA(layers, COUNT), .range = {1, 4096}, .help = "llama: layers; auto is 4"},
+    {LLAMA(heads, COUNT), .range = {1, 512}, .help = "llama: query heads; auto fills the width"},
+    {LLAMA(kv_heads, COUNT), .range = {1, 512},
+     .help = "llama: key and value heads, a divisor of heads; auto is as many"},
+    {LLAMA(head_width, COUNT), .range = {64, 128},
+     .help = "llama: 64 or 128; auto is width / heads, or 64"},
+    {LLAMA(ffn, COUNT), .range = {32, 0x1p20},
+     .help = "llama: the feed-forward width, a multiple of 32; auto is about 8/3 of the width"},
+    {LLAMA(tied, CHOICE), .choices = BOOLEANS,
+     .help = "llama: the embedding is the output layer too; auto is false"},
+    {LLAMA(norm_epsilon, NUMBER), .range = {1e-30, 1},
+     .help = "llama: RMSNorm's epsilon; auto is 1e-5"},
+    {LLAMA(rope_theta, NUMBER), .range = {1, 1e12},
+     .help = "llama: the base of RoPE; auto is 10000"},
+    {LLAMA(rope_factor, NUMBER),
+     .help = "llama: how far Llama 3's scaling stretches RoPE's long waves; auto is 0, for none"},
+    {LLAMA(rope_low_freq_factor, NUMBER), .range = {1e-6, 1e6},
+     .help = "llama: of that scaling; auto is 1"},
+    {LLAMA(rope_high_freq_factor, NUMBER), .range = {1e-6, 1e6},
+     .help = "llama: of that scaling; auto is 4"},
+    {LLAMA(rope_original_context, COUNT), .range = {1, MOST_TOKENS},
+     .help = "llama: of that scaling; auto is 8192"},
+    {SETTING(model.context, COUNT, "auto"), .range = {1, MOST_TOKENS},
+     .help = "llama: how far back a token sees in generation and in exports; training raises it to "
+             "train.length"},
     {SETTING(model.init, INPUT, ""),
-     .help = "A run folder or checkpoint to start from: its weights, shape and tokenizer, with a "
-             "fresh optimizer"},
+     .help = "A model to start from: its weights, shape and tokenizer, with a fresh optimizer"},
 
     {SETTING(data.train, INPUTS, ""),
      .help = "Training data: text, JSONL, shards or .bin files; files, folders or globs, "
@@ -87,10 +117,13 @@ const Setting SETTINGS[] = {
      .help = "Sequences that pass through the layers at once, to save memory; 0 for all"},
     {SETTING(train.recompute, SWITCH, "false"), .choices = BOOLEANS,
      .help = "Run each layer again going backward, to save memory; the result is the same"},
+    {SETTING(train.freeze, WORD, ""),
+     .help =
+         "Parts that are not trained: layers, ranges of them, embed and head, as in embed, 0-11"},
     {SETTING(train.token_drop, NUMBER, "0"), .range = {0, 0.99},
-     .help = "The chance that an input token is hidden"},
+     .help = "tscale: the chance that an input token is hidden"},
     {SETTING(train.channel_drop, NUMBER, "0"), .range = {0, 0.99},
-     .help = "The chance that a channel of the layers' inputs is zeroed for a step"},
+     .help = "tscale: the chance that a channel of the layers' inputs is zeroed for a step"},
     {SETTING(train.eval_every, COUNT, "200"), .range = {0, MOST_STEPS},
      .help = "Steps between validations; 0 for only the last step"},
     {SETTING(train.eval_batches, COUNT, "8"), .range = {0, MOST_STEPS},
@@ -98,10 +131,11 @@ const Setting SETTINGS[] = {
     {SETTING(train.skip_batches, COUNT, "0"), .range = {0, MOST_STEPS},
      .help = "Read this many batches further on in the data, to get past one that breaks a run"},
 
-    {SETTING(optimizer.kind, CHOICE, "tscale"), .choices = OPTIMIZERS,
-     .help = "tscale keeps one moment per weight, and adamw two"},
+    {SETTING(optimizer.kind, CHOICE, "auto"), .choices = OPTIMIZERS,
+     .help = "tscale keeps one moment per weight, and adamw two; auto is adamw for llama"},
     {SETTING_AT("optimizer.lr", schedule.lr, NUMBER, "auto"),
-     .help = "The peak learning rate; auto is 0.01, or for adamw 0.002, or 5e-5 with model.init"},
+     .help = "The peak learning rate; auto is 0.01, or for adamw or llama 0.002, or for those 5e-5 "
+             "with model.init"},
     {SETTING_AT("optimizer.warmup", schedule.warmup, COUNT, "20"), .range = {0, MOST_STEPS},
      .help = "Steps over which the rate rises; 0 for none"},
     {SETTING_AT("optimizer.schedule", schedule.shape, CHOICE, "tail"), .choices = SCHEDULES,

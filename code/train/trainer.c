@@ -20,15 +20,17 @@ struct Trainer {
 
 static Status check_kernels(Backend *backend, const ModelPlan *plan) {
     const ModelShape *shape = &plan->shape;
+    const bool tscale = shape->arch == ARCH_TSCALE;
     const AttentionShape widest = {
         .sequences = plan->sequences,
         .length = plan->length,
         .heads = shape->heads,
-        .kv_heads = shape->heads,
+        .kv_heads = shape->kv_heads,
         .head_width = shape->head_width,
-        .window = shape->window,
-        .null_slot = true,
-        .scale = 0.5F / sqrtf((float)shape->head_width),
+        .window = tscale ? shape->window : plan->length,
+        .sees_self = !tscale,
+        .null_slot = tscale,
+        .scale = (tscale ? 0.5F : 1) / sqrtf((float)shape->head_width),
     };
     return selftest_before_training(backend, &plan->precision, &widest);
 }
