@@ -14,6 +14,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(cmake/compiler.cmake)
 include(cmake/libraries.cmake)
+include(cmake/cuda.cmake)
 add_subdirectory(code)
 
 if(OCTET_TESTS)

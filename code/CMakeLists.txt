@@ -10,6 +10,10 @@ target_link_libraries(octet_core PUBLIC octet_libraries PRIVATE octet_warnings)
 
 include(cpu/instruction_sets.cmake)
 
+if(CUDAToolkit_FOUND)
+    add_subdirectory(cuda)
+endif()
+
 foreach(folder device cli)
     if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
         add_subdirectory(${folder})

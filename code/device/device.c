@@ -1,17 +1,68 @@
 #include "device/device.h"
 
 #include "cpu/cpu.h"
+#include "cuda/backend.h"
 
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
-Status device_open(const DeviceChoice *choice, Backend **backend) {
-    const char *device = choice->device != NULL ? choice->device : "auto";
-    if (strcasecmp(device, "auto") != 0 && strcasecmp(device, "cpu") != 0) {
-        return BAD_INPUT("run.device = %s: this build has only the cpu", device);
-    }
+static Status open_cpu(const DeviceChoice *choice, Backend **backend) {
     const InstructionSet *set;
     TRY(cpu_find_instruction_set(choice->isa, &set));
     return cpu_open(set, choice->threads, backend);
+}
+
+// The first GPU, or else the CPU, whose description then says why.
+static Status open_best(const DeviceChoice *choice, Backend **backend) {
+    if (cuda_open(0, backend) == STATUS_OK) {
+        return STATUS_OK;
+    }
+    char reason[sizeof(*backend)->description];
+    snprintf(reason, sizeof reason, "%s", error_message());
+    TRY(open_cpu(choice, backend));
+    const size_t used = strlen((*backend)->description);
+    snprintf((*backend)->description + used, sizeof reason - used, ", as %.200s", reason);
+    return STATUS_OK;
+}
+
+static Status open_gpu(const DeviceChoice *choice, int index, Backend **backend) {
+    Status status = cuda_open(index, backend);
+    if (status != STATUS_OK && choice->plan_only) {
+        status = cuda_open_planner(backend);
+    }
+    if (status != STATUS_OK) {
+        error_prefix("run.device = %s cannot be used, though cpu can", choice->device);
+    }
+    return status;
+}
+
+// N for "cuda:N", 0 for "cuda", and -1 for any other name.
+static int gpu_index(const char *name) {
+    static const char prefix[] = "cuda:";
+    if (strncasecmp(name, prefix, strlen(prefix)) != 0) {
+        return strcasecmp(name, "cuda") == 0 ? 0 : -1;
+    }
+    const char *digits = name + strlen(prefix);
+    char *end;
+    const long index = strtol(digits, &end, 10);
+    return isdigit((unsigned char)*digits) && *end == '\0' && index <= INT32_MAX ? (int)index : -1;
+}
+
+Status device_open(const DeviceChoice *choice, Backend **backend) {
+    if (choice->device == NULL || strcasecmp(choice->device, "auto") == 0) {
+        return open_best(choice, backend);
+    }
+    if (strcasecmp(choice->device, "cpu") == 0) {
+        return open_cpu(choice, backend);
+    }
+    const int index = gpu_index(choice->device);
+    if (index < 0) {
+        return BAD_INPUT("run.device = %s is not auto, cpu, cuda or cuda:N", choice->device);
+    }
+    return open_gpu(choice, index, backend);
 }
 
 const char *device_isa_name(int index) {

@@ -83,7 +83,7 @@ typedef struct {
 // A back end's own state begins with this.
 struct Backend {
     const BackendOps *ops;
-    char description[160]; // such as "cpu (avx2, 8 threads)"
+    char description[256]; // such as "cpu (avx2, 8 threads)"
     bool is_gpu;
     Format default_matmul, default_attention; // the fastest safe formats on this device
     size_t logit_bytes;                       // how much memory one chunk of logits should take

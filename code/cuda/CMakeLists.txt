@@ -1,0 +1,13 @@
+# The host side is a library of its own, so that tests can link it with emulated kernels.
+file(GLOB host_sources CONFIGURE_DEPENDS *.c)
+add_library(octet_cuda_host OBJECT ${host_sources})
+target_include_directories(octet_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_compile_definitions(octet_cuda_host PRIVATE
+    OCTET_CUDA_LIBRARIES="${CUDAToolkit_LIBRARY_DIR}")
+target_link_libraries(octet_cuda_host PUBLIC octet_core ${CMAKE_DL_LIBS} PRIVATE octet_warnings)
+
+if(TARGET octet_cuda_flags)
+    file(GLOB kernels CONFIGURE_DEPENDS *.cu)
+    add_library(octet_cuda STATIC ${kernels})
+    target_link_libraries(octet_cuda PUBLIC octet_cuda_flags PRIVATE octet_cuda_host)
+endif()

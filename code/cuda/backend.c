@@ -1,0 +1,257 @@
+#include "cuda/backend.h"
+
+#include "base/memory.h"
+#include "cuda/kernels.h"
+#include "cuda/state.h"
+
+#include <stdio.h>
+
+// Left free for what the driver loads later: cuBLASLt's kernels, and a step's graph.
+#define DRIVER_RESERVE_BYTES ((size_t)256 << 20)
+
+// Each chunk of logits makes a pass over the whole gradient of the output matrix, so chunks should
+// be long: this is 2,670 tokens of a vocabulary of 50,257.
+#define LOGIT_BYTES ((size_t)512 << 20)
+
+enum { MAX_GAIN_PART_FLOATS = 4 << 20 };
+
+cudaStream_t cuda_stream(const Backend *backend) {
+    return as_cuda(backend)->queue.stream;
+}
+
+static void close_backend(Backend *backend) {
+    CudaBackend *cuda = as_cuda(backend);
+    if (cuda->queue.stream != NULL) {
+        cudaStreamSynchronize(cuda->queue.stream);
+        replay_forget(&cuda->replay);
+        multiplier_destroy(cuda->multiplier);
+        uploader_destroy(&cuda->uploader);
+        cudaStreamDestroy(cuda->queue.stream);
+    }
+    free(cuda);
+}
+
+static Status check_precision(const Backend *backend, const Precision *precision) {
+    return card_check_precision(&as_cuda(backend)->card, precision);
+}
+
+static bool use_plain_attention(Backend *backend) {
+    CudaBackend *cuda = as_cuda(backend);
+    const bool was_fast = !cuda->plain_attention;
+    cuda->plain_attention = true;
+    replay_forget(&cuda->replay);
+    return was_fast;
+}
+
+static bool is_planner(const Backend *backend) {
+    return cuda_stream(backend) == NULL;
+}
+
+static size_t free_bytes(const Backend *backend) {
+    if (is_planner(backend)) {
+        return SIZE_MAX;
+    }
+    size_t unused = 0;
+    size_t total = 0;
+    QUEUE_CALL(&as_cuda(backend)->queue, cudaMemGetInfo, &unused, &total);
+    return unused > DRIVER_RESERVE_BYTES ? unused - DRIVER_RESERVE_BYTES : 0;
+}
+
+static void zero(Backend *backend, void *memory, size_t bytes) {
+    if (bytes > 0) {
+        QUEUE_CALL(&as_cuda(backend)->queue, cudaMemsetAsync, memory, 0, bytes,
+                   cuda_stream(backend));
+    }
+}
+
+static Status allocate(Backend *backend, size_t bytes, void **memory) {
+    CudaBackend *cuda = as_cuda(backend);
+    *memory = NULL;
+    if (is_planner(backend)) {
+        return FAILED("there is no GPU to take memory from");
+    }
+    const size_t room = free_bytes(backend);
+    TRY(queue_wait(&cuda->queue));
+    if (bytes > room || cudaMalloc(memory, bytes) != cudaSuccess) {
+        cudaGetLastError(); // it is reported here, and is no fault
+        return BAD_INPUT(
+            "cannot take %s on the %s, which has %s free; a smaller train.micro_batch, "
+            "train.recompute = true and optimizer.moments = bf16 all save memory",
+            readable_bytes(bytes).text, cuda->card.name, readable_bytes(room).text);
+    }
+    zero(backend, *memory, bytes);
+    return STATUS_OK;
+}
+
+static void release(Backend *backend, void *memory, size_t bytes) {
+    (void)bytes;
+    Queue *queue = &as_cuda(backend)->queue;
+    if (memory != NULL) {
+        QUEUE_CALL(queue, cudaStreamSynchronize, queue->stream);
+        QUEUE_CALL(queue, cudaFree, memory);
+    }
+}
+
+static void upload(Backend *backend, void *memory, const void *host, size_t bytes) {
+    CudaBackend *cuda = as_cuda(backend);
+    uploader_send(&cuda->uploader, &cuda->queue, memory, host, bytes);
+}
+
+static Status download(Backend *backend, void *host, const void *memory, size_t bytes) {
+    Queue *queue = &as_cuda(backend)->queue;
+    if (bytes > 0) {
+        QUEUE_CALL(queue, cudaMemcpyAsync, host, memory, bytes, cudaMemcpyDeviceToHost,
+                   queue->stream);
+    }
+    return queue_wait(queue);
+}
+
+static Scratch take_scratch(Arena *arena, const Workload *workload) {
+    Scratch scratch = {.linear = cuda_linear_scratch(arena, workload)};
+    if (workload->attention.heads > 0) {
+        const size_t bytes = cuda_attention_scratch_bytes(&workload->attention, workload->backward);
+        scratch.attention = arena_take(arena, 1, bytes);
+    }
+    if (workload->backward && workload->widest_row > 0) {
+        const int64_t rows = min_i64(workload->tokens, MAX_GAIN_PART_FLOATS / workload->widest_row);
+        scratch.gain_part_floats = max_i64(rows, 1) * workload->widest_row;
+        scratch.gain_parts = ARENA_TAKE(arena, float, scratch.gain_part_floats);
+    }
+    return scratch;
+}
+
+static size_t scratch_bytes(const Backend *backend, const Workload *workload) {
+    (void)backend;
+    Arena counter = {0};
+    take_scratch(&counter, workload);
+    return counter.used;
+}
+
+static Status bind_scratch(Backend *backend, const Workload *workload, void *memory) {
+    CudaBackend *cuda = as_cuda(backend);
+    TRY(queue_wait(&cuda->queue));
+    replay_forget(&cuda->replay);
+    cuda->scratch = take_scratch(&(Arena){.base = memory}, workload);
+    return STATUS_OK;
+}
+
+static void repeat(Backend *backend, Enqueue *enqueue, void *context) {
+    CudaBackend *cuda = as_cuda(backend);
+    replay_run(&cuda->replay, &cuda->queue, enqueue, context);
+}
+
+static void norm_backward(Backend *backend, const NormBackward *op) {
+    const Scratch *scratch = &as_cuda(backend)->scratch;
+    cuda_norm_backward(backend, op, scratch->gain_parts, scratch->gain_part_floats);
+}
+
+static CudaAttention attention_of(const CudaBackend *cuda) {
+    return (CudaAttention){
+        .stream = cuda->queue.stream,
+        .scratch = cuda->scratch.attention,
+        .capability = cuda->card.capability,
+        .plain = cuda->plain_attention,
+    };
+}
+
+static void attention_forward(Backend *backend, const AttentionForward *op) {
+    const CudaAttention device = attention_of(as_cuda(backend));
+    cuda_attention_forward(&device, op);
+}
+
+static void attention_backward(Backend *backend, const AttentionBackward *op) {
+    const CudaAttention device = attention_of(as_cuda(backend));
+    cuda_attention_backward(&device, op);
+}
+
+static const BackendOps OPS = {
+    .close = close_backend,
+    .check_precision = check_precision,
+    .use_plain_attention = use_plain_attention,
+    .free_bytes = free_bytes,
+    .allocate = allocate,
+    .release = release,
+    .upload = upload,
+    .download = download,
+    .zero = zero,
+    .packed_bytes = cuda_packed_bytes,
+    .scratch_bytes = scratch_bytes,
+    .bind_scratch = bind_scratch,
+    .repeat = repeat,
+    .copy = cuda_copy,
+    .gather = cuda_gather,
+    .scatter = cuda_scatter,
+    .norm_forward = cuda_norm_forward,
+    .norm_backward = norm_backward,
+    .heads_forward = cuda_heads_forward,
+    .heads_backward = cuda_heads_backward,
+    .combine_forward = cuda_combine_forward,
+    .combine_backward = cuda_combine_backward,
+    .activation_forward = cuda_activation_forward,
+    .activation_backward = cuda_activation_backward,
+    .cross_entropy = cuda_cross_entropy,
+    .pack_weight = cuda_pack_weight,
+    .linear_forward = cuda_linear_forward,
+    .linear_backward = cuda_linear_backward,
+    .attention_forward = attention_forward,
+    .attention_backward = attention_backward,
+    .measure_gradient = cuda_measure_gradient,
+    .clip = cuda_clip,
+    .update = cuda_update,
+};
+
+static Status create(const Card *card, Backend **backend) {
+    CudaBackend *cuda;
+    TRY(ALLOCATE(&cuda, 1));
+    cuda->card = *card;
+    cuda->base = (Backend){
+        .ops = &OPS,
+        .is_gpu = true,
+        .default_matmul = card_default_matmul(card),
+        .default_attention = card_default_attention(card),
+        .logit_bytes = LOGIT_BYTES,
+    };
+    *backend = &cuda->base;
+    return STATUS_OK;
+}
+
+static Status start(CudaBackend *cuda) {
+    Queue *queue = &cuda->queue;
+    const Card *card = &cuda->card;
+    cudaGetLastError(); // an earlier one is not this back end's
+
+    // This is the first use of any kernel, so it also finds out whether the program has the card's.
+    cudaError_t error = cuda_attention_prepare();
+    if (error != cudaSuccess) {
+        return BAD_INPUT("the %s cannot load octet's kernels: %s; build with "
+                         "-DCMAKE_CUDA_ARCHITECTURES=%d",
+                         card->name, cudaGetErrorString(error), card->capability);
+    }
+    error = cudaStreamCreateWithFlags(&queue->stream, cudaStreamNonBlocking);
+    if (error != cudaSuccess) {
+        return FAILED("cannot use the %s: %s", card->name, cudaGetErrorString(error));
+    }
+    uploader_create(&cuda->uploader, queue);
+    TRY(queue_wait(queue));
+    return multiplier_create(queue, card->capability, &cuda->multiplier);
+}
+
+Status cuda_open(int index, Backend **backend) {
+    Card card;
+    TRY(card_select(index, &card));
+    TRY(create(&card, backend));
+    snprintf((*backend)->description, sizeof(*backend)->description, "cuda:%d (%s, sm_%d, %s)",
+             index, card.name, card.capability, readable_bytes(card.memory_bytes).text);
+    const Status status = start(as_cuda(*backend));
+    if (status != STATUS_OK) {
+        close_backend(*backend);
+        *backend = NULL;
+    }
+    return status;
+}
+
+Status cuda_open_planner(Backend **backend) {
+    TRY(create(&(Card){.capability = 89}, backend));
+    snprintf((*backend)->description, sizeof(*backend)->description, "cuda (planned for sm_89)");
+    return STATUS_OK;
+}

@@ -1,0 +1,11 @@
+// The CUDA back end. It is used from the thread that opened it.
+#pragma once
+
+#include "ops/backend.h"
+
+// Opens the GPU with that index, or says why it cannot be used.
+Status cuda_open(int index, Backend **backend);
+
+// A back end without a GPU, for planning a run on one. It checks formats and gives sizes as an
+// RTX 4090 would, has no limit on its memory, and refuses to allocate any.
+Status cuda_open_planner(Backend **backend);

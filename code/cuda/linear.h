@@ -1,0 +1,32 @@
+// The linear layer's operations (ops/linear.h), as kernels around cuBLASLt's matmuls.
+#pragma once
+
+#include "ops/backend.h"
+
+// Each buffer is as large as any weight of the workload needs it.
+typedef enum {
+    BUFFER_DY,           // in the matmul's format
+    BUFFER_DY_SCALES,    // by token
+    BUFFER_DY_T,         // 8-bit and transposed, for dW
+    BUFFER_DY_T_SCALES,  // by column of dY
+    BUFFER_DY_BALANCE,   // by token
+    BUFFER_X,            // 8-bit and transposed, or else widened to the matmul's format
+    BUFFER_X_T_SCALES,   // by column of X
+    BUFFER_X_BALANCE,    // by token
+    BUFFER_W,            // widened to the matmul's format
+    BUFFER_COLUMN_PEAKS, // of whichever tensor is being transposed
+    BUFFER_PRODUCT,      // what cuBLASLt writes
+    BUFFER_LONG_SUMS,    // an int8 product with too many terms for int32
+    LINEAR_BUFFERS,
+} LinearBuffer;
+
+typedef struct {
+    void *buffers[LINEAR_BUFFERS];
+} LinearScratch;
+
+LinearScratch cuda_linear_scratch(Arena *arena, const Workload *workload);
+
+size_t cuda_packed_bytes(const Backend *backend, const Weight *weight);
+void cuda_pack_weight(Backend *backend, const Weight *weight);
+Tensor cuda_linear_forward(Backend *backend, const LinearForward *op);
+Tensor cuda_linear_backward(Backend *backend, const LinearBackward *op);

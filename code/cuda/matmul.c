@@ -1,0 +1,234 @@
+// cuBLASLt is column-major, so it sees each of our matrices transposed and computes
+// out^T = right * left^T: its A is `right`, its B is `left`, and untransposed operands are its
+// "TN".
+#include "cuda/matmul.h"
+
+#include "base/memory.h"
+#include "base/size.h"
+#include "cuda/blas.h"
+#include "ops/precision.h"
+
+#include <string.h>
+
+enum { A, B, D, MATRICES };
+
+// All that a plan depends on. It has no padding, so that it can be compared as bytes.
+typedef struct {
+    struct {
+        int64_t format, rows, cols, stride;
+    } matrices[MATRICES];
+    int32_t a_operation, b_operation, compute_type, scale_type;
+} PlanKey;
+
+typedef struct {
+    PlanKey key;
+    cublasLtMatmulDesc_t description;
+    cublasLtMatrixLayout_t layouts[MATRICES];
+    cublasLtMatmulAlgo_t algorithm;
+} Plan;
+
+struct Multiplier {
+    Queue *queue;
+    Blas blas;
+    cublasLtHandle_t handle;
+    cublasLtMatmulPreference_t preference;
+    void *workspace;
+    size_t workspace_bytes;
+    Plan *plans;
+    int64_t plan_count, plan_capacity;
+};
+
+// Calls the library, and returns from the calling function if it fails.
+#define TRY_BLAS(multiplier, function, ...)                                                        \
+    TRY(check_call((multiplier), #function, (multiplier)->blas.function(__VA_ARGS__)))
+
+static Status check_call(const Multiplier *multiplier, const char *what, cublasStatus_t status) {
+    if (status != CUBLAS_STATUS_SUCCESS) {
+        return FAILED("%s: %s", what, multiplier->blas.cublasLtGetStatusName(status));
+    }
+    return STATUS_OK;
+}
+
+static Status set_preferences(Multiplier *multiplier) {
+    const uint64_t workspace_bytes = multiplier->workspace_bytes;
+    TRY_BLAS(multiplier, cublasLtMatmulPreferenceSetAttribute, multiplier->preference,
+             CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace_bytes, sizeof workspace_bytes);
+
+    const struct {
+        cublasLtMatmulPreferenceAttributes_t attribute;
+        uint32_t value;
+    } settings[] = {
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, MATMUL_ALIGNMENT},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, MATMUL_ALIGNMENT},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, MATMUL_ALIGNMENT},
+        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, MATMUL_ALIGNMENT},
+        // The other ways to split a sum would round its parts to the output's format.
+        {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE},
+    };
+    for (int64_t i = 0; i < COUNT_OF(settings); i++) {
+        TRY_BLAS(multiplier, cublasLtMatmulPreferenceSetAttribute, multiplier->preference,
+                 settings[i].attribute, &settings[i].value, sizeof settings[i].value);
+    }
+    return STATUS_OK;
+}
+
+static Status start(Multiplier *multiplier) {
+    TRY(blas_load(&multiplier->blas));
+    TRY_BLAS(multiplier, cublasLtCreate, &multiplier->handle);
+    TRY_BLAS(multiplier, cublasLtMatmulPreferenceCreate, &multiplier->preference);
+    TRY(set_preferences(multiplier));
+    QUEUE_CALL(multiplier->queue, cudaMalloc, &multiplier->workspace, multiplier->workspace_bytes);
+    return queue_wait(multiplier->queue);
+}
+
+Status multiplier_create(Queue *queue, int capability, Multiplier **multiplier) {
+    TRY(ALLOCATE(multiplier, 1));
+    (*multiplier)->queue = queue;
+    (*multiplier)->workspace_bytes = capability >= 90 ? 32 << 20 : 4 << 20; // NVIDIA's advice
+    const Status status = start(*multiplier);
+    if (status != STATUS_OK) {
+        multiplier_destroy(*multiplier);
+        *multiplier = NULL;
+    }
+    return status;
+}
+
+static void destroy_plan(const Blas *blas, const Plan *plan) {
+    for (int i = 0; i < MATRICES; i++) {
+        if (plan->layouts[i] != NULL) {
+            blas->cublasLtMatrixLayoutDestroy(plan->layouts[i]);
+        }
+    }
+    if (plan->description != NULL) {
+        blas->cublasLtMatmulDescDestroy(plan->description);
+    }
+}
+
+void multiplier_destroy(Multiplier *multiplier) {
+    if (multiplier == NULL) {
+        return;
+    }
+    for (int64_t i = 0; i < multiplier->plan_count; i++) {
+        destroy_plan(&multiplier->blas, &multiplier->plans[i]);
+    }
+    if (multiplier->preference != NULL) {
+        multiplier->blas.cublasLtMatmulPreferenceDestroy(multiplier->preference);
+    }
+    if (multiplier->handle != NULL) {
+        multiplier->blas.cublasLtDestroy(multiplier->handle);
+    }
+    cudaFree(multiplier->workspace);
+    free(multiplier->plans);
+    free(multiplier);
+}
+
+static cudaDataType data_type(Format format) {
+    static const cudaDataType types[] = {
+        [FORMAT_FP32] = CUDA_R_32F,     [FORMAT_BF16] = CUDA_R_16BF,    [FORMAT_FP16] = CUDA_R_16F,
+        [FORMAT_E4M3] = CUDA_R_8F_E4M3, [FORMAT_E5M2] = CUDA_R_8F_E5M2, [FORMAT_INT8] = CUDA_R_8I,
+        [FORMAT_INT32] = CUDA_R_32I,
+    };
+    return types[format];
+}
+
+// The format of the sums, which is also that of alpha and beta.
+static Format sum_format(const Matmul *matmul) {
+    if (matmul->out.format == FORMAT_INT32) {
+        return FORMAT_INT32;
+    }
+    return matmul->fp16_sums ? FORMAT_FP16 : FORMAT_FP32;
+}
+
+static PlanKey plan_key(const Matmul *matmul) {
+    static const cublasComputeType_t compute_types[] = {
+        [FORMAT_FP32] = CUBLAS_COMPUTE_32F,
+        [FORMAT_FP16] = CUBLAS_COMPUTE_16F,
+        [FORMAT_INT32] = CUBLAS_COMPUTE_32I,
+    };
+    PlanKey key = {
+        .a_operation = matmul->right_transposed ? CUBLAS_OP_N : CUBLAS_OP_T,
+        .b_operation = matmul->left_transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
+        .compute_type = (int32_t)compute_types[sum_format(matmul)],
+        .scale_type = (int32_t)data_type(sum_format(matmul)),
+    };
+    const Tensor *tensors[] = {[A] = &matmul->right, [B] = &matmul->left, [D] = &matmul->out};
+    for (int i = 0; i < MATRICES; i++) {
+        key.matrices[i].format = tensors[i]->format;
+        key.matrices[i].rows = tensors[i]->cols;
+        key.matrices[i].cols = tensors[i]->rows;
+        key.matrices[i].stride = tensors[i]->stride;
+    }
+    return key;
+}
+
+// Takes the library's first choice. Timing several would make a run's results depend on luck.
+static Status make_plan(const Multiplier *multiplier, Plan *plan) {
+    const PlanKey *key = &plan->key;
+    TRY_BLAS(multiplier, cublasLtMatmulDescCreate, &plan->description,
+             (cublasComputeType_t)key->compute_type, (cudaDataType)key->scale_type);
+    TRY_BLAS(multiplier, cublasLtMatmulDescSetAttribute, plan->description,
+             CUBLASLT_MATMUL_DESC_TRANSA, &key->a_operation, sizeof key->a_operation);
+    TRY_BLAS(multiplier, cublasLtMatmulDescSetAttribute, plan->description,
+             CUBLASLT_MATMUL_DESC_TRANSB, &key->b_operation, sizeof key->b_operation);
+    for (int i = 0; i < MATRICES; i++) {
+        TRY_BLAS(multiplier, cublasLtMatrixLayoutCreate, &plan->layouts[i],
+                 data_type((Format)key->matrices[i].format), (uint64_t)key->matrices[i].rows,
+                 (uint64_t)key->matrices[i].cols, key->matrices[i].stride);
+    }
+    cublasLtMatmulHeuristicResult_t choice;
+    int choices = 0;
+    TRY_BLAS(multiplier, cublasLtMatmulAlgoGetHeuristic, multiplier->handle, plan->description,
+             plan->layouts[A], plan->layouts[B], plan->layouts[D], plan->layouts[D],
+             multiplier->preference, 1, &choice, &choices);
+    if (choices == 0 || choice.state != CUBLAS_STATUS_SUCCESS) {
+        return FAILED("cuBLASLt has no algorithm for it");
+    }
+    plan->algorithm = choice.algo;
+    return STATUS_OK;
+}
+
+// A model has a few dozen shapes, and a captured step looks up none.
+static Status find_plan(Multiplier *multiplier, const PlanKey *key, const Plan **found) {
+    for (int64_t i = 0; i < multiplier->plan_count; i++) {
+        if (memcmp(&multiplier->plans[i].key, key, sizeof *key) == 0) {
+            *found = &multiplier->plans[i];
+            return STATUS_OK;
+        }
+    }
+    TRY(RESERVE(&multiplier->plans, &multiplier->plan_capacity, multiplier->plan_count + 1));
+    Plan *plan = &multiplier->plans[multiplier->plan_count];
+    *plan = (Plan){.key = *key};
+    const Status status = make_plan(multiplier, plan);
+    if (status != STATUS_OK) {
+        destroy_plan(&multiplier->blas, plan);
+        return status;
+    }
+    multiplier->plan_count++;
+    *found = plan;
+    return STATUS_OK;
+}
+
+static Status run(Multiplier *multiplier, const Matmul *matmul) {
+    const PlanKey key = plan_key(matmul);
+    const Plan *plan = NULL;
+    TRY(find_plan(multiplier, &key, &plan));
+    // CUDA hosts are little-endian, so a 16-bit scalar is the start of its word.
+    const Format sums = sum_format(matmul);
+    const uint32_t alpha = format_encode(sums, format_round(sums, matmul->alpha));
+    const uint32_t beta = format_encode(sums, matmul->accumulate ? 1 : 0);
+    TRY_BLAS(multiplier, cublasLtMatmul, multiplier->handle, plan->description, &alpha,
+             matmul->right.data, plan->layouts[A], matmul->left.data, plan->layouts[B], &beta,
+             matmul->out.data, plan->layouts[D], matmul->out.data, plan->layouts[D],
+             &plan->algorithm, multiplier->workspace, multiplier->workspace_bytes,
+             multiplier->queue->stream);
+    return STATUS_OK;
+}
+
+void multiplier_run(Multiplier *multiplier, const Matmul *matmul) {
+    if (!queue_has_failed(multiplier->queue) && run(multiplier, matmul) != STATUS_OK) {
+        const long long terms = matmul->left_transposed ? matmul->left.rows : matmul->left.cols;
+        queue_fail(multiplier->queue, "a %lld x %lld x %lld matmul in %s: %s",
+                   (long long)matmul->out.rows, (long long)matmul->out.cols, terms,
+                   format_name(matmul->left.format), error_message());
+    }
+}

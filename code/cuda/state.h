@@ -1,0 +1,31 @@
+// The CUDA back end's own state, for its host side.
+#pragma once
+
+#include "cuda/attention.h"
+#include "cuda/card.h"
+#include "cuda/linear.h"
+#include "cuda/matmul.h"
+#include "cuda/replay.h"
+#include "cuda/uploader.h"
+
+typedef struct {
+    LinearScratch linear;
+    void *attention;
+    float *gain_parts;
+    int64_t gain_part_floats;
+} Scratch;
+
+typedef struct {
+    Backend base;
+    Card card;
+    Queue queue;
+    Uploader uploader;
+    Replay replay;
+    Multiplier *multiplier;
+    Scratch scratch;
+    bool plain_attention;
+} CudaBackend;
+
+static inline CudaBackend *as_cuda(const Backend *backend) {
+    return (CudaBackend *)backend;
+}
