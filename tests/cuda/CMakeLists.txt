@@ -1,0 +1,29 @@
+if(NOT TARGET emulator OR NOT TARGET octet_cuda_host)
+    return()
+endif()
+enable_language(CXX)
+
+file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/code/cuda/*.cu)
+list(FILTER kernels EXCLUDE REGEX "/attention[^/]*$")
+add_emulated_library(emulated_kernels ${kernels})
+
+# octet_device with the emulator and the doubles in place of a GPU and NVIDIA's libraries. The back
+# end finds the double of cuBLASLt among the program's own symbols.
+file(GLOB doubles CONFIGURE_DEPENDS doubles/*.cpp)
+add_library(octet_device_emulated STATIC ${doubles} ${PROJECT_SOURCE_DIR}/code/device/device.c)
+target_link_libraries(octet_device_emulated PUBLIC emulated_kernels emulated_attention octet_cuda_host)
+target_link_options(octet_device_emulated INTERFACE
+    LINKER:--wrap=dlopen,--undefined=cublasLtCreate,--export-dynamic)
+
+add_executable(octet-emulated)
+target_link_libraries(octet-emulated PRIVATE octet_cli octet_device_emulated)
+set_target_properties(octet-emulated PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+file(GLOB programs CONFIGURE_DEPENDS test_*.c)
+foreach(source ${programs})
+    get_filename_component(stem ${source} NAME_WE)
+    string(REPLACE test_ test_cuda_ name ${stem})
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE test_support octet_device_emulated)
+    add_test(NAME ${name} COMMAND ${name})
+endforeach()

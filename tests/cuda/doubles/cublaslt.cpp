@@ -1,0 +1,232 @@
+// cuBLASLt's calls, and the dlopen that finds them in the program itself.
+
+#include "cuda/doubles/device.h"
+#include "cuda/doubles/gemm.h"
+
+#include <cstring>
+#include <map>
+#include <string>
+
+using namespace doubles;
+
+namespace {
+
+struct Context {};
+
+using Preference = std::map<int, uint64_t>; // the attributes that were set
+
+// What the heuristic assumed. It always picks the most demanding algorithm that it may.
+struct Algorithm {
+    uint64_t mark;
+    uint64_t workspace_bytes;
+    uint64_t alignments[3]; // of A, B and D
+};
+
+constexpr uint64_t ALGORITHM_MARK = 0xa190;
+constexpr uint64_t WORKSPACE_ALIGNMENT = 256;
+
+Handles<Context> contexts;
+Handles<Description> descriptions;
+Handles<Layout> layouts;
+Handles<Preference> preferences;
+
+template <typename Object, typename Handle>
+cublasStatus_t create(Handles<Object> &handles, Handle **handle, Object object = {}) {
+    if (call_fails()) {
+        return CUBLAS_STATUS_ALLOC_FAILED;
+    }
+    handles.create(handle, object);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+template <typename Object> cublasStatus_t destroy(Handles<Object> &handles, void *handle) {
+    handles.destroy(handle);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+Algorithm algorithm_for(const Preference &preference) {
+    const auto get = [&](int attribute, uint64_t fallback) {
+        return preference.count(attribute) != 0 ? preference.at(attribute) : fallback;
+    };
+    return {ALGORITHM_MARK,
+            get(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, 0),
+            {get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, 256),
+             get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, 256),
+             std::max(get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, 256),
+                      get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, 256))}};
+}
+
+void check_memory(const char *name, const void *start, size_t bytes, uint64_t alignment) {
+    if (!on_device(start, bytes)) {
+        fault("cublasLtMatmul: %s is not within an allocation on the device", name);
+    }
+    if (reinterpret_cast<uintptr_t>(start) % alignment != 0) {
+        fault("cublasLtMatmul: %s is not aligned as its algorithm needs", name);
+    }
+}
+
+bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes) {
+    return a < static_cast<const char *>(b) + b_bytes && b < static_cast<const char *>(a) + a_bytes;
+}
+
+} // namespace
+
+size_t double_description_attribute_bytes(int attribute) {
+    const bool known =
+        attribute == CUBLASLT_MATMUL_DESC_TRANSA || attribute == CUBLASLT_MATMUL_DESC_TRANSB;
+    return known ? sizeof(int32_t) : 0;
+}
+
+size_t double_preference_attribute_bytes(int attribute) {
+    switch (attribute) {
+    case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: return sizeof(uint64_t);
+    case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK:
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES:
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES:
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES:
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES: return sizeof(uint32_t);
+    default: return 0;
+    }
+}
+
+// The linker's --wrap sends the back end's dlopen here.
+extern "C" void *__real_dlopen(const char *name, int flags);
+extern "C" void *__wrap_dlopen(const char *name, int flags) {
+    if (pretend_machine.cublaslt == CUBLASLT_REAL) {
+        return __real_dlopen(name, flags);
+    }
+    const bool found = pretend_machine.cublaslt == CUBLASLT_DOUBLE &&
+                       name == "libcublasLt.so." + std::to_string(CUBLAS_VER_MAJOR);
+    return found ? __real_dlopen(nullptr, flags) : nullptr;
+}
+
+const char *cublasLtGetStatusName(cublasStatus_t status) {
+    switch (status) {
+    case CUBLAS_STATUS_ALLOC_FAILED: return "CUBLAS_STATUS_ALLOC_FAILED";
+    case CUBLAS_STATUS_INVALID_VALUE: return "CUBLAS_STATUS_INVALID_VALUE";
+    case CUBLAS_STATUS_NOT_SUPPORTED: return "CUBLAS_STATUS_NOT_SUPPORTED";
+    default: return "CUBLAS_STATUS_EXECUTION_FAILED";
+    }
+}
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {
+    return create(contexts, handle);
+}
+
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
+    return destroy(contexts, handle);
+}
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t *description,
+                                        cublasComputeType_t compute_type, cudaDataType scale_type) {
+    return create(descriptions, description, {compute_type, scale_type, CUBLAS_OP_N, CUBLAS_OP_N});
+}
+
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t description) {
+    return destroy(descriptions, description);
+}
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
+                                              cublasLtMatmulDescAttributes_t attribute,
+                                              const void *value, size_t bytes) {
+    if (bytes == 0 || bytes != double_description_attribute_bytes(attribute)) {
+        return CUBLAS_STATUS_INVALID_VALUE;
+    }
+    Description &description = descriptions[handle];
+    const bool is_a = attribute == CUBLASLT_MATMUL_DESC_TRANSA;
+    memcpy(is_a ? &description.a_operation : &description.b_operation, value, bytes);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t *layout, cudaDataType type,
+                                          uint64_t rows, uint64_t cols, int64_t ld) {
+    if (rows == 0 || cols == 0 || cols > INT32_MAX || ld > INT32_MAX ||
+        rows > static_cast<uint64_t>(ld)) {
+        return CUBLAS_STATUS_INVALID_VALUE;
+    }
+    return create(layouts, layout,
+                  {type, static_cast<int64_t>(rows), static_cast<int64_t>(cols), ld});
+}
+
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) {
+    return destroy(layouts, layout);
+}
+
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t *preference) {
+    return create(preferences, preference);
+}
+
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) {
+    return destroy(preferences, preference);
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t preference,
+                                                    cublasLtMatmulPreferenceAttributes_t attribute,
+                                                    const void *value, size_t bytes) {
+    if (bytes == 0 || bytes != double_preference_attribute_bytes(attribute)) {
+        return CUBLAS_STATUS_INVALID_VALUE;
+    }
+    memcpy(&preferences[preference][attribute], value, bytes);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
+                                              cublasLtMatmulDesc_t description,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulPreference_t preference, int wanted,
+                                              cublasLtMatmulHeuristicResult_t choices[],
+                                              int *count) {
+    contexts[handle];
+    if (spoils_capture()) {
+        fault("a matmul was planned during capture");
+    }
+    if (wanted <= 0 || c != d) {
+        return CUBLAS_STATUS_INVALID_VALUE;
+    }
+    double_counts.plans++;
+    const Gemm gemm = {descriptions[description], layouts[a], layouts[b], layouts[d]};
+    const cublasStatus_t status = check_gemm(gemm, pretend_machine.capability);
+    *count = status == CUBLAS_STATUS_SUCCESS && !call_fails() ? 1 : 0;
+    if (*count == 1) {
+        const Algorithm algorithm = algorithm_for(preferences[preference]);
+        choices[0] = {};
+        choices[0].workspaceSize = algorithm.workspace_bytes;
+        memcpy(&choices[0].algo, &algorithm, sizeof algorithm);
+    }
+    return status;
+}
+
+// The double knows only the in-place form, in which C is D.
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t description,
+                              const void *alpha, const void *a, cublasLtMatrixLayout_t a_layout,
+                              const void *b, cublasLtMatrixLayout_t b_layout, const void *beta,
+                              const void *c, cublasLtMatrixLayout_t c_layout, void *d,
+                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t *choice,
+                              void *workspace, size_t workspace_bytes, cudaStream_t stream) {
+    contexts[handle];
+    Algorithm algorithm;
+    memcpy(&algorithm, choice, sizeof algorithm);
+    if (algorithm.mark != ALGORITHM_MARK || workspace_bytes < algorithm.workspace_bytes || c != d ||
+        c_layout != d_layout) {
+        return CUBLAS_STATUS_INVALID_VALUE;
+    }
+    const Gemm gemm = {descriptions[description], layouts[a_layout], layouts[b_layout],
+                       layouts[d_layout]};
+    const cublasStatus_t status = check_gemm(gemm, pretend_machine.capability);
+    if (status != CUBLAS_STATUS_SUCCESS || call_fails()) {
+        return status != CUBLAS_STATUS_SUCCESS ? status : CUBLAS_STATUS_EXECUTION_FAILED;
+    }
+    check_memory("A", a, gemm.a.span_bytes(), algorithm.alignments[0]);
+    check_memory("B", b, gemm.b.span_bytes(), algorithm.alignments[1]);
+    check_memory("D", d, gemm.d.span_bytes(), algorithm.alignments[2]);
+    check_memory("the workspace", workspace, workspace_bytes, WORKSPACE_ALIGNMENT);
+    if (overlap(d, gemm.d.span_bytes(), a, gemm.a.span_bytes()) ||
+        overlap(d, gemm.d.span_bytes(), b, gemm.b.span_bytes())) {
+        fault("cublasLtMatmul: D overlaps an operand");
+    }
+    const double alpha_value = read_scalar(gemm, alpha);
+    const double beta_value = read_scalar(gemm, beta);
+    submit(stream, [=] { compute_gemm(gemm, alpha_value, a, b, beta_value, d); });
+    return CUBLAS_STATUS_SUCCESS;
+}

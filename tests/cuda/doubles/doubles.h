@@ -1,0 +1,47 @@
+// Strict doubles of the CUDA runtime and of cuBLASLt, on top of the emulator.
+//
+// They return an error where NVIDIA's documentation says that the real ones do, and abort where it
+// leaves the outcome undefined. Work runs only when something waits for it, so a missing wait
+// always shows. New device memory is not zero, and the host faults if it touches any.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// What dlopen finds.
+typedef enum { CUBLASLT_DOUBLE, CUBLASLT_MISSING, CUBLASLT_REAL } CublasLtChoice;
+
+// The machine that they pretend to be.
+typedef struct {
+    int driver_version;  // such as 12040; 0 for no driver
+    int cards;           // all alike
+    int capability;      // at first OCTET_EMULATOR_CAPABILITY, or 89
+    size_t memory_bytes; // at first OCTET_EMULATOR_MEGABYTES, or 24 GiB
+    CublasLtChoice cublaslt;
+    int64_t failing_call; // if this is N > 0, the Nth call from now that can fail does
+} PretendMachine;
+
+// Running totals. Tests may reset all but the last.
+typedef struct {
+    int64_t submissions; // of kernels and matmuls, by the host
+    int64_t completions; // of the same, on the device
+    int64_t graph_launches;
+    int64_t plans;        // queries of cuBLASLt's heuristic
+    int64_t live_objects; // allocations, streams, events, graphs, handles and descriptors
+} DoubleCounts;
+
+extern PretendMachine pretend_machine;
+extern DoubleCounts double_counts;
+
+// The size of each attribute that the double of cuBLASLt accepts; 0 for any other.
+size_t double_description_attribute_bytes(int attribute);
+size_t double_preference_attribute_bytes(int attribute);
+
+#ifdef __cplusplus
+}
+#endif

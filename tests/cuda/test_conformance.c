@@ -1,0 +1,40 @@
+// The shipped kernels go through the conformance suite, in each order of threads.
+#include "cuda/backend.h"
+#include "cuda/doubles/doubles.h"
+#include "emulator/emulator.h"
+#include "selftest/selftest.h"
+#include "support/harness.h"
+
+static SelftestResult conform(SelftestOptions options) {
+    Backend *backend;
+    ASSERT_OK(cuda_open(0, &backend));
+    SelftestResult result;
+    ASSERT_OK(selftest_run(backend, &options, &result));
+    ck_assert_msg(result.failed == 0, "%s", result.first_failure);
+    backend_close(backend);
+    ck_assert_int_eq(double_counts.live_objects, 0);
+    return result;
+}
+
+START_TEST(every_operation_conforms) {
+    emulator_settings.order = (EmulatorOrder)_i;
+    const SelftestResult result = conform((SelftestOptions){.thorough = full_tests()});
+    ck_assert_int_gt(result.passed, 0);
+    ck_assert_int_eq(result.skipped, 0);
+}
+END_TEST
+
+// There e4m3 can still be stored, and widened for a 16-bit matmul.
+START_TEST(a_card_without_fp8_skips_only_fp8_arithmetic) {
+    pretend_machine.capability = 80;
+    const SelftestResult fp8 = conform((SelftestOptions){.filter = "linear/fp8"});
+    ck_assert(fp8.passed == 0 && fp8.skipped > 0);
+    const SelftestResult stored = conform((SelftestOptions){.filter = "linear/*e4m3"});
+    ck_assert(stored.passed > 0 && stored.skipped == 0);
+}
+END_TEST
+
+void add_tests(TCase *tests) {
+    tcase_add_loop_test(tests, every_operation_conforms, 0, EMULATOR_ORDERS);
+    tcase_add_test(tests, a_card_without_fp8_skips_only_fp8_arithmetic);
+}

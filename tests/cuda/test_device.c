@@ -1,0 +1,160 @@
+// Choosing a device, and what is said when a GPU cannot do what is asked.
+#include "base/size.h"
+#include "cuda/doubles/doubles.h"
+#include "device/device.h"
+#include "emulator/emulator.h"
+#include "support/harness.h"
+
+static Backend *open_device(const char *name) {
+    Backend *backend;
+    ASSERT_OK(device_open(&(DeviceChoice){.device = name, .threads = 1}, &backend));
+    return backend;
+}
+
+static void expect_description(const char *name, bool is_gpu, const char *words) {
+    Backend *backend = open_device(name);
+    ck_assert(backend->is_gpu == is_gpu);
+    ck_assert_msg(strstr(backend->description, words) != NULL, "%s", backend->description);
+    backend_close(backend);
+}
+
+START_TEST(names_pick_their_devices) {
+    pretend_machine.cards = 2;
+    expect_description(NULL, true, "cuda:0 (emulated GPU, sm_89");
+    expect_description("Auto", true, "cuda:0");
+    expect_description("cuda", true, "cuda:0");
+    expect_description("CUDA:1", true, "cuda:1");
+    expect_description("cpu", false, "cpu");
+    ck_assert_int_eq(double_counts.live_objects, 0);
+
+    Backend *backend;
+    ASSERT_ERROR(device_open(&(DeviceChoice){.device = "cuda:2"}, &backend), STATUS_BAD_INPUT,
+                 "the last one here is cuda:1");
+}
+END_TEST
+
+static const char *const BAD_NAMES[] = {"gpu",     "",        "cuda:",  "cuda:-1",
+                                        "cuda:1x", "cuda: 0", "cudart", "cuda:4294967296"};
+
+START_TEST(other_names_are_refused) {
+    Backend *backend;
+    ASSERT_ERROR(device_open(&(DeviceChoice){.device = BAD_NAMES[_i]}, &backend), STATUS_BAD_INPUT,
+                 "is not auto, cpu, cuda or cuda:N");
+}
+END_TEST
+
+static const struct {
+    int driver_version, cards, capability;
+    bool has_cublaslt, has_kernels;
+    const char *words;
+} UNUSABLE[] = {
+    {0, 0, 89, true, true, "no NVIDIA driver is installed"},
+    {11080, 1, 89, true, true, "the NVIDIA driver runs CUDA 11.8"},
+    {CUDART_VERSION, 0, 89, true, true, "offers no GPU"},
+    {CUDART_VERSION, 1, 75, true, true, "has compute capability 7.5, and octet needs 8.0"},
+    {CUDART_VERSION, 1, 89, false, true, "cannot load libcublasLt.so."},
+    {CUDART_VERSION, 1, 86, true, false, "-DCMAKE_CUDA_ARCHITECTURES=86"},
+};
+
+START_TEST(an_unusable_gpu_is_explained) {
+    pretend_machine.driver_version = UNUSABLE[_i].driver_version;
+    pretend_machine.cards = UNUSABLE[_i].cards;
+    pretend_machine.capability = UNUSABLE[_i].capability;
+    pretend_machine.cublaslt = UNUSABLE[_i].has_cublaslt ? CUBLASLT_DOUBLE : CUBLASLT_MISSING;
+    if (!UNUSABLE[_i].has_kernels) {
+        emulator_settings.shared_bytes_limit = 0; // the emulator's one way to refuse a kernel
+    }
+    Backend *backend;
+    ASSERT_ERROR(device_open(&(DeviceChoice){.device = "cuda"}, &backend), STATUS_BAD_INPUT,
+                 UNUSABLE[_i].words);
+    ck_assert(strstr(error_message(), "though cpu can") != NULL);
+    expect_description("auto", false, UNUSABLE[_i].words);
+    ck_assert_int_eq(double_counts.live_objects, 0);
+}
+END_TEST
+
+static const struct {
+    int capability;
+    Format matmul, attention;
+} DEFAULTS[] = {
+    {80, FORMAT_INT8, FORMAT_BF16},  {86, FORMAT_INT8, FORMAT_BF16},
+    {89, FORMAT_INT8, FORMAT_E4M3},  {90, FORMAT_INT8, FORMAT_BF16},
+    {100, FORMAT_E4M3, FORMAT_BF16}, {120, FORMAT_INT8, FORMAT_E4M3},
+};
+
+START_TEST(each_card_accepts_its_default_formats) {
+    pretend_machine.capability = DEFAULTS[_i].capability;
+    Backend *backend = open_device("cuda");
+    PrecisionChoice choice = precision_choice(PRECISION_AUTO, PRECISION_AUTO);
+    Precision precision;
+    ASSERT_OK(backend_resolve_precision(backend, &choice, &precision));
+    ck_assert_int_eq(precision.linear.matmul, DEFAULTS[_i].matmul);
+    ck_assert_int_eq(precision.attention, DEFAULTS[_i].attention);
+    backend_close(backend);
+}
+END_TEST
+
+START_TEST(fp8_on_an_older_card_lists_what_it_has) {
+    pretend_machine.capability = 86;
+    Backend *backend = open_device("cuda");
+    Precision precision;
+    PrecisionChoice choice = precision_choice(FORMAT_E4M3, FORMAT_BF16);
+    ASSERT_ERROR(backend_resolve_precision(backend, &choice, &precision), STATUS_BAD_INPUT,
+                 "has 8.6; it can run int8, fp16, bf16 or fp32");
+    choice = precision_choice(FORMAT_INT8, FORMAT_E4M3);
+    ASSERT_ERROR(backend_resolve_precision(backend, &choice, &precision), STATUS_BAD_INPUT,
+                 "precision.attention = fp8");
+    choice = precision_choice(FORMAT_INT8, FORMAT_BF16);
+    choice.head = FORMAT_E4M3;
+    ASSERT_ERROR(backend_resolve_precision(backend, &choice, &precision), STATUS_BAD_INPUT,
+                 "precision.head = fp8");
+    backend_close(backend);
+}
+END_TEST
+
+START_TEST(too_much_memory_is_refused_and_does_no_harm) {
+    pretend_machine.memory_bytes = 300 << 20;
+    Backend *backend = open_device("cuda");
+    const size_t room = backend->ops->free_bytes(backend);
+    void *memory;
+    ASSERT_ERROR(backend->ops->allocate(backend, room + 1, &memory), STATUS_BAD_INPUT,
+                 "train.micro_batch");
+    pretend_machine.failing_call = 2; // another program gets there first
+    ASSERT_ERROR(backend->ops->allocate(backend, room, &memory), STATUS_BAD_INPUT, "cannot take");
+
+    ASSERT_OK(backend->ops->allocate(backend, room, &memory));
+    ck_assert_uint_eq(backend->ops->free_bytes(backend), 0);
+    backend->ops->release(backend, memory, room);
+    ASSERT_OK(backend->ops->download(backend, NULL, NULL, 0));
+    backend_close(backend);
+}
+END_TEST
+
+START_TEST(a_plan_without_a_gpu_has_the_sizes_of_one_with) {
+    const Recipe recipe = {FORMAT_INT8, FORMAT_INT8, FORMAT_INT8, FORMAT_INT8};
+    const Weight weight = {tensor_of_floats(NULL, 50257, 1280), 1, recipe, 2048, true};
+    const Workload workload = {&weight, 1, .tokens = 2048, .widest_row = 50257, .backward = true};
+    Backend *gpu = open_device("cuda");
+    pretend_machine.driver_version = 0;
+    Backend *planner;
+    ASSERT_OK(device_open(&(DeviceChoice){.device = "cuda", .plan_only = true}, &planner));
+    ck_assert_uint_eq(planner->ops->packed_bytes(planner, &weight),
+                      gpu->ops->packed_bytes(gpu, &weight));
+    ck_assert_uint_eq(planner->ops->scratch_bytes(planner, &workload),
+                      gpu->ops->scratch_bytes(gpu, &workload));
+    void *memory;
+    ASSERT_ERROR(planner->ops->allocate(planner, 1, &memory), STATUS_FAILED, "no GPU");
+    backend_close(planner);
+    backend_close(gpu);
+}
+END_TEST
+
+void add_tests(TCase *tests) {
+    tcase_add_test(tests, names_pick_their_devices);
+    tcase_add_loop_test(tests, other_names_are_refused, 0, COUNT_OF(BAD_NAMES));
+    tcase_add_loop_test(tests, an_unusable_gpu_is_explained, 0, COUNT_OF(UNUSABLE));
+    tcase_add_loop_test(tests, each_card_accepts_its_default_formats, 0, COUNT_OF(DEFAULTS));
+    tcase_add_test(tests, fp8_on_an_older_card_lists_what_it_has);
+    tcase_add_test(tests, too_much_memory_is_refused_and_does_no_harm);
+    tcase_add_test(tests, a_plan_without_a_gpu_has_the_sizes_of_one_with);
+}
