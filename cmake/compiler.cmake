@@ -5,6 +5,11 @@ set(CMAKE_C_STANDARD_REQUIRED ON)
 set(CMAKE_C_EXTENSIONS OFF)
 add_compile_definitions(_GNU_SOURCE)
 
+# The same objects serve the program and the shared library, which exports only what octet.h marks.
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+
 # Arithmetic stays as written, so that results do not depend on the optimiser. Giving up errno and
 # traps changes no value, and lets loops with square roots and selects vectorise.
 add_compile_options(

@@ -14,7 +14,7 @@ if(CUDAToolkit_FOUND)
     add_subdirectory(cuda)
 endif()
 
-foreach(folder device cli)
+foreach(folder device store library cli)
     if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
         add_subdirectory(${folder})
     endif()

@@ -16,11 +16,13 @@ foreach(source ${programs})
     add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
-# Software intrinsics pass 512-bit vectors by value, and take long to optimise fully.
-target_compile_options(test_cpu_avx512 PRIVATE -O1 -Wno-psabi)
+# Software intrinsics pass wide vectors by value, and take long to optimise fully.
+foreach(isa avx512_bf16 avx_vnni)
+    target_compile_options(test_cpu_${isa} PRIVATE -O1 -Wno-psabi)
+endforeach()
 
 # These folders build programs of their own.
-foreach(folder emulator cuda cli)
+foreach(folder emulator cuda cli library)
     if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
         add_subdirectory(${folder})
     endif()

@@ -9,7 +9,8 @@ enum { MESSAGE_BYTES = 8192 }; // room for a path of PATH_MAX and its explanatio
 static _Thread_local char message[MESSAGE_BYTES];
 
 // Formats beside the message, because an argument may be the message itself.
-static void compose(const char *format, va_list arguments, const char *cause) {
+__attribute__((format(printf, 1, 0))) static void compose(const char *format, va_list arguments,
+                                                          const char *cause) {
     char text[MESSAGE_BYTES];
     vsnprintf(text, sizeof text, format, arguments);
     if (cause != NULL) {

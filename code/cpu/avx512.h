@@ -11,7 +11,6 @@
 
 enum { TILE_VECTORS = 4, BLOCK_WORDS = 128 };
 #define INT8_PACKING PACKING_INT8
-#define BF16_PACKING (HAS_BF16 ? PACKING_BF16 : PACKING_FP32)
 
 ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Words a, Words b) {
     if (packing == PACKING_INT8) {

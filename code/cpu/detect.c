@@ -4,10 +4,21 @@
 #include <stdio.h>
 #include <strings.h>
 
-extern const InstructionSet isa_avx512_bf16, isa_avx512, isa_avx2, isa_portable;
+extern const InstructionSet isa_avx512_bf16, isa_avx512, isa_avx_vnni, isa_avx2, isa_portable;
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+// Not every compiler's __builtin_cpu_supports knows this one.
+static bool has_avx_vnni(void) {
+    unsigned registers[4];
+    return __get_cpuid_count(7, 1, &registers[0], &registers[1], &registers[2], &registers[3]) &&
+           (registers[0] & bit_AVXVNNI) != 0;
+}
+#endif
 
 const InstructionSet *cpu_instruction_set(int index) {
-    const InstructionSet *sets[4];
+    const InstructionSet *sets[5];
     int count = 0;
 #ifdef __x86_64__
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -19,6 +30,9 @@ const InstructionSet *cpu_instruction_set(int index) {
     }
     if (avx512) {
         sets[count++] = &isa_avx512;
+    }
+    if (avx2 && has_avx_vnni()) {
+        sets[count++] = &isa_avx_vnni;
     }
     if (avx2) {
         sets[count++] = &isa_avx2;

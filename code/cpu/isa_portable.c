@@ -6,7 +6,7 @@
 
 enum { TILE_VECTORS = 2, BLOCK_WORDS = 256 };
 #define INT8_PACKING PACKING_INT8_AS_FP32
-#define BF16_PACKING PACKING_FP32
+#define HAS_BF16 0
 
 ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Words a, Words b) {
     (void)packing;

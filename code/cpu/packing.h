@@ -4,7 +4,7 @@
 //     TILE_VECTORS    registers across a tile of sums, which is TILE_ROWS high
 //     BLOCK_WORDS     how deep a panel of the right operand can be and stay in the L1 cache
 //     INT8_PACKING    how int8 is multiplied
-//     BF16_PACKING    how bf16 is, and with it fp8, whose values are all exact in bf16
+//     HAS_BF16        whether bf16, and with it fp8, has multipliers, or goes through fp32's
 //     multiply_add    the one instruction of the inner loop
 //     widen           a register of words from as many HalfWords
 //

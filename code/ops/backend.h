@@ -34,6 +34,10 @@ typedef struct {
     // Optional: gives up the fast attention kernels for plain ones. False if they were not in use.
     bool (*use_plain_attention)(Backend *backend);
 
+    // Optional: measures how many operations a second the multipliers do in a format, counting a
+    // multiply-add as two, when they never wait for memory. Takes a fraction of a second.
+    double (*measure_peak)(Backend *backend, Format matmul);
+
     // Memory comes zeroed and aligned to ARENA_ALIGNMENT.
     size_t (*free_bytes)(const Backend *backend);
     Status (*allocate)(Backend *backend, size_t bytes, void **memory);

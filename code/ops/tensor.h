@@ -34,7 +34,7 @@ typedef struct {
 Tensor tensor_take(Arena *arena, Format format, int64_t rows, int64_t cols);
 
 // Unpadded floats as a tensor.
-static inline Tensor tensor_of_floats(float *data, int64_t rows, int64_t cols) {
+static inline Tensor tensor_of_floats(void *data, int64_t rows, int64_t cols) {
     const Tensor tensor = {data, FORMAT_FP32, rows, cols, cols, NULL, NULL, NULL};
     return tensor;
 }

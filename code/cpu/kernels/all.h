@@ -12,6 +12,7 @@
 #include "cpu/kernels/move.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/optimizer.h"
+#include "cpu/kernels/peak.h"
 
 static ScratchNeeds scratch_needs(const Workload *workload) {
     ScratchNeeds needs = {.row_floats = max_i64(workload->widest_row, BLOCK_COLS)};
@@ -45,6 +46,7 @@ static Status bind_scratch(Backend *backend, const Workload *workload, void *mem
 static const BackendOps operations = {
     .close = cpu_close,
     .check_precision = cpu_check_precision,
+    .measure_peak = measure_peak,
     .free_bytes = cpu_free_bytes,
     .allocate = cpu_allocate,
     .release = cpu_release,

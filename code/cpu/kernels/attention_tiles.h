@@ -164,13 +164,13 @@ static void multiply_rows(const Tiling *tiling, PanelProduct product, int64_t co
 }
 
 // tile[key][query] = keys[key] . queries[query], without their scales
-static void dot_tile(const Tiling *tiling, float *tile, const PackedHead *keys, KeyRange range,
+static void dot_tile(const Tiling *tiling, void *tile, const PackedHead *keys, KeyRange range,
                      const PackedHead *queries) {
     const PanelProduct product = {
         .left = keys->by_token + range.first * tiling->head_words,
         .left_stride = tiling->head_words,
         .panel = queries->transposed,
-        .sums = (Word *)tile,
+        .sums = tile,
         .rows = range.end - range.first,
         .words = tiling->head_words,
     };
@@ -189,7 +189,8 @@ static void score_tile(const Tiling *tiling, float *restrict tile, const PackedH
 #pragma omp simd
         for (int32_t i = 0; i < BLOCK_QUERIES; i++) {
             const float score = tile[i] * scale * query_scales[i] - slope * (float)(distance + i);
-            tile[i] = (key >= block->first[i]) & (key < block->end[i]) ? score : -INFINITY;
+            const bool visible = (key >= block->first[i]) & (key < block->end[i]);
+            tile[i] = visible ? score : -INFINITY;
         }
     }
 }

@@ -62,15 +62,13 @@ typedef struct {
 
 ALWAYS_INLINE void round_loop(Format format, bool dithered, bool by_col, float *codes,
                               const float *values, Rounding rounding, int64_t count) {
-    uint32_t col = rounding.first_col;
-#pragma omp simd linear(col)
-    for (int64_t i = 0; i < count; i++) {
+#pragma omp simd
+    for (int32_t i = 0; i < (int32_t)count; i++) {
+        const uint32_t noise = dither_noise(rounding.row_key, rounding.first_col + (uint32_t)i);
         float scaled = values[i] * rounding.factor;
         scaled = by_col ? scaled * rounding.col_factors[i] : scaled;
-        codes[i] = dithered
-                       ? format_round_dithered(format, scaled, dither_noise(rounding.row_key, col))
-                       : format_round(format, scaled);
-        col++;
+        codes[i] =
+            dithered ? format_round_dithered(format, scaled, noise) : format_round(format, scaled);
     }
 }
 

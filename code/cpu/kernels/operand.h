@@ -32,7 +32,8 @@ static Operand operand_take(Arena *arena, Format matmul, OperandKind kind, int64
     Operand operand = {
         .packing = packing_for(matmul),
         .left = kind == OPERAND_LEFT,
-        .halved = kind == OPERAND_RIGHT_COMPACT && fits_half_words(matmul),
+        .halved = kind == OPERAND_RIGHT_COMPACT && exact_in_bf16(matmul) &&
+                  is_widened(packing_for(matmul)),
         .lines = lines,
     };
     operand.words = ceil_div(terms, word_terms(operand.packing));

@@ -12,9 +12,8 @@ static double sum_in_double(const float *values, int64_t count) {
 }
 
 static void measure_gradient(Backend *backend, const MeasureGradient *op) {
-    const Cpu *cpu = as_cpu(backend);
     const float scale = op->step->gradient_scale;
-    PARALLEL_FOR (cpu, row, op->gradient.rows, ROWS_PER_TASK) {
+    PARALLEL_FOR (as_cpu(backend), row, op->gradient.rows, ROWS_PER_TASK) {
         const float *gradient = tensor_row_data(&op->gradient, row);
         op->row_squares[row] = dot(gradient, gradient, op->gradient.cols) * scale * scale;
     }

@@ -18,21 +18,25 @@ enum {
 
 _Static_assert(BLOCK_WORDS * 127 * 127 < 1 << 24, "PACKING_INT8_AS_FP32 needs exact float sums");
 
+static inline bool exact_in_bf16(Format format) {
+    return format == FORMAT_BF16 || format_is_scaled(format);
+}
+
 static inline Packing packing_for(Format format) {
     if (format == FORMAT_INT8) {
         return INT8_PACKING;
     }
-    return format == FORMAT_FP32 || format == FORMAT_FP16 ? PACKING_FP32 : BF16_PACKING;
+    return HAS_BF16 && exact_in_bf16(format) ? PACKING_BF16 : PACKING_FP32;
 }
 
 // Calls an ALWAYS_INLINE function with one of this instruction set's packings as a constant.
 #define WITH_PACKING(function, packing, ...)                                                       \
-    if ((packing) == PACKING_FP32) {                                                               \
-        function(PACKING_FP32, __VA_ARGS__);                                                       \
-    } else if ((packing) == INT8_PACKING) {                                                        \
+    if ((packing) == INT8_PACKING) {                                                               \
         function(INT8_PACKING, __VA_ARGS__);                                                       \
+    } else if (HAS_BF16 && (packing) == PACKING_BF16) {                                            \
+        function(PACKING_BF16, __VA_ARGS__);                                                       \
     } else {                                                                                       \
-        function(BF16_PACKING, __VA_ARGS__);                                                       \
+        function(PACKING_FP32, __VA_ARGS__);                                                       \
     }
 
 ALWAYS_INLINE int64_t word_terms(Packing packing) {
@@ -42,11 +46,9 @@ ALWAYS_INLINE int64_t word_terms(Packing packing) {
     return packing == PACKING_BF16 || packing == PACKING_INT8_AS_INT16 ? 2 : 1;
 }
 
-// Whether words of a format's codes lose nothing as half words.
-static inline bool fits_half_words(Format format) {
-    const Packing packing = packing_for(format);
-    return packing != PACKING_INT8 && packing != PACKING_BF16 && format != FORMAT_FP32 &&
-           format != FORMAT_FP16;
+// Whether a packing gives its terms more room than an 8-bit or bf16 code needs.
+ALWAYS_INLINE bool is_widened(Packing packing) {
+    return packing != PACKING_INT8 && packing != PACKING_BF16;
 }
 
 static void halve_words(Packing packing, HalfWord *halves, const Word *words, int64_t count) {
@@ -187,8 +189,7 @@ ALWAYS_INLINE void multiply_tiles(bool halved, Packing packing, const PanelProdu
 }
 
 ALWAYS_INLINE void multiply_panel_as(Packing packing, const PanelProduct *product) {
-    const bool can_be_halved = packing != PACKING_INT8 && packing != PACKING_BF16;
-    SPECIALISED(multiply_tiles, can_be_halved && product->halved, packing, product);
+    SPECIALISED(multiply_tiles, is_widened(packing) && product->halved, packing, product);
 }
 
 __attribute__((noinline)) static void multiply_panel(Packing packing, PanelProduct product) {

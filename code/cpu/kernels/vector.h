@@ -91,9 +91,9 @@ static inline void multiply_by(float *values, const float *factors, int64_t coun
     }
 }
 
-static inline void add_scaled(float *sums, const float *values, float factor, int64_t count) {
+static inline void add_scaled(float *to, const float *terms, float factor, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
-        sums[i] += values[i] * factor;
+        to[i] += terms[i] * factor;
     }
 }
 

@@ -1,16 +1,22 @@
-// The AVX-512 kernels on any processor: the shipped source, with its three intrinsics supplied by
-// SIMDe. That checks the tile shapes, the packing and VNNI's offset, but not the compiler's code.
+// Runs an instruction set's kernels on any processor: the shipped source, with its few intrinsics
+// supplied by SIMDe. That checks the tile shapes, the packing and VNNI's offset, but not the
+// compiler's code. A test includes this, then an isa_*.c with its set renamed to isa_in_software.
+#pragma once
+
+#include "cpu/cpu.h"
 #include "selftest/selftest.h"
 #include "support/harness.h"
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx2.h>
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
+#include <simde/x86/fma.h>
 
 #define OCTET_SOFTWARE_INTRINSICS
-#define isa_avx512_bf16 isa_in_software // NOLINT(readability-identifier-naming)
-#include "cpu/isa_avx512_bf16.c"        // NOLINT(bugprone-suspicious-include)
+
+extern const InstructionSet isa_in_software;
 
 START_TEST(the_kernels_conform) {
     Backend *backend;
@@ -23,6 +29,7 @@ START_TEST(the_kernels_conform) {
 }
 END_TEST
 
+// NOLINTNEXTLINE(misc-definitions-in-headers): each program includes this once
 void add_tests(TCase *tests) {
     tcase_add_test(tests, the_kernels_conform);
 }

@@ -1,0 +1,36 @@
+// What the two 256-bit instruction sets share. Each defines HAS_VNNI first.
+#pragma once
+
+#define VECTOR_LANES 8
+#include "cpu/packing.h"
+
+// Tests on older processors supply the intrinsics in software.
+#ifndef OCTET_SOFTWARE_INTRINSICS
+#include <immintrin.h>
+#endif
+
+enum { TILE_VECTORS = 2, BLOCK_WORDS = 256 };
+// Without VNNI the 8-bit multiplier is vpmaddubsw, which saturates its 16-bit pair sums. Working
+// round that takes as many instructions for each term as vpmaddwd does on 16-bit operands.
+#define INT8_PACKING (HAS_VNNI ? PACKING_INT8 : PACKING_INT8_AS_INT16)
+#define HAS_BF16 0
+
+ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Words a, Words b) {
+    if (packing == PACKING_FP32) {
+        return (Words)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)sums);
+    }
+#if HAS_VNNI
+    return (Words)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
+#else
+    sums += (Words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    // Finishing each sum before the next product keeps the tile within the 16 registers.
+    __asm__ volatile("" : "+x"(sums));
+    return sums;
+#endif
+}
+
+ALWAYS_INLINE Words widen(Packing packing, const HalfWord *halves) {
+    const __m128i narrow = _mm_loadu_si128((const __m128i *)halves);
+    return packing == PACKING_FP32 ? (Words)_mm256_cvtepu16_epi32(narrow) << 16
+                                   : (Words)_mm256_cvtepi8_epi16(narrow);
+}

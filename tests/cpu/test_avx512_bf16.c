@@ -1,0 +1,4 @@
+#include "in_software.h"
+
+#define isa_avx512_bf16 isa_in_software
+#include "cpu/isa_avx512_bf16.c" // NOLINT(bugprone-suspicious-include)
