@@ -18,7 +18,7 @@ static LayerCache layer_cache_take(const Model *model, Arena *arena, Format form
 void cache_take(Model *model, Arena *arena) {
     int64_t most_rows = 0;
     for (int64_t layer = 0; layer < model->plan.shape.layers; layer++) {
-        const AttentionShape attention = attention_shape(model, layer);
+        const AttentionShape attention = attention_shape(&model->plan, layer);
         const int64_t rows = cache_capacity(model, &attention);
         model->caches[layer] = layer_cache_take(model, arena, model->plan.cache, rows);
         most_rows = max_i64(most_rows, rows);

@@ -117,7 +117,7 @@ static Tensor run_of(const Layer *layer, Tensor heads, int run) {
 static AttentionForward attention_op(const Layer *layer) {
     const Pass *pass = layer->pass;
     AttentionForward op = {
-        .shape = attention_shape(pass->model, layer->index),
+        .shape = attention_shape(&pass->model->plan, layer->index),
         .q = run_of(layer, layer->kept->heads, QUERY),
         .k = run_of(layer, layer->kept->heads, KEY),
         .v = run_of(layer, layer->kept->heads, VALUE),

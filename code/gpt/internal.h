@@ -140,7 +140,7 @@ Tensor parameter_tensor(const Parameter *parameter, float *flat);
 Tensor parameter_gradient(const Model *model, const Parameter *parameter);
 
 // A layer's attention, without sequences or a length.
-AttentionShape attention_shape(const Model *model, int64_t layer);
+AttentionShape attention_shape(const ModelPlan *plan, int64_t layer);
 
 // Uploads RoPE's angles for `count` positions from the `first` on.
 Status upload_rope(Model *model, int64_t first, int64_t count);

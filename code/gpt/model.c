@@ -13,6 +13,10 @@ Tensor parameter_gradient(const Model *model, const Parameter *parameter) {
     return parameter_tensor(parameter, parameter->trained ? model->gradients : NULL);
 }
 
+static const Architecture *architecture_of(const ModelPlan *plan) {
+    return plan->shape.arch == ARCH_LLAMA ? &llama_architecture : &tscale_architecture;
+}
+
 static int64_t pass_tokens(const ModelPlan *plan) {
     return plan->micro_batch * plan->length;
 }
@@ -42,8 +46,7 @@ static void describe_linear(Model *model, int64_t index, const Parameter *first,
 
 // Sets up all that lives on the host.
 static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
-    const Architecture *architecture =
-        plan->shape.arch == ARCH_LLAMA ? &llama_architecture : &tscale_architecture;
+    const Architecture *architecture = architecture_of(plan);
     const int64_t layers = plan->shape.layers;
     model->backend = backend;
     model->architecture = architecture;
@@ -70,9 +73,8 @@ static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
     return STATUS_OK;
 }
 
-AttentionShape attention_shape(const Model *model, int64_t layer) {
-    const ModelPlan *plan = &model->plan;
-    AttentionShape shape = model->architecture->attention(plan, layer);
+AttentionShape attention_shape(const ModelPlan *plan, int64_t layer) {
+    AttentionShape shape = architecture_of(plan)->attention(plan, layer);
     shape.heads = plan->shape.heads;
     shape.kv_heads = plan->shape.kv_heads;
     shape.head_width = plan->shape.head_width;
@@ -84,22 +86,26 @@ AttentionShape attention_shape(const Model *model, int64_t layer) {
     return shape;
 }
 
+AttentionShape model_widest_attention(const ModelPlan *plan) {
+    AttentionShape widest = attention_shape(plan, 0);
+    for (int64_t layer = 1; layer < plan->shape.layers; layer++) {
+        const AttentionShape attention = attention_shape(plan, layer);
+        widest = attention.window > widest.window ? attention : widest;
+    }
+    widest.sequences = plan->micro_batch > 0 ? plan->micro_batch : plan->sequences;
+    widest.length = plan->length;
+    return widest;
+}
+
 static Workload workload_of(const Model *model) {
     const ModelPlan *plan = &model->plan;
     Workload workload = {
         .weights = model->linear_weights,
         .weight_count = model->linear_count,
+        .attention = model_widest_attention(plan),
         .tokens = pass_tokens(plan),
         .backward = plan->training,
     };
-    for (int64_t layer = 0; layer < plan->shape.layers; layer++) {
-        const AttentionShape attention = attention_shape(model, layer);
-        if (attention.window > workload.attention.window) {
-            workload.attention = attention;
-        }
-    }
-    workload.attention.sequences = plan->micro_batch;
-    workload.attention.length = plan->length;
     if (plan->context > 0) {
         workload.tokens = workload.attention.past = cache_capacity(model, &workload.attention);
     }

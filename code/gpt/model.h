@@ -31,6 +31,9 @@ typedef struct Model Model;
 // The device memory that model_create would take, without taking it.
 Status model_bytes(const Backend *backend, const ModelPlan *plan, size_t *bytes);
 
+// The attention of the layer with the widest window, on a full micro-batch.
+AttentionShape model_widest_attention(const ModelPlan *plan);
+
 // The weights start as zeros. The back end must outlive the model, and serves no other meanwhile.
 Status model_create(Backend *backend, const ModelPlan *plan, Model **model);
 void model_destroy(Model *model); // accepts NULL
