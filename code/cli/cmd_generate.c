@@ -10,7 +10,8 @@
 
 enum { PROMPT, TOKENS, TEMPERATURE, TOP_K, TOP_P, SEED, CACHE };
 
-static Status write_text(void *stream, Text text) {
+static Status write_text(void *stream, Text text, bool *enough) {
+    *enough = interrupt_signal() != 0;
     if (fwrite(text.bytes, 1, text.size, stream) != text.size || fflush(stream) != 0) {
         return FAILED("cannot write the text: %s", strerror(errno));
     }

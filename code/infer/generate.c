@@ -1,7 +1,6 @@
 #include "infer/generate.h"
 
 #include "base/clock.h"
-#include "base/interrupt.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "base/utf8.h"
@@ -13,6 +12,7 @@ typedef struct {
     Candidate *candidates;
     char *held; // bytes that are not yet shown: the start of a character
     int64_t held_count, held_capacity;
+    bool enough;
 } Generator;
 
 static Status append(TokenList *tokens, int32_t id) {
@@ -23,8 +23,8 @@ static Status append(TokenList *tokens, int32_t id) {
 
 // An empty prompt stands for the start of a document, or else of a line.
 Status generation_encode(const Generation *generation, const char *prompt, TokenList *tokens) {
-    if (prompt[0] == '\0' && generation->stop_token != NO_TOKEN) {
-        return append(tokens, generation->stop_token);
+    if (prompt[0] == '\0' && generation->separator != NO_TOKEN) {
+        return append(tokens, generation->separator);
     }
     prompt = prompt[0] != '\0' ? prompt : "\n";
     TRY(tokenizer_encode(generation->tokenizer, (Text){prompt, strlen(prompt)}, tokens));
@@ -42,14 +42,15 @@ static Status choose_token(Generator *generator, int64_t position, int32_t *id) 
 
 // Shows the first `size` held bytes.
 static Status release_text(Generator *generator, size_t size) {
-    if (size == 0) {
+    if (size == 0 || generator->enough) {
         return STATUS_OK;
     }
     char *text;
     size_t text_size;
     TRY(utf8_mend(generator->held, size, &text, &text_size));
     const Generation *generation = generator->generation;
-    const Status status = generation->emit(generation->listener, (Text){text, text_size});
+    const Status status =
+        generation->emit(generation->listener, (Text){text, text_size}, &generator->enough);
     free(text);
     generator->held_count -= (int64_t)size;
     memmove(generator->held, generator->held + size, (size_t)generator->held_count);
@@ -68,10 +69,19 @@ static Status show_token(Generator *generator, int32_t id) {
     return release_text(generator, utf8_complete_prefix(generator->held, (size_t)count));
 }
 
+static bool is_end(const EndTokens *ends, int32_t id) {
+    for (int i = 0; i < ends->count; i++) {
+        if (ends->ids[i] == id) {
+            return true;
+        }
+    }
+    return false;
+}
+
 // Starts with the prompt's logits at hand, and counts the model's passes.
 static Status decode(Generator *generator, TokenList *tokens, int64_t *passes) {
     const Generation *generation = generator->generation;
-    for (int64_t made = 0; made < generation->most_tokens && interrupt_signal() == 0; made++) {
+    for (int64_t made = 0; made < generation->most_tokens && !generator->enough; made++) {
         if (made > 0) {
             TRY(model_extend(generator->model, &tokens->ids[tokens->count - 1], 1,
                              generator->logits));
@@ -79,7 +89,7 @@ static Status decode(Generator *generator, TokenList *tokens, int64_t *passes) {
         }
         int32_t id;
         TRY(choose_token(generator, tokens->count, &id));
-        if (id == generation->stop_token) {
+        if (is_end(&generation->ends, id)) {
             break;
         }
         TRY(append(tokens, id));

@@ -4,18 +4,20 @@
 #include "data/tokenizer.h"
 #include "gpt/model.h"
 #include "infer/sample.h"
+#include "store/hf_config.h"
 
 typedef struct {
     const Tokenizer *tokenizer;
-    int64_t vocab;      // the model's
-    int32_t stop_token; // ends the text, and is no part of it; or NO_TOKEN
+    int64_t vocab;     // the model's
+    int32_t separator; // between documents; or NO_TOKEN
+    EndTokens ends;    // each ends the text, and is no part of it
 
     Sampling sampling;
     uint64_t seed;
     int64_t most_tokens;
 
-    // Takes each new piece of text, which is well-formed UTF-8.
-    Status (*emit)(void *listener, Text text);
+    // Takes each new piece of text, which is well-formed UTF-8. It may set `*enough` to stop.
+    Status (*emit)(void *listener, Text text, bool *enough);
     void *listener;
 } Generation;
 
@@ -28,6 +30,6 @@ typedef struct {
 Status generation_encode(const Generation *generation, const char *prompt, TokenList *tokens);
 
 // Appends to the prompt in `tokens`. The model must be planned with a context; what it has read
-// before is forgotten. Ends early if a signal asks to stop.
+// before is forgotten.
 Status generate(Model *model, const Generation *generation, TokenList *tokens,
                 GenerationSpeed *speed);

@@ -72,11 +72,9 @@ Status loaded_model_place_for_text(LoadedModel *loaded, int64_t tokens, int cach
 Status loaded_model_describe(const LoadedModel *loaded, Generation *generation) {
     const SavedModel *saved = &loaded->saved;
     TRY(saved_model_need_tokenizer(saved));
-    const int64_t separator = saved->settings.data.document_token;
-    const bool has_separator = separator >= 0 && separator < saved->shape.vocab;
     generation->tokenizer = saved->tokenizer;
     generation->vocab = saved->shape.vocab;
-    generation->stop_token =
-        has_separator ? (int32_t)separator : tokenizer_end_of_text(saved->tokenizer);
+    generation->separator = saved_model_separator(saved);
+    generation->ends = saved_model_ends(saved);
     return STATUS_OK;
 }

@@ -2,59 +2,106 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/size.h"
 #include "store/run_folder.h"
 #include "train/config.h"
 
 #include <inttypes.h>
 
-static Status open_checkpoint(const char *path, CheckpointNeed need, Checkpoint *checkpoint) {
-    if (!path_is_folder(path)) {
-        return BAD_INPUT("%s %s; a model is a run folder, or a checkpoint folder inside one", path,
-                         path_exists(path) ? "is not a folder" : "does not exist");
-    }
-    char *state;
-    TRY(path_join(path, CHECKPOINT_STATE, &state));
-    const bool is_checkpoint = path_exists(state);
-    free(state);
-    return is_checkpoint ? checkpoint_open(path, need, checkpoint)
-                         : run_folder_open_newest(path, need, checkpoint);
+// A pretrained model's whole context may be far more than a batch has memory for.
+enum { MOST_DEFAULT_LENGTH = 1024 };
+
+static Status holds_file(const char *folder, const char *name, bool *holds) {
+    char *path;
+    TRY(path_join(folder, name, &path));
+    *holds = path_exists(path);
+    free(path);
+    return STATUS_OK;
 }
 
-static Status open_tokenizer(const Checkpoint *checkpoint, Tokenizer **tokenizer) {
-    if (checkpoint->state.tokenizer != TOKENIZER_FILE) {
-        const bool bytes = checkpoint->state.tokenizer == TOKENIZER_BYTES;
-        return bytes ? tokenizer_open("bytes", tokenizer) : STATUS_OK;
+static Status read_settings(json_t *stored, const char *file, SavedModel *saved) {
+    const Status status = config_from_json(stored, &saved->settings);
+    if (status != STATUS_OK) {
+        error_prefix("%s/%s", saved->folder, file);
+        return status;
+    }
+    // The file that this named may be gone; the model has its own copy.
+    return settings_set(&saved->settings, "data.tokenizer", "auto");
+}
+
+static Status open_tokenizer(TokenizerKind kind, SavedModel *saved) {
+    if (kind == TOKENIZER_BYTES) {
+        return tokenizer_open("bytes", &saved->tokenizer);
     }
     char *path;
-    TRY(path_join(checkpoint->folder, CHECKPOINT_TOKENIZER, &path));
-    const Status status = tokenizer_open(path, tokenizer);
+    TRY(path_join(saved->folder, CHECKPOINT_TOKENIZER, &path));
+    const Status status =
+        kind == TOKENIZER_FILE ? tokenizer_open(path, &saved->tokenizer) : STATUS_OK;
     free(path);
     return status;
+}
+
+static Status read_checkpoint(SavedModel *saved) {
+    const CheckpointState *state = &saved->checkpoint.state;
+    TRY(text_format(&saved->folder, "%s", saved->checkpoint.folder));
+    TRY(read_settings(state->settings, CHECKPOINT_STATE, saved));
+    TRY(settings_shape(&saved->settings, state->vocab, &saved->shape));
+    return open_tokenizer(state->tokenizer, saved);
+}
+
+static Status read_hf_folder(const char *path, SavedModel *saved) {
+    TRY(text_format(&saved->folder, "%s", path));
+    TRY(hf_folder_open(path, &saved->hf));
+    const HfConfig *config = hf_folder_config(saved->hf);
+    Settings *settings = &saved->settings;
+    saved->shape = config->shape;
+    settings->train.length = min_i64(config->context, MOST_DEFAULT_LENGTH);
+    if (config->settings != NULL) {
+        TRY(read_settings(config->settings, HF_CONFIG, saved));
+    }
+    TRY(settings_adopt_shape(settings, &saved->shape));
+    settings->model.context = saved->shape.arch == ARCH_LLAMA ? config->context : SETTING_AUTO;
+    bool has_file;
+    TRY(holds_file(path, CHECKPOINT_TOKENIZER, &has_file));
+    const TokenizerKind kind = has_file ? TOKENIZER_FILE : TOKENIZER_NONE;
+    return open_tokenizer(config->byte_tokens ? TOKENIZER_BYTES : kind, saved);
+}
+
+static Status read_folder(const char *path, CheckpointNeed need, SavedModel *saved) {
+    if (!path_is_folder(path)) {
+        return BAD_INPUT("%s %s; a model is a run folder, a checkpoint folder inside one, or a "
+                         "Hugging Face model folder",
+                         path, path_exists(path) ? "is not a folder" : "does not exist");
+    }
+    bool is_checkpoint;
+    int64_t last_step;
+    TRY(holds_file(path, CHECKPOINT_STATE, &is_checkpoint));
+    TRY(run_folder_last_step(path, &last_step));
+    if (last_step > 0) {
+        TRY(run_folder_open_newest(path, need, &saved->checkpoint));
+    } else if (is_checkpoint || need == NEED_OPTIMIZER) {
+        TRY(checkpoint_open(path, need, &saved->checkpoint));
+    } else if (hf_folder_exists(path)) {
+        return read_hf_folder(path, saved);
+    } else {
+        return BAD_INPUT("%s holds no checkpoint, and no " CHECKPOINT_STATE " or " HF_CONFIG, path);
+    }
+    return read_checkpoint(saved);
 }
 
 static Status check_vocab(const SavedModel *saved) {
     if (saved->tokenizer != NULL && tokenizer_vocab(saved->tokenizer) > saved->shape.vocab) {
         return BAD_INPUT("the tokenizer has %" PRId64 " tokens, and the model in %s only %" PRId64,
-                         tokenizer_vocab(saved->tokenizer), saved->checkpoint.folder,
-                         saved->shape.vocab);
+                         tokenizer_vocab(saved->tokenizer), saved->folder, saved->shape.vocab);
     }
     return STATUS_OK;
 }
 
 static Status open_model(const char *path, CheckpointNeed need, SavedModel *saved) {
     *saved = (SavedModel){0};
-    TRY(open_checkpoint(path, need, &saved->checkpoint));
     TRY(settings_load(NULL, NULL, &saved->settings));
-    const Status status = config_from_json(saved->checkpoint.state.settings, &saved->settings);
-    if (status != STATUS_OK) {
-        error_prefix("%s/" CHECKPOINT_STATE, saved->checkpoint.folder);
-        return status;
-    }
-    // The file that this named may be gone; the checkpoint has its own copy.
-    TRY(settings_set(&saved->settings, "data.tokenizer", "auto"));
-    TRY(settings_shape(&saved->settings, saved->checkpoint.state.vocab, &saved->shape));
+    TRY(read_folder(path, need, saved));
     TRY(parameters_create(&saved->shape, &saved->parameters));
-    TRY(open_tokenizer(&saved->checkpoint, &saved->tokenizer));
     return check_vocab(saved);
 }
 
@@ -73,6 +120,8 @@ void saved_model_close(SavedModel *saved) {
     parameters_destroy(&saved->parameters);
     settings_destroy(&saved->settings);
     checkpoint_close(&saved->checkpoint);
+    hf_folder_close(saved->hf);
+    free(saved->folder);
     *saved = (SavedModel){0};
 }
 
@@ -88,13 +137,13 @@ static Status reconcile_tokenizer(SavedModel *saved, const char *name) {
     if (!same) {
         return BAD_INPUT("data.tokenizer = %s is not the tokenizer of the model in %s; leave it "
                          "auto to use the model's",
-                         name, saved->checkpoint.folder);
+                         name, saved->folder);
     }
     return STATUS_OK;
 }
 
 Status saved_model_reconcile(SavedModel *saved, const Settings *settings) {
-    const char *folder = saved->checkpoint.folder;
+    const char *folder = saved->folder;
     char *owner;
     TRY(text_format(&owner, "the model in %s", folder));
     const Status status = settings_check_shape(settings, &saved->shape, owner);
@@ -128,11 +177,25 @@ int64_t saved_model_context(const SavedModel *saved) {
     return context != SETTING_AUTO ? context : saved->settings.train.length;
 }
 
+int32_t saved_model_separator(const SavedModel *saved) {
+    const int64_t chosen = saved->settings.data.document_token;
+    if (chosen != SETTING_AUTO && chosen < saved->shape.vocab) {
+        return (int32_t)chosen;
+    }
+    return saved->tokenizer != NULL ? tokenizer_end_of_text(saved->tokenizer) : NO_TOKEN;
+}
+
+EndTokens saved_model_ends(const SavedModel *saved) {
+    EndTokens ends = saved->hf != NULL ? hf_folder_config(saved->hf)->ends : (EndTokens){0};
+    end_tokens_add(&ends, saved_model_separator(saved));
+    return ends;
+}
+
 Status saved_model_need_tokenizer(const SavedModel *saved) {
     if (saved->tokenizer == NULL) {
-        return BAD_INPUT("the model in %s was trained on bare token files; name the tokenizer that "
-                         "made them with data.tokenizer=FILE, or data.tokenizer=bytes",
-                         saved->checkpoint.folder);
+        return BAD_INPUT("the model in %s has no tokenizer; name the one that made its token ids "
+                         "with data.tokenizer=FILE, or data.tokenizer=bytes",
+                         saved->folder);
     }
     return STATUS_OK;
 }
@@ -152,6 +215,9 @@ Status name_weights(const ParameterList *parameters, float *weights, NamedTensor
 }
 
 static Status load_weights(const SavedModel *saved, Backend *backend, float *weights) {
+    if (saved->hf != NULL) {
+        return hf_folder_load(saved->hf, backend, weights);
+    }
     NamedTensors tensors;
     TRY(name_weights(&saved->parameters, weights, &tensors));
     const Status status = checkpoint_load(&saved->checkpoint, CHECKPOINT_MODEL, backend, tensors);

@@ -2,18 +2,22 @@
 #pragma once
 
 #include "store/checkpoint.h"
+#include "store/hf_folder.h"
 #include "train/settings.h"
 
 typedef struct {
-    Checkpoint checkpoint;
-    Settings settings; // as it was trained, but for [run] and the overrides
+    char *folder;
+    Checkpoint checkpoint; // zeros for a Hugging Face folder
+    HfFolder *hf;          // NULL for a checkpoint
+    Settings settings;     // as it was trained, but for [run] and the overrides
     ModelShape shape;
     ParameterList parameters;
-    Tokenizer *tokenizer; // NULL if it was trained on bare token files, and none has been named
+    Tokenizer *tokenizer; // NULL if the model came without one, and none has been named
 } SavedModel;
 
-// `path` is a run folder, which stands for its newest good checkpoint, or one checkpoint. Overrides
-// that contradict the model's shape or tokenizer are refused. Close `saved` even if this fails.
+// `path` is a run folder, which stands for its newest good checkpoint, one checkpoint, or a Hugging
+// Face model folder. Overrides that contradict the model's shape or tokenizer are refused. Close
+// `saved` even if this fails.
 Status saved_model_open(const char *path, const char *const *overrides, SavedModel *saved);
 
 // The same for training to go on, which needs the optimizer's state to be whole too.
@@ -36,6 +40,10 @@ Status saved_model_open_data(const SavedModel *saved, DataOptions options, Datas
 
 // The longest text that the model was made for: model.context, or else train.length.
 int64_t saved_model_context(const SavedModel *saved);
+
+// The id between documents, or NO_TOKEN; and all the ids at which generation stops.
+int32_t saved_model_separator(const SavedModel *saved);
+EndTokens saved_model_ends(const SavedModel *saved);
 
 // Refuses a model that has no tokenizer, and says how to give it one.
 Status saved_model_need_tokenizer(const SavedModel *saved);
