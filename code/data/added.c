@@ -33,6 +33,11 @@ Status added_add(AddedTokens *added, Text content, AddedToken token) {
                          (token.strips_right ? STRIPS_RIGHT : 0));
 }
 
+int32_t added_id(const AddedTokens *added, Text content) {
+    const TableEntry *entry = table_find(&added->table, content);
+    return entry != NULL ? (int32_t)(entry->value & INT32_MAX) : NO_TOKEN;
+}
+
 static const TableEntry *longest_at(const AddedTokens *added, Text text, size_t start) {
     const TableEntry *entry = NULL;
     for (int64_t i = 0; i < added->size_count && entry == NULL; i++) {

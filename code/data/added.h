@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/table.h"
+#include "data/tokens.h"
 
 typedef struct {
     int32_t id;
@@ -23,6 +24,8 @@ typedef struct {
 
 void added_free(AddedTokens *added);
 Status added_add(AddedTokens *added, Text content, AddedToken token);
+
+int32_t added_id(const AddedTokens *added, Text content); // or NO_TOKEN
 
 // Finds the leftmost, and then longest, token that starts at or after `from`.
 bool added_find(const AddedTokens *added, Text text, size_t from, AddedMatch *match);

@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "data/chunks.h"
 #include "data/jsonl.h"
+#include "data/rules.h"
 
 #include <omp.h>
 #include <pthread.h>
@@ -150,7 +151,7 @@ Status documents_read(const Documents *documents, const DocumentSink *sink) {
         .chunker = {.inputs = documents->inputs,
                     .input_count = documents->input_count,
                     .field = documents->field,
-                    .splitter = tokenizer_splitter(documents->tokenizer)},
+                    .splitter = tokenizer_rules(documents->tokenizer)->splitter},
         .committing = PTHREAD_MUTEX_INITIALIZER,
         .turn_changed = PTHREAD_COND_INITIALIZER,
     };

@@ -222,16 +222,23 @@ static Status read_added_token(Rules *rules, const json_t *vocab, const json_t *
     return splitter_add_token(rules->splitter, content, token, flag_in(entry, "normalized", false));
 }
 
-static int32_t find_end_of_text(const json_t *added) {
-    for (int64_t name = 0; name < COUNT_OF(END_OF_TEXT_NAMES); name++) {
-        for (size_t i = 0; i < json_array_size(added); i++) {
-            const json_t *entry = json_array_get(added, i);
-            if (strcmp(string_in(entry, "content"), END_OF_TEXT_NAMES[name]) == 0) {
-                return (int32_t)json_integer_value(json_object_get(entry, "id"));
-            }
-        }
+static int32_t find_end_of_text(const Rules *rules) {
+    int32_t id = NO_TOKEN;
+    for (int64_t i = 0; i < COUNT_OF(END_OF_TEXT_NAMES) && id == NO_TOKEN; i++) {
+        id = splitter_added_token(rules->splitter, text_of(END_OF_TEXT_NAMES[i]));
     }
-    return NO_TOKEN;
+    return id;
+}
+
+static int32_t find_prefix_token(const Rules *rules, const json_t *processor) {
+    const json_t *first = json_array_get(json_object_get(processor, "single"), 0);
+    const char *name = string_in(json_object_get(first, "SpecialToken"), "id");
+    int32_t id = splitter_added_token(rules->splitter, text_of(name));
+    const json_t *parts = json_object_get(processor, "processors");
+    for (size_t i = 0; i < json_array_size(parts) && id == NO_TOKEN; i++) {
+        id = find_prefix_token(rules, json_array_get(parts, i));
+    }
+    return id;
 }
 
 static Status read_root(const json_t *root, Rules *rules, Buffer *scratch) {
@@ -254,7 +261,8 @@ static Status read_root(const json_t *root, Rules *rules, Buffer *scratch) {
     for (size_t i = 0; i < json_array_size(added); i++) {
         TRY(read_added_token(rules, vocab, json_array_get(added, i)));
     }
-    rules->end_of_text = find_end_of_text(added);
+    rules->end_of_text = find_end_of_text(rules);
+    rules->prefix_token = find_prefix_token(rules, json_object_get(root, "post_processor"));
     return STATUS_OK;
 }
 
@@ -269,4 +277,28 @@ Status rules_parse(Text json, Rules *rules) {
     free(scratch.bytes);
     json_decref(root);
     return status;
+}
+
+Status rules_of_bytes(Rules *rules) {
+    rules->end_of_text = rules->prefix_token = NO_TOKEN;
+    for (int32_t byte = 0; byte < 256; byte++) {
+        TRY(set_token_bytes(rules, byte, (Text){&(char){(char)byte}, 1}));
+    }
+    return STATUS_OK;
+}
+
+Text rules_token(const Rules *rules, int32_t id) {
+    if (id < 0 || id >= rules->vocab) {
+        return text_of("");
+    }
+    return (Text){rules->token_bytes.bytes + rules->places[id].start, rules->places[id].size};
+}
+
+int32_t rules_find_token(const Rules *rules, Text bytes) {
+    for (int32_t id = (int32_t)rules->vocab - 1; id >= 0 && bytes.size > 0; id--) {
+        if (text_equal(rules_token(rules, id), bytes)) {
+            return id;
+        }
+    }
+    return NO_TOKEN;
 }

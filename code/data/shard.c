@@ -101,6 +101,12 @@ static Status unpack_tokenizer(const char *path, const ShardHeader *header, Fram
     return reader->packed.size == size ? STATUS_OK : corrupt_tokenizer(path, header);
 }
 
+static TokenizerFiles files_of(Text block) {
+    const size_t end = strnlen(block.bytes, block.size);
+    return (TokenizerFiles){.json = text_slice(block, 0, end),
+                            .config = text_slice(block, end + (end < block.size), block.size)};
+}
+
 Status shard_read_tokenizer(const char *path, const ShardHeader *header, Tokenizer **tokenizer) {
     FrameReader reader = {0};
     char *name = NULL;
@@ -110,7 +116,7 @@ Status shard_read_tokenizer(const char *path, const ShardHeader *header, Tokeniz
                                         : text_format(&name, "bytes");
     }
     if (status == STATUS_OK) {
-        status = tokenizer_parse(buffer_text(&reader.packed), name, tokenizer);
+        status = tokenizer_parse(files_of(buffer_text(&reader.packed)), name, tokenizer);
     }
     free(name);
     frame_reader_free(&reader);

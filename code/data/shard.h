@@ -38,7 +38,7 @@ typedef struct {
     int64_t vocab;
     int64_t tokens;
     uint64_t tokenizer_fingerprint;
-    ShardBlock tokenizer;  // its JSON as a zstd frame, with the seed 0
+    ShardBlock tokenizer;  // a zstd frame of its JSON, a zero byte and its config; seed 0
     uint64_t index_offset; // of a ShardBlock for each frame, which end the file
     uint64_t content_hash; // of the tokens
     uint64_t checksum;     // of the header's bytes before this

@@ -43,6 +43,15 @@ static Status compress(ShardWriter *writer, Text text, Buffer *stored) {
     return STATUS_OK;
 }
 
+static Status compress_tokenizer(ShardWriter *writer) {
+    const Text config = tokenizer_config(writer->plan.tokenizer);
+    Buffer *files = &writer->stored;
+    TRY(buffer_append(files, tokenizer_json(writer->plan.tokenizer)));
+    TRY(buffer_append(files, (Text){"", config.size > 0}));
+    TRY(buffer_append(files, config));
+    return compress(writer, buffer_text(files), &writer->tokenizer);
+}
+
 static Status prepare(ShardWriter *writer) {
     const Tokenizer *tokenizer = writer->plan.tokenizer;
     const Buffer *stored = &writer->tokenizer;
@@ -50,7 +59,7 @@ static Status prepare(ShardWriter *writer) {
     if (writer->zstd == NULL) {
         return FAILED("out of memory");
     }
-    TRY(compress(writer, tokenizer_json(tokenizer), &writer->tokenizer));
+    TRY(compress_tokenizer(writer));
     writer->blank = (ShardHeader){
         .frame = {SHARD_SKIPPABLE_MAGIC,
                   (uint32_t)(sizeof(ShardHeader) - sizeof(SkippableFrame) + stored->size)},

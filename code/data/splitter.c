@@ -82,6 +82,19 @@ uint64_t splitter_fingerprint(const Splitter *splitter) {
     return fingerprint;
 }
 
+int32_t splitter_added_token(const Splitter *splitter, Text content) {
+    const int32_t id = added_id(&splitter->added[0], content);
+    return id != NO_TOKEN ? id : added_id(&splitter->added[1], content);
+}
+
+bool splitter_has_patterns(const Splitter *splitter, const char *const *patterns) {
+    uint64_t fingerprint = 0;
+    for (; *patterns != NULL; patterns++) {
+        fingerprint = hash_bytes(*patterns, strlen(*patterns), fingerprint);
+    }
+    return fingerprint == splitter->steps_fingerprint;
+}
+
 typedef struct {
     const Splitter *splitter;
     const PieceSink *sink;

@@ -26,6 +26,10 @@ Status splitter_add_pattern(Splitter *splitter, const char *pattern);
 Status splitter_add_prefix_space(Splitter *splitter);
 
 uint64_t splitter_fingerprint(const Splitter *splitter);
+int32_t splitter_added_token(const Splitter *splitter, Text content); // or NO_TOKEN
+
+// Whether its steps are exactly these patterns, which end with NULL.
+bool splitter_has_patterns(const Splitter *splitter, const char *const *patterns);
 
 typedef struct {
     void *context;

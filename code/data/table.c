@@ -23,11 +23,9 @@ static TableSlot *probe(const Table *table, Text key, uint32_t hash) {
         if (slot->entry == 0) {
             return slot;
         }
-        if (slot->hash == hash) {
-            const Text held = table_key(table, &table->entries[slot->entry - 1]);
-            if (held.size == key.size && text_starts_with(held, key)) {
-                return slot;
-            }
+        if (slot->hash == hash &&
+            text_equal(table_key(table, &table->entries[slot->entry - 1]), key)) {
+            return slot;
         }
     }
 }

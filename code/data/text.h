@@ -26,6 +26,10 @@ static inline bool text_starts_with(Text text, Text prefix) {
     return text.size >= prefix.size && memcmp(text.bytes, prefix.bytes, prefix.size) == 0;
 }
 
+static inline bool text_equal(Text a, Text b) {
+    return a.size == b.size && text_starts_with(a, b);
+}
+
 static inline Text text_without_byte_order_mark(Text text) {
     const Text mark = text_of("\xef\xbb\xbf");
     return text_starts_with(text, mark) ? text_slice(text, mark.size, text.size) : text;

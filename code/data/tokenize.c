@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "data/encoder.h"
 
 typedef struct {
     Encoder *encoder;

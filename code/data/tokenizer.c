@@ -1,44 +1,35 @@
 #include "data/tokenizer.h"
 
 #include "base/file.h"
+#include "base/size.h"
 #include "data/rules.h"
 
 #include <strings.h>
 
-// An encoder forgets all its words when it has this many, and never remembers longer ones.
-enum { REMEMBERED_WORDS = 1 << 18, REMEMBERED_BYTES = 128 };
+#define TOKENIZER_JSON "tokenizer.json"
 
 struct Tokenizer {
     char *name;
     Buffer json; // empty for bytes
-    Rules rules; // for bytes, only the vocabulary's size and its lack of an end of text
-    char every_byte[256];
+    Rules rules;
+    UsageRecord record;
 };
 
-struct Encoder {
-    const Tokenizer *tokenizer;
-    Table words; // -> where its count, followed by its ids, lies in `remembered`
-    TokenList remembered;
-    BpeScratch scratch;
-    TokenList *output;
-};
-
-static Status fill(Tokenizer *tokenizer, Text json, const char *name) {
+static Status fill(Tokenizer *tokenizer, TokenizerFiles files, const char *name) {
+    Rules *rules = &tokenizer->rules;
     TRY(text_format(&tokenizer->name, "%s", name));
-    if (json.size > 0) {
-        TRY(buffer_append(&tokenizer->json, text_without_byte_order_mark(json)));
-        return rules_parse(buffer_text(&tokenizer->json), &tokenizer->rules);
+    if (files.json.size > 0) {
+        TRY(buffer_append(&tokenizer->json, text_without_byte_order_mark(files.json)));
+        TRY(rules_parse(buffer_text(&tokenizer->json), rules));
+    } else {
+        TRY(rules_of_bytes(rules));
     }
-    tokenizer->rules = (Rules){.vocab = 256, .end_of_text = NO_TOKEN};
-    for (int byte = 0; byte < 256; byte++) {
-        tokenizer->every_byte[byte] = (char)byte;
-    }
-    return STATUS_OK;
+    return usage_parse(rules, files.config, files.chat_template, &tokenizer->record);
 }
 
-Status tokenizer_parse(Text json, const char *name, Tokenizer **tokenizer) {
+Status tokenizer_parse(TokenizerFiles files, const char *name, Tokenizer **tokenizer) {
     TRY(ALLOCATE(tokenizer, 1));
-    const Status status = fill(*tokenizer, json, name);
+    const Status status = fill(*tokenizer, files, name);
     if (status != STATUS_OK) {
         error_prefix("%s", name);
         tokenizer_destroy(*tokenizer);
@@ -47,21 +38,44 @@ Status tokenizer_parse(Text json, const char *name, Tokenizer **tokenizer) {
     return status;
 }
 
-static Status open_file(const char *path, Tokenizer **tokenizer) {
-    MappedFile file;
-    TRY(file_map(path, &file));
-    if (file.size == 0) {
+static Status map_beside(const char *path, const char *name, MappedFile *file) {
+    const char *own_name = basename(path);
+    if (strcmp(own_name, TOKENIZER_JSON) != 0) {
+        return STATUS_OK;
+    }
+    char *beside;
+    TRY(text_format(&beside, "%.*s%s", (int)(own_name - path), path, name));
+    const Status status = path_exists(beside) ? file_map(beside, file) : STATUS_OK;
+    free(beside);
+    return status;
+}
+
+static Status map_and_parse(const char *path, MappedFile mapped[3], Tokenizer **tokenizer) {
+    TRY(file_map(path, &mapped[0]));
+    if (mapped[0].size == 0) {
         return BAD_INPUT("the tokenizer %s is empty", path);
     }
-    const Status status = tokenizer_parse((Text){file.bytes, file.size}, path, tokenizer);
-    file_unmap(&file);
+    TRY(map_beside(path, TOKENIZER_CONFIG, &mapped[1]));
+    TRY(map_beside(path, "chat_template.jinja", &mapped[2]));
+    const TokenizerFiles files = {{mapped[0].bytes, mapped[0].size},
+                                  {mapped[1].bytes, mapped[1].size},
+                                  {mapped[2].bytes, mapped[2].size}};
+    return tokenizer_parse(files, path, tokenizer);
+}
+
+static Status open_file(const char *path, Tokenizer **tokenizer) {
+    MappedFile mapped[3] = {0};
+    const Status status = map_and_parse(path, mapped, tokenizer);
+    for (int64_t i = 0; i < COUNT_OF(mapped); i++) {
+        file_unmap(&mapped[i]);
+    }
     return status;
 }
 
 Status tokenizer_open(const char *name, Tokenizer **tokenizer) {
     *tokenizer = NULL;
     if (strcasecmp(name, "bytes") == 0) {
-        return tokenizer_parse(text_of(""), "bytes", tokenizer);
+        return tokenizer_parse((TokenizerFiles){0}, "bytes", tokenizer);
     }
     if (!path_exists(name)) {
         return BAD_INPUT("there is no tokenizer %s; give bytes, a tokenizer.json or its folder",
@@ -71,23 +85,30 @@ Status tokenizer_open(const char *name, Tokenizer **tokenizer) {
         return open_file(name, tokenizer);
     }
     char *path;
-    TRY(path_join(name, "tokenizer.json", &path));
+    TRY(path_join(name, TOKENIZER_JSON, &path));
     const Status status = open_file(path, tokenizer);
     free(path);
     return status;
 }
 
+Status tokenizer_with_usage(const Tokenizer *tokenizer, const TokenizerUsage *usage,
+                            Tokenizer **copy) {
+    char *config;
+    TRY(usage_json(&tokenizer->rules, usage, &config));
+    const TokenizerFiles files = {.json = tokenizer_json(tokenizer), .config = text_of(config)};
+    const Status status = tokenizer_parse(files, tokenizer->name, copy);
+    free(config);
+    return status;
+}
+
 void tokenizer_destroy(Tokenizer *tokenizer) {
     if (tokenizer != NULL) {
+        usage_free(&tokenizer->record);
         rules_free(&tokenizer->rules);
         free(tokenizer->json.bytes);
         free(tokenizer->name);
         free(tokenizer);
     }
-}
-
-static bool is_bytes(const Tokenizer *tokenizer) {
-    return tokenizer->json.size == 0;
 }
 
 const char *tokenizer_name(const Tokenizer *tokenizer) {
@@ -99,111 +120,48 @@ int64_t tokenizer_vocab(const Tokenizer *tokenizer) {
 }
 
 int32_t tokenizer_end_of_text(const Tokenizer *tokenizer) {
-    return tokenizer->rules.end_of_text;
+    const int32_t by_name = tokenizer->rules.end_of_text;
+    return by_name != NO_TOKEN ? by_name : tokenizer->record.usage.end;
 }
 
 uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer) {
     const Rules *rules = &tokenizer->rules;
-    return is_bytes(tokenizer)
-               ? 0
-               : bpe_fingerprint(&rules->bpe, splitter_fingerprint(rules->splitter));
+    return rules->splitter != NULL
+               ? bpe_fingerprint(&rules->bpe, splitter_fingerprint(rules->splitter))
+               : 0;
 }
 
 Text tokenizer_json(const Tokenizer *tokenizer) {
     return buffer_text(&tokenizer->json);
 }
 
-const Splitter *tokenizer_splitter(const Tokenizer *tokenizer) {
-    return tokenizer->rules.splitter;
-}
-
 Text tokenizer_token(const Tokenizer *tokenizer, int32_t id) {
-    const Rules *rules = &tokenizer->rules;
-    if (id < 0 || id >= rules->vocab) {
-        return text_of("");
-    }
-    if (is_bytes(tokenizer)) {
-        return (Text){&tokenizer->every_byte[id], 1};
-    }
-    return (Text){rules->token_bytes.bytes + rules->places[id].start, rules->places[id].size};
+    return rules_token(&tokenizer->rules, id);
 }
 
-Status tokenizer_encode(const Tokenizer *tokenizer, Text text, TokenList *tokens) {
-    Encoder *encoder;
-    TRY(encoder_create(tokenizer, &encoder));
-    const Status status = encoder_encode(encoder, text, tokens);
-    encoder_destroy(encoder);
-    return status;
+const TokenizerUsage *tokenizer_usage(const Tokenizer *tokenizer) {
+    return &tokenizer->record.usage;
 }
 
-Status encoder_create(const Tokenizer *tokenizer, Encoder **encoder) {
-    TRY(ALLOCATE(encoder, 1));
-    (*encoder)->tokenizer = tokenizer;
-    return STATUS_OK;
+Text tokenizer_config(const Tokenizer *tokenizer) {
+    return text_of(tokenizer->record.json != NULL ? tokenizer->record.json : "");
 }
 
-void encoder_destroy(Encoder *encoder) {
-    if (encoder != NULL) {
-        table_free(&encoder->words);
-        free(encoder->remembered.ids);
-        bpe_scratch_free(&encoder->scratch);
-        free(encoder);
+SplitStyle tokenizer_split_style(const Tokenizer *tokenizer) {
+    static const char *const patterns[SPLIT_OTHER][3] = {
+        [SPLIT_GPT2] = {GPT2_PATTERN},
+        [SPLIT_SMOLLM2] = {DIGIT_PATTERN, GPT2_PATTERN},
+        [SPLIT_LLAMA3] = {LLAMA3_PATTERN},
+    };
+    const Splitter *splitter = tokenizer->rules.splitter;
+    SplitStyle style = splitter != NULL ? SPLIT_GPT2 : SPLIT_NONE;
+    while (splitter != NULL && style != SPLIT_OTHER &&
+           !splitter_has_patterns(splitter, patterns[style])) {
+        style++;
     }
+    return style;
 }
 
-int64_t encoder_skipped_bytes(const Encoder *encoder) {
-    return encoder->scratch.skipped_bytes;
-}
-
-// A word of one token, as most are, is stored as the negative value -1 - id, which saves a look-up.
-static Status remember(Encoder *encoder, Text word, const int32_t *ids, int32_t count) {
-    if (encoder->words.count == REMEMBERED_WORDS) {
-        table_free(&encoder->words);
-        encoder->remembered.count = 0;
-    }
-    if (count == 1) {
-        return table_set(&encoder->words, word, -1 - ids[0]);
-    }
-    const int64_t place = encoder->remembered.count;
-    TRY(tokens_append(&encoder->remembered, &count, 1));
-    TRY(tokens_append(&encoder->remembered, ids, count));
-    return table_set(&encoder->words, word, place);
-}
-
-static Status take_token(void *context, int32_t id) {
-    return tokens_append(((Encoder *)context)->output, &id, 1);
-}
-
-static Status take_word(void *context, Text word) {
-    Encoder *encoder = context;
-    TokenList *output = encoder->output;
-    const TableEntry *known = table_find(&encoder->words, word);
-    if (known != NULL && known->value < 0) {
-        return take_token(encoder, (int32_t)(-1 - known->value));
-    }
-    if (known != NULL) {
-        const int32_t *record = &encoder->remembered.ids[known->value];
-        return tokens_append(output, record + 1, record[0]);
-    }
-    const int64_t start = output->count;
-    const int64_t skipped = encoder->scratch.skipped_bytes;
-    TRY(bpe_encode(&encoder->tokenizer->rules.bpe, &encoder->scratch, word, output));
-    if (word.size > REMEMBERED_BYTES || encoder->scratch.skipped_bytes > skipped) {
-        return STATUS_OK;
-    }
-    return remember(encoder, word, &output->ids[start], (int32_t)(output->count - start));
-}
-
-Status encoder_encode(Encoder *encoder, Text text, TokenList *tokens) {
-    if (!is_bytes(encoder->tokenizer)) {
-        encoder->output = tokens;
-        const PieceSink sink = {encoder, take_word, take_token};
-        return splitter_split(encoder->tokenizer->rules.splitter, text, &sink);
-    }
-    if (text.size > 0) {
-        TRY(RESERVE(&tokens->ids, &tokens->capacity, tokens->count + (int64_t)text.size));
-        tokens_unpack(text.bytes, (int64_t)text.size, 1, &tokens->ids[tokens->count]);
-        tokens->count += (int64_t)text.size;
-    }
-    return STATUS_OK;
+const Rules *tokenizer_rules(const Tokenizer *tokenizer) {
+    return &tokenizer->rules;
 }

@@ -2,17 +2,21 @@
 // A Tokenizer never changes once open, so threads may share it.
 #pragma once
 
-#include "data/text.h"
-#include "data/tokens.h"
+#include "data/usage.h"
 
 typedef struct Tokenizer Tokenizer;
 
-// `name` is "bytes", a tokenizer.json or its folder. A tokenizer that needs something we lack is
-// refused, and the error names it.
+// `name` is "bytes", a tokenizer.json or its folder. Beside a file of that very name, a
+// tokenizer_config.json and a chat_template.jinja are read too. A tokenizer that needs something we
+// lack is refused, and the error names it.
 Status tokenizer_open(const char *name, Tokenizer **tokenizer);
 
-// From what tokenizer_json gave; empty text is the byte tokenizer. `name` is for messages.
-Status tokenizer_parse(Text json, const char *name, Tokenizer **tokenizer);
+// The contents of those files, each empty if it is absent. With none, the tokenizer is bytes.
+typedef struct {
+    Text json, config, chat_template;
+} TokenizerFiles;
+
+Status tokenizer_parse(TokenizerFiles files, const char *name, Tokenizer **tokenizer);
 
 void tokenizer_destroy(Tokenizer *tokenizer); // accepts NULL
 
@@ -32,15 +36,19 @@ Text tokenizer_token(const Tokenizer *tokenizer, int32_t id);
 // Appends the ids of `text`, which may hold any bytes. Adds no start or end token.
 Status tokenizer_encode(const Tokenizer *tokenizer, Text text, TokenList *tokens);
 
-// Encodes many texts faster, by remembering the ids of words. Each thread needs its own.
-typedef struct Encoder Encoder;
+const TokenizerUsage *tokenizer_usage(const Tokenizer *tokenizer);
 
-Status encoder_create(const Tokenizer *tokenizer, Encoder **encoder);
-void encoder_destroy(Encoder *encoder); // accepts NULL
-Status encoder_encode(Encoder *encoder, Text text, TokenList *tokens);
+// The tokenizer_config.json to save beside tokenizer_json; empty if there is nothing to add.
+Text tokenizer_config(const Tokenizer *tokenizer);
 
-// Some vocabularies lack a few bytes. Those are left out, as Hugging Face does, and counted here.
-int64_t encoder_skipped_bytes(const Encoder *encoder);
+// A copy that is used in another way.
+Status tokenizer_with_usage(const Tokenizer *tokenizer, const TokenizerUsage *usage,
+                            Tokenizer **copy);
 
-// The tokenizer's rules for finding words; NULL for the byte tokenizer.
-const struct Splitter *tokenizer_splitter(const Tokenizer *tokenizer);
+// How text is split into words, for formats that can only name the way.
+typedef enum { SPLIT_NONE, SPLIT_GPT2, SPLIT_SMOLLM2, SPLIT_LLAMA3, SPLIT_OTHER } SplitStyle;
+
+SplitStyle tokenizer_split_style(const Tokenizer *tokenizer); // SPLIT_NONE only for bytes
+
+// The tokens, merges and splitter: data/rules.h.
+const struct Rules *tokenizer_rules(const Tokenizer *tokenizer);

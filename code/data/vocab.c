@@ -3,7 +3,7 @@
 #include "base/json.h"
 #include "data/alphabet.h"
 #include "data/learn.h"
-#include "data/splitter.h"
+#include "data/rules.h"
 
 #define END_OF_TEXT "<|endoftext|>"
 
@@ -129,7 +129,7 @@ static Status commit_counts(void *context, int worker) {
 
 static Status count_words(const Documents *documents, Table *words) {
     const int workers = documents_workers(documents);
-    Census census = {.splitter = tokenizer_splitter(documents->tokenizer), .words = words};
+    Census census = {.splitter = tokenizer_rules(documents->tokenizer)->splitter, .words = words};
     TRY(ALLOCATE(&census.shares, workers));
     const Status status =
         documents_read(documents, &(DocumentSink){&census, count_text, commit_counts});
@@ -145,7 +145,8 @@ static Status count_words(const Documents *documents, Table *words) {
 static Status open_unmerged(Tokenizer **tokenizer) {
     char *json;
     TRY(write_json(&(TokenPair){0}, 0, &json));
-    const Status status = tokenizer_parse(text_of(json), "the new tokenizer", tokenizer);
+    const Status status =
+        tokenizer_parse((TokenizerFiles){.json = text_of(json)}, "the new tokenizer", tokenizer);
     free(json);
     return status;
 }

@@ -120,7 +120,7 @@ START_TEST(shards_keep_ids_beyond_16_bits) {
     const char *json = "{\"pre_tokenizer\": {\"type\": \"ByteLevel\"},"
                        " \"model\": {\"vocab\": {\"a\": 0, \"b\": 65537}, \"merges\": []}}";
     Tokenizer *tokenizer;
-    ASSERT_OK(tokenizer_parse(text_of(json), "wide", &tokenizer));
+    ASSERT_OK(tokenizer_parse((TokenizerFiles){.json = text_of(json)}, "wide", &tokenizer));
     write_shards(&(ShardPlan){"shards", tokenizer, NO_TOKEN, 3}, WIDE_IDS, COUNT_OF(WIDE_IDS));
     const DataOptions options = scoring(PATHS("shards"), 2);
     assert_val_tokens(&options, WIDE_IDS, COUNT_OF(WIDE_IDS));

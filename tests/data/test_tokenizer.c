@@ -1,5 +1,6 @@
 #include "base/random.h"
 #include "data/bpe.h"
+#include "data/encoder.h"
 #include "data/fixtures.h"
 #include "data/learn.h"
 #include "data/splitter.h"
@@ -234,7 +235,31 @@ START_TEST(an_encoder_gives_the_same_ids_after_it_has_forgotten_its_words) {
 }
 END_TEST
 
+START_TEST(the_usage_comes_from_beside_the_tokenizer_and_travels_in_shards) {
+    Tokenizer *plain = open_tokenizer(SAMPLES);
+    ck_assert(tokenizer_usage(plain)->end == 279 && tokenizer_config(plain).size == 0);
+    ck_assert_int_eq(tokenizer_split_style(plain), SPLIT_GPT2);
+    const Text json = tokenizer_json(plain);
+    ASSERT_OK(file_write("tokenizer.json", json.bytes, json.size));
+    write_text(TOKENIZER_CONFIG, "{\"bos_token\": {\"content\": \"<|endoftext|>\"}, "
+                                 "\"eos_token\": \"!\", \"pad_token\": null, "
+                                 "\"add_bos_token\": true, \"chat_template\": \"old\"}");
+    write_text("chat_template.jinja", "new");
+    Tokenizer *configured = open_tokenizer(".");
+    write_shards(&(ShardPlan){"shards", configured, NO_TOKEN, 9}, (int32_t[]){1, 2}, 2);
+    const DataOptions options = scoring(PATHS("shards"), 1);
+    Dataset *dataset = open_dataset(&options);
+    const TokenizerUsage *usage = tokenizer_usage(dataset_facts(dataset)->tokenizer);
+    ck_assert(usage->start == 279 && usage->end == '!' && usage->pad == NO_TOKEN);
+    ck_assert(usage->adds_start && strcmp(usage->chat_template, "new") == 0);
+    dataset_close(dataset);
+    tokenizer_destroy(configured);
+    tokenizer_destroy(plain);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
+    tcase_add_test(tests, the_usage_comes_from_beside_the_tokenizer_and_travels_in_shards);
     tcase_add_loop_test(tests, text_splits_into_the_known_pieces, 0, COUNT_OF(SPLITS));
     tcase_add_loop_test(tests, a_cut_never_changes_the_pieces, 0, STYLES);
     tcase_add_loop_test(tests, any_bytes_decode_to_themselves, 0, 2);
