@@ -56,7 +56,6 @@ typedef struct {
     // The rest describes a decoder's layers.
     bool gated; // heads are normalised, and a fourth kind of them gates the attention's output
     ActivationKind activation;
-    double (*rope_frequency)(const ModelShape *shape, double plain);   // NULL to leave it plain
     AttentionShape (*attention)(const ModelPlan *plan, int64_t layer); // only its options
 } Architecture;
 

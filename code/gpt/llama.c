@@ -19,26 +19,11 @@ static AttentionShape attention(const ModelPlan *plan, int64_t layer) {
     };
 }
 
-// Pairs that turn only a few times in the original context slow down by the factor, those that turn
-// many times keep their speed, and those between are blended.
-static double rope_frequency(const ModelShape *shape, double plain) {
-    const RopeScaling *scaling = &shape->rope_scaling;
-    if (scaling->factor == 0) {
-        return plain;
-    }
-    const double turns = (double)scaling->original_max_position_embeddings * plain / (2 * M_PI);
-    const double blend =
-        (turns - scaling->low_freq_factor) / (scaling->high_freq_factor - scaling->low_freq_factor);
-    const double kept = fmin(fmax(blend, 0), 1);
-    return plain * (kept + (1 - kept) / scaling->factor);
-}
-
 const Architecture llama_architecture = {
     .layers = &decoder_layers,
     .linears = LINEARS,
     .linear_count = DECODER_LINEARS,
     .last_gain = "model.norm.weight",
     .activation = ACTIVATION_SWIGLU,
-    .rope_frequency = rope_frequency,
     .attention = attention,
 };

@@ -180,10 +180,8 @@ Status upload_rope(Model *model, int64_t first, int64_t count) {
     float *table;
     TRY(ALLOCATE(&table, count * width));
     for (int64_t z = 0; z < half; z++) {
-        double frequency = pow(shape->rope_theta, -(double)z / (double)half);
-        if (model->architecture->rope_frequency != NULL) {
-            frequency = model->architecture->rope_frequency(shape, frequency);
-        }
+        const double frequency =
+            shape_rope_frequency(shape, pow(shape->rope_theta, -(double)z / (double)half));
         for (int64_t row = 0; row < count; row++) {
             table[row * width + z] = (float)cos((double)(first + row) * frequency);
             table[row * width + half + z] = (float)sin((double)(first + row) * frequency);

@@ -126,3 +126,17 @@ Status shape_check_llama(const ModelShape *shape) {
     }
     return STATUS_OK;
 }
+
+// Pairs that turn only a few times in the original context slow down by the factor, those that turn
+// many times keep their speed, and those between are blended.
+double shape_rope_frequency(const ModelShape *shape, double plain) {
+    const RopeScaling *scaling = &shape->rope_scaling;
+    if (scaling->factor == 0) {
+        return plain;
+    }
+    const double turns = (double)scaling->original_max_position_embeddings * plain / (2 * M_PI);
+    const double blend =
+        (turns - scaling->low_freq_factor) / (scaling->high_freq_factor - scaling->low_freq_factor);
+    const double kept = fmin(fmax(blend, 0), 1);
+    return plain * (kept + (1 - kept) / scaling->factor);
+}

@@ -32,6 +32,9 @@ typedef struct {
 // Refuses an impossible llama shape, all but its vocabulary, and names the nearest good values.
 Status shape_check_llama(const ModelShape *shape);
 
+// A RoPE frequency, in radians a position, after the shape's scaling.
+double shape_rope_frequency(const ModelShape *shape, double plain);
+
 // Reads a tscale shape such as "e256h2d4w128", all but its vocabulary. Refuses an impossible one,
 // and names the nearest good values.
 Status shape_parse_dims(const char *dims, ModelShape *shape);
