@@ -1,0 +1,223 @@
+#include "gpt/plain_layers.h"
+
+#include "base/size.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { TOKEN_BLOCK = 16 }; // tokens that share one trip through a matrix
+
+static float dot(const float *a, const float *b, int64_t count) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum) simdlen(16)
+    for (int64_t i = 0; i < count; i++) {
+        sum += a[i] * b[i];
+    }
+    return sum;
+}
+
+static void add_scaled(float *restrict sum, float factor, const float *restrict x, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        sum[i] += factor * x[i];
+    }
+}
+
+void plain_linear(PlainLinear linear, int64_t tokens, const float *x, float *y) {
+#pragma omp parallel for
+    for (int64_t first = 0; first < tokens; first += TOKEN_BLOCK) {
+        for (int64_t o = 0; o < linear.out; o++) {
+            for (int64_t t = first; t < min_i64(first + TOKEN_BLOCK, tokens); t++) {
+                y[t * linear.out + o] =
+                    linear.alpha * dot(x + t * linear.in, linear.w + o * linear.in, linear.in);
+            }
+        }
+    }
+}
+
+void plain_linear_backward(PlainLinear linear, int64_t tokens, const float *x, const float *dy,
+                           float *dx) {
+#pragma omp parallel for
+    for (int64_t first = 0; first < tokens; first += TOKEN_BLOCK) {
+        for (int64_t o = 0; o < linear.out; o++) {
+            for (int64_t t = first; t < min_i64(first + TOKEN_BLOCK, tokens); t++) {
+                add_scaled(dx + t * linear.in, linear.alpha * dy[t * linear.out + o],
+                           linear.w + o * linear.in, linear.in);
+            }
+        }
+    }
+#pragma omp parallel for
+    for (int64_t o = 0; o < linear.out; o++) {
+        for (int64_t t = 0; t < tokens; t++) {
+            add_scaled(linear.dw + o * linear.in, linear.alpha * dy[t * linear.out + o],
+                       x + t * linear.in, linear.in);
+        }
+    }
+}
+
+static float root_mean_square(PlainNorm norm, const float *x) {
+    return sqrtf(dot(x, x, norm.group) / (float)norm.group + norm.epsilon);
+}
+
+static float gain_at(PlainNorm norm, int64_t i) {
+    return norm.gain != NULL ? norm.gain[i % norm.group] : 1;
+}
+
+void plain_norm(PlainNorm norm, int64_t count, const float *x, float *y) {
+    for (int64_t first = 0; first < count; first += norm.group) {
+        const float rms = root_mean_square(norm, x + first);
+        for (int64_t i = first; i < first + norm.group; i++) {
+            y[i] = x[i] / rms * gain_at(norm, i);
+        }
+    }
+}
+
+void plain_norm_backward(PlainNorm norm, int64_t count, const float *x, const float *dy,
+                         float *dx) {
+    for (int64_t first = 0; first < count; first += norm.group) {
+        const float rms = root_mean_square(norm, x + first);
+        float along_x = 0;
+        for (int64_t i = first; i < first + norm.group; i++) {
+            along_x += dy[i] * gain_at(norm, i) * x[i] / (float)norm.group;
+        }
+        for (int64_t i = first; i < first + norm.group; i++) {
+            dx[i] += (dy[i] * gain_at(norm, i) - x[i] * along_x / (rms * rms)) / rms;
+            if (norm.d_gain != NULL) {
+                norm.d_gain[i - first] += dy[i] * x[i] / rms;
+            }
+        }
+    }
+}
+
+void plain_rope(const Batch *batch, int64_t heads, int64_t head_width, const double *frequencies,
+                int direction, float *x) {
+    const int64_t half = head_width / 2;
+#pragma omp parallel for
+    for (int64_t t = 0; t < batch->sequences * batch->length; t++) {
+        for (int64_t z = 0; z < half; z++) {
+            const double angle = direction * (double)(t % batch->length) * frequencies[z];
+            const float cosine = (float)cos(angle);
+            const float sine = (float)sin(angle);
+            for (int64_t h = 0; h < heads; h++) {
+                float *head = x + (t * heads + h) * head_width;
+                const float a = head[z];
+                const float b = head[z + half];
+                head[z] = a * cosine - b * sine;
+                head[z + half] = a * sine + b * cosine;
+            }
+        }
+    }
+}
+
+// Tokens are numbered through the whole batch.
+static int64_t oldest_key(const PlainAttention *attention, int64_t i) {
+    const Batch *batch = attention->batch;
+    return max_i64(i - i % batch->length + batch->starts[i], i - attention->window);
+}
+
+static int64_t place_of(const PlainAttention *attention, int64_t token, int64_t head) {
+    return (token * attention->heads + head) * attention->head_width;
+}
+
+static int64_t key_place_of(const PlainAttention *attention, int64_t token, int64_t head) {
+    const int64_t kv_head = head / (attention->heads / attention->kv_heads);
+    return (token * attention->kv_heads + kv_head) * attention->head_width;
+}
+
+static float score(const PlainAttention *attention, int64_t i, int64_t j, int64_t head) {
+    const float similarity =
+        dot(attention->q + place_of(attention, i, head),
+            attention->k + key_place_of(attention, j, head), attention->head_width);
+    return attention->scale * similarity - attention->slope * (float)M_LN2 * (float)(i - j);
+}
+
+static float probability(const PlainAttention *attention, int64_t i, int64_t j, int64_t head) {
+    return expf(score(attention, i, j, head) - attention->log_sums[i * attention->heads + head]);
+}
+
+// ln(e^a + e^b)
+static double log_add(double a, double b) {
+    return fmax(a, b) + log1p(exp(-fabs(a - b)));
+}
+
+void plain_attention(const PlainAttention *attention) {
+    const int64_t width = attention->head_width;
+#pragma omp parallel for
+    for (int64_t i = 0; i < attention->batch->sequences * attention->batch->length; i++) {
+        for (int64_t h = 0; h < attention->heads; h++) {
+            double log_sum = attention->null_slot ? 0 : -INFINITY;
+            for (int64_t j = oldest_key(attention, i); j <= i - attention->nearest; j++) {
+                log_sum = log_add(log_sum, score(attention, i, j, h));
+            }
+            attention->log_sums[i * attention->heads + h] = (float)log_sum;
+
+            float *out = attention->out + place_of(attention, i, h);
+            memset(out, 0, (size_t)width * sizeof *out);
+            for (int64_t j = oldest_key(attention, i); j <= i - attention->nearest; j++) {
+                add_scaled(out, probability(attention, i, j, h),
+                           attention->v + key_place_of(attention, j, h), width);
+            }
+        }
+    }
+}
+
+static void query_backward(const PlainAttention *attention, int64_t i, int64_t head,
+                           const float *d_out, float *dq, float *dk, float *dv) {
+    const int64_t width = attention->head_width;
+    const int64_t query = place_of(attention, i, head);
+    const float mean_dp = dot(d_out + query, attention->out + query, width);
+    for (int64_t j = oldest_key(attention, i); j <= i - attention->nearest; j++) {
+        const int64_t key = key_place_of(attention, j, head);
+        const float p = probability(attention, i, j, head);
+        const float dp = dot(d_out + query, attention->v + key, width);
+        const float d_similarity = attention->scale * p * (dp - mean_dp);
+        add_scaled(dv + key, p, d_out + query, width);
+        add_scaled(dq + query, d_similarity, attention->k + key, width);
+        add_scaled(dk + key, d_similarity, attention->q + query, width);
+    }
+}
+
+void plain_attention_backward(const PlainAttention *attention, const float *d_out, float *dq,
+                              float *dk, float *dv) {
+    const int64_t group = attention->heads / attention->kv_heads;
+#pragma omp parallel for
+    for (int64_t first = 0; first < attention->heads; first += group) {
+        for (int64_t h = first; h < first + group; h++) {
+            for (int64_t i = 0; i < attention->batch->sequences * attention->batch->length; i++) {
+                query_backward(attention, i, h, d_out, dq, dk, dv);
+            }
+        }
+    }
+}
+
+static double log_sum_exp(const float *x, int64_t count) {
+    float largest = x[0];
+    for (int64_t i = 1; i < count; i++) {
+        largest = fmaxf(largest, x[i]);
+    }
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++) {
+        sum += expf(x[i] - largest);
+    }
+    return largest + log(sum);
+}
+
+double plain_cross_entropy(const Batch *batch, int64_t vocab, float *logits, float *losses) {
+    const int64_t tokens = batch->sequences * batch->length;
+    double total_weight = 0;
+    for (int64_t t = 0; t < tokens; t++) {
+        total_weight += batch->weights[t];
+    }
+    double mean = 0;
+    for (int64_t t = 0; t < tokens; t++) {
+        float *row = logits + t * vocab;
+        const double share = total_weight > 0 ? batch->weights[t] / total_weight : 0;
+        const double log_sum = log_sum_exp(row, vocab);
+        const double loss = log_sum - row[batch->targets[t]];
+        losses[t] = (float)loss;
+        mean += share * loss;
+        for (int64_t v = 0; v < vocab; v++) {
+            row[v] = (float)(share * (exp(row[v] - log_sum) - (v == batch->targets[t])));
+        }
+    }
+    return mean;
+}

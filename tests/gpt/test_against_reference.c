@@ -1,0 +1,318 @@
+// The real model on the CPU back end, against the fp32 reference and against itself.
+#include "base/size.h"
+#include "device/device.h"
+#include "support/example_model.h"
+#include "support/harness.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+typedef struct {
+    Format matmul, attention;
+    double rounding; // the relative error of one rounded operand, as a root mean square
+} Formats;
+
+// With m stored bits that is about 0.2 * 2^-m. For int8 it is 1 / sqrt(12) of a step, and a row's
+// peak, 127 steps, is about 4.5 times its root mean square. fp32's is that of a sum of 128 terms.
+#define FP32_ROUNDING 3e-7
+#define FP16_ROUNDING 2e-4
+#define BF16_ROUNDING 1.6e-3
+#define INT8_ROUNDING 1e-2
+#define E4M3_ROUNDING 2.6e-2
+
+static const Formats FORMATS[] = {
+    {FORMAT_FP32, FORMAT_FP32, FP32_ROUNDING},       {FORMAT_FP16, FORMAT_FP16, FP16_ROUNDING},
+    {FORMAT_BF16, FORMAT_BF16, BF16_ROUNDING},       {FORMAT_INT8, FORMAT_BF16, INT8_ROUNDING},
+    {FORMAT_INT8, FORMAT_E4M3, INT8_ROUNDING * 1.5}, {FORMAT_E4M3, FORMAT_FP16, E4M3_ROUNDING},
+    {FORMAT_E4M3, FORMAT_E4M3, E4M3_ROUNDING},
+};
+
+static const Formats *const FP32 = &FORMATS[0];
+static const Formats *const INT8 = &FORMATS[3];
+
+typedef struct {
+    PrecisionChoice choice;
+    int64_t micro_batch;
+    bool recompute;
+    int threads;
+    const char *frozen;
+} Options;
+
+static Options options_for(const Formats *formats) {
+    return (Options){precision_choice(formats->matmul, formats->attention), .threads = 1};
+}
+
+static ReferenceOutput run_model(const Example *example, Options options) {
+    ModelPlan plan = {.micro_batch = options.micro_batch,
+                      .recompute = options.recompute,
+                      .frozen = options.frozen};
+    Backend *backend;
+    ASSERT_OK(device_open(&(DeviceChoice){"cpu", .threads = options.threads}, &backend));
+    ASSERT_OK(backend_resolve_precision(backend, &options.choice, &plan.precision));
+    const ReferenceOutput output = example_run_model(example, backend, plan);
+    backend_close(backend);
+    return output;
+}
+
+static Status check_near(const char *what, const float *values, const float *reference,
+                         int64_t count, double limit) {
+    const double error = relative_distance(values, reference, count);
+    return error <= limit ? STATUS_OK : FAILED("%s is off by %g, over %g", what, error, limit);
+}
+
+// Errors add in squares, and a layer makes about 18 roundings each way. In tscale they count half,
+// since the embedding is as large a part of the stream as all that the layers add. Besides, a relu
+// whose input is carried across zero gains or loses its whole gradient. An error e does that to
+// 0.64 e as many as are open, and by chance to 16 more; in fp32 it is expected of none.
+static Status check_output(const Example *example, const ReferenceOutput *actual,
+                           const ReferenceOutput *expected, bool has_layers, double rounding) {
+    const ModelShape *shape = &example->shape;
+    const int64_t tokens = example->tokens;
+    const double roundings = shape->arch == ARCH_TSCALE ? 9 : 18;
+    const double forward = rounding * sqrt(roundings * (double)shape->layers);
+    const double open_relus = (double)(tokens * shape->ffn) / 2;
+    const bool has_relus = shape->arch == ARCH_TSCALE && rounding >= FP16_ROUNDING;
+    const double relus = has_relus ? sqrt(0.64 * forward + 16 / open_relus) : 0;
+    TRY(check_near("the loss", actual->losses, expected->losses, tokens, forward));
+    if (example->channel_mask == NULL) {
+        TRY(check_near("logits", actual->logits, expected->logits, tokens * shape->vocab, forward));
+    }
+    if (has_layers) {
+        TRY(check_near("the layers' output", actual->layer_outputs, expected->layer_outputs,
+                       shape->layers * tokens * shape->width, forward));
+    }
+    for (int64_t index = 0; index < example->parameters.count; index++) {
+        const Parameter *item = &example->parameters.items[index];
+        const bool behind_relus = strcmp(item->name, "head") != 0;
+        TRY(check_near(item->name, actual->gradients + item->offset,
+                       expected->gradients + item->offset, item->rows * item->cols,
+                       hypot(2.5 * forward, behind_relus ? relus : 0)));
+    }
+    return STATUS_OK;
+}
+
+static Status compare_with_reference(const Example *example, Options options, double rounding) {
+    ReferenceOutput expected = example_run_reference(example);
+    ReferenceOutput actual = run_model(example, options);
+    const Status status =
+        check_output(example, &actual, &expected, options.micro_batch == 0, rounding);
+    example_free_output(&expected);
+    example_free_output(&actual);
+    return status;
+}
+
+static void change_tokens_from(const Example *example, int64_t first) {
+    const int64_t ids = example->parameters.embedding->rows;
+    for (int64_t t = first; t < example->tokens; t++) {
+        example->batch.tokens[t] = (int32_t)((example->batch.tokens[t] + 1) % ids);
+    }
+}
+
+// In a few batches of a hundred, fp32's rounding does carry one relu across zero. So fp32 gets a
+// second batch, which a real fault would fail as well.
+static void assert_matches_reference(const Example *example, Options options, double rounding) {
+    Status status = compare_with_reference(example, options, rounding);
+    if (status != STATUS_OK && rounding < FP16_ROUNDING) {
+        change_tokens_from(example, 0);
+        status = compare_with_reference(example, options, rounding);
+    }
+    ASSERT_OK(status);
+}
+
+START_TEST(every_format_matches) {
+    Example example = example_create("e128h1d4w70", 77, 2, 75);
+    assert_matches_reference(&example, options_for(&FORMATS[_i]), FORMATS[_i].rounding);
+    example_destroy(&example);
+}
+END_TEST
+
+START_TEST(every_format_matches_with_every_option) {
+    Example example = example_create("e128h1d4w16", 77, 3, 33);
+    example_add_options(&example);
+    Options options = options_for(&FORMATS[_i]);
+    options.micro_batch = 2;
+    options.recompute = true;
+    assert_matches_reference(&example, options, FORMATS[_i].rounding);
+    example_destroy(&example);
+}
+END_TEST
+
+START_TEST(llama_matches_in_every_format) {
+    const Formats *formats = &FORMATS[_i / EXAMPLE_LLAMAS];
+    const bool with_options = _i % EXAMPLE_LLAMAS != _i / EXAMPLE_LLAMAS % 2;
+    Example example = example_of_shape(example_llama(_i % EXAMPLE_LLAMAS), 2, 70);
+    Options options = options_for(formats);
+    if (with_options) {
+        example_add_options(&example);
+        options.micro_batch = 1;
+        options.recompute = true;
+    }
+    assert_matches_reference(&example, options, formats->rounding);
+    example_destroy(&example);
+}
+END_TEST
+
+static const char *const FROZEN[] = {"embed", "head", "embed,0", "1", "embed,0-1", "0-1,head"};
+
+// A frozen parameter's gradient is zero on both sides.
+START_TEST(frozen_parts_leave_the_other_gradients_right) {
+    const char *frozen = FROZEN[_i / 2];
+    Example example = _i % 2 == 0 ? example_create("e128h1d2w8", 31, 2, 9)
+                                  : example_of_shape(example_llama(0), 2, 9);
+    ASSERT_OK(parameters_freeze(&example.parameters, frozen));
+    Options options = options_for(FP32);
+    options.frozen = frozen;
+    options.recompute = _i % 3 == 0;
+    assert_matches_reference(&example, options, FP32->rounding);
+    example_destroy(&example);
+}
+END_TEST
+
+// One layer has its own slope, and from 24 layers on there are more of window 1.
+static const char *const DIMS[] = {"e384h2d1w64", "e256h3d2w9relu2", "e128h1d24w5"};
+
+START_TEST(other_shapes_match) {
+    Example example = example_create(DIMS[_i], 31, 2, 13);
+    assert_matches_reference(&example, options_for(FP32), FP32->rounding);
+    example_destroy(&example);
+}
+END_TEST
+
+START_TEST(a_large_odd_vocabulary_matches) {
+    const Formats *formats = _i == 0 ? FP32 : INT8;
+    Example example = example_create("e128h1d1w64", 50257, 1, 63);
+    example.batch.tokens[0] = example.batch.targets[1] = 50256;
+    // One of the nine roundings is now that of a sum of 50,257 terms.
+    const double long_sum = FP32_ROUNDING * sqrt(50257.0 / 128 / 9);
+    assert_matches_reference(&example, options_for(formats), hypot(formats->rounding, long_sum));
+    example_destroy(&example);
+}
+END_TEST
+
+enum { OTHER_KEYS = 10 };
+
+// Sets one of the [precision] keys beyond the two formats. `*without` is the same without that key,
+// and `*rounding` is that of the coarsest format in use.
+static Options with_other_key(int index, Options *without, double *rounding) {
+    static const int BASES[OTHER_KEYS] = {1, 1, 1, 0, 0, 0, 5, 3, 3, 6};
+    static const double ROUNDINGS[OTHER_KEYS] = {
+        INT8_ROUNDING, E4M3_ROUNDING,     3 * FP16_ROUNDING, BF16_ROUNDING,     BF16_ROUNDING,
+        INT8_ROUNDING, 2 * E4M3_ROUNDING, INT8_ROUNDING,     2 * INT8_ROUNDING, E4M3_ROUNDING};
+    Options options = *without = options_for(&FORMATS[BASES[index]]);
+    *rounding = ROUNDINGS[index];
+    switch (index) {
+    case 0: options.choice.params = FORMAT_INT8; break;
+    case 1: options.choice.state = FORMAT_E4M3; break;
+    case 2: options.choice.accumulate = FORMAT_FP16; break;
+    case 3: options.choice.elementwise = FORMAT_BF16; break;
+    case 4: options.choice.activations = FORMAT_BF16; break;
+    case 5: options.choice.head = FORMAT_INT8; break;
+    case 6: options.choice.gradients = FORMAT_E5M2; break;
+    case 7: options.choice.dither = false; break;
+    case 8: options.choice.one_scale = true; break;
+    default: options.choice.attention_passes = 2; break;
+    }
+    return options;
+}
+
+static bool same_gradients(const Example *example, Options first, Options second, double limit) {
+    ReferenceOutput a = run_model(example, first);
+    ReferenceOutput b = run_model(example, second);
+    const double distance = relative_distance(a.gradients, b.gradients, example->parameters.floats);
+    example_free_output(&a);
+    example_free_output(&b);
+    return distance <= limit;
+}
+
+START_TEST(every_other_key_takes_effect_and_matches) {
+    Example example = example_create("e128h1d1w128", 77, 1, 100);
+    Options without;
+    double rounding;
+    const Options options = with_other_key(_i, &without, &rounding);
+    assert_matches_reference(&example, options, rounding);
+    ck_assert(!same_gradients(&example, options, without, 0));
+    example_destroy(&example);
+}
+END_TEST
+
+START_TEST(recomputation_and_threads_change_no_bit) {
+    Example example = _i % 2 == 0 ? example_create("e128h2d4w16", 77, 2, 21)
+                                  : example_of_shape(example_llama(_i / 2 % 2), 2, 21);
+    example_add_options(&example);
+    const Options plain = options_for(&FORMATS[_i / 2]);
+    Options other = plain;
+    other.recompute = true;
+    other.threads = 3;
+    ck_assert(same_gradients(&example, plain, other, 0));
+    example_destroy(&example);
+}
+END_TEST
+
+START_TEST(micro_batches_change_fp32_only_by_rounding) {
+    Example example = example_create("e128h1d4w16", 77, 5, 17);
+    Options split = options_for(FP32);
+    split.micro_batch = _i;
+    ck_assert(same_gradients(&example, options_for(FP32), split, 2 * FP32_ROUNDING));
+    example_destroy(&example);
+}
+END_TEST
+
+// The cut falls inside the second tile of the first sequence. Destroys the example.
+static void assert_causal(Example example, Options options) {
+    enum { KEPT = 67 };
+    ReferenceOutput before = run_model(&example, options);
+    change_tokens_from(&example, KEPT);
+    ReferenceOutput after = run_model(&example, options);
+    ck_assert(memcmp(before.logits, after.logits, sizeof(float) * KEPT * example.shape.vocab) == 0);
+    ck_assert(before.losses[KEPT] != after.losses[KEPT]);
+    example_free_output(&before);
+    example_free_output(&after);
+    example_destroy(&example);
+}
+
+START_TEST(later_tokens_change_no_bit_of_earlier_logits) {
+    const int formats = COUNT_OF(FORMATS);
+    assert_causal(example_create("e128h1d4w80", 77, 1, 75),
+                  _i < formats ? options_for(&FORMATS[_i])
+                               : with_other_key(_i - formats, &(Options){0}, &(double){0}));
+}
+END_TEST
+
+START_TEST(llama_is_causal_too) {
+    assert_causal(example_of_shape(example_llama(0), 1, 75), options_for(&FORMATS[_i]));
+}
+END_TEST
+
+START_TEST(a_nan_in_any_matrix_reaches_the_loss) {
+    Example example = example_create("e128h1d1w16", 20, 1, 9);
+    for (int64_t index = 1; index < example.parameters.count; index++) {
+        const Parameter *item = &example.parameters.items[index];
+        float *weight = example.weights + item->offset + index * 997 % (item->rows * item->cols);
+        const float kept = *weight;
+        *weight = NAN;
+        ReferenceOutput output = run_model(&example, options_for(&FORMATS[_i]));
+        ck_assert_msg(!isfinite(output.losses[8]), "a NaN in %s is lost", item->name);
+        example_free_output(&output);
+        *weight = kept;
+    }
+    example_destroy(&example);
+}
+END_TEST
+
+void add_tests(TCase *tests) {
+    const int formats = COUNT_OF(FORMATS);
+    tcase_add_loop_test(tests, every_format_matches, 0, formats);
+    tcase_add_loop_test(tests, every_format_matches_with_every_option, 0, formats);
+    tcase_add_loop_test(tests, llama_matches_in_every_format, 0, formats * EXAMPLE_LLAMAS);
+    tcase_add_loop_test(tests, frozen_parts_leave_the_other_gradients_right, 0,
+                        2 * COUNT_OF(FROZEN));
+    tcase_add_loop_test(tests, other_shapes_match, 0, COUNT_OF(DIMS));
+    tcase_add_loop_test(tests, a_large_odd_vocabulary_matches, 0, 2);
+    tcase_add_loop_test(tests, every_other_key_takes_effect_and_matches, 0, OTHER_KEYS);
+    tcase_add_loop_test(tests, recomputation_and_threads_change_no_bit, 0, 2 * formats);
+    tcase_add_loop_test(tests, micro_batches_change_fp32_only_by_rounding, 1, 4);
+    tcase_add_loop_test(tests, later_tokens_change_no_bit_of_earlier_logits, 0,
+                        formats + OTHER_KEYS);
+    tcase_add_loop_test(tests, llama_is_causal_too, 0, formats);
+    tcase_add_loop_test(tests, a_nan_in_any_matrix_reaches_the_loss, 0, formats);
+}

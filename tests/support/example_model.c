@@ -1,0 +1,179 @@
+#include "support/example_model.h"
+
+#include "base/memory.h"
+#include "base/random.h"
+#include "support/harness.h"
+
+#include <math.h>
+
+float *new_zeros(int64_t count) {
+    float *zeros;
+    ASSERT_OK(ALLOCATE(&zeros, count));
+    return zeros;
+}
+
+static int32_t *new_ids(uint64_t key, int64_t count, int64_t limit) {
+    int32_t *ids;
+    ASSERT_OK(ALLOCATE(&ids, count));
+    for (int64_t i = 0; i < count; i++) {
+        ids[i] = (int32_t)(random_bits(key, i) % limit);
+    }
+    return ids;
+}
+
+ModelShape example_llama(int index) {
+    const ModelShape grouped = {ARCH_LLAMA,
+                                .vocab = 67,
+                                .width = 96,
+                                .layers = 2,
+                                .heads = 6,
+                                .kv_heads = 2,
+                                .head_width = 64,
+                                .ffn = 160,
+                                .rope_theta = 10000,
+                                .norm_epsilon = 1e-2,
+                                .rope_scaling = {8, 1, 4, 64}};
+    const ModelShape tied = {ARCH_LLAMA,           .vocab = 131, .width = 128,
+                             .layers = 2,          .heads = 1,   .kv_heads = 1,
+                             .head_width = 128,    .ffn = 96,    .rope_theta = 500,
+                             .norm_epsilon = 1e-5, .tied = true};
+    return index == 0 ? grouped : tied;
+}
+
+Example example_create(const char *dims, int64_t vocab, int64_t sequences, int64_t length) {
+    ModelShape shape;
+    ASSERT_OK(shape_parse_dims(dims, &shape));
+    shape.vocab = vocab;
+    return example_of_shape(shape, sequences, length);
+}
+
+Example example_of_shape(ModelShape shape, int64_t sequences, int64_t length) {
+    const int64_t vocab = shape.vocab;
+    Example example = {shape, .tokens = sequences * length};
+    ASSERT_OK(parameters_create(&example.shape, &example.parameters));
+    example.weights = new_zeros(example.parameters.floats);
+    for (int64_t index = 0; index < example.parameters.count; index++) {
+        const Parameter *item = &example.parameters.items[index];
+        // tscale divides its products by the root of the width itself.
+        const double size =
+            shape.arch == ARCH_TSCALE || item->is_vector ? 1 : 1 / sqrt((double)item->cols);
+        for (int64_t i = 0; i < item->rows * item->cols; i++) {
+            example.weights[item->offset + i] =
+                (float)(item->initial_mean + size * (2 * random_uniform(index, i) - 1));
+        }
+    }
+    example.batch = (Batch){sequences,
+                            length,
+                            .tokens = new_ids(1001, example.tokens, vocab),
+                            .targets = new_ids(1002, example.tokens, vocab),
+                            .weights = new_zeros(example.tokens),
+                            .starts = new_ids(0, example.tokens, 1)};
+    for (int64_t t = 0; t < example.tokens; t++) {
+        example.batch.weights[t] = 1;
+    }
+    return example;
+}
+
+void example_destroy(Example *example) {
+    parameters_destroy(&example->parameters);
+    free(example->weights);
+    free(example->batch.tokens);
+    free(example->batch.targets);
+    free(example->batch.weights);
+    free(example->batch.starts);
+    free(example->channel_mask);
+}
+
+void example_add_options(Example *example) {
+    const Batch *batch = &example->batch;
+    for (int64_t t = 0; t < example->tokens; t++) {
+        const int64_t position = t % batch->length;
+        const bool starts_document = position == 0 || t % 29 == 5 || t % 29 == 6;
+        batch->starts[t] = starts_document ? (int32_t)position : batch->starts[t - 1];
+        batch->weights[t] = (float)(t % 3) / 2;
+    }
+    if (example->shape.arch != ARCH_TSCALE) {
+        return;
+    }
+    for (int64_t t = 3; t < example->tokens; t += 7) {
+        batch->tokens[t] = (int32_t)example->shape.vocab;
+    }
+    example->channel_mask = new_zeros(example->shape.width);
+    for (int64_t c = 0; c < example->shape.width; c++) {
+        example->channel_mask[c] = c % 5 == 2 ? 0 : 1.25F;
+    }
+}
+
+static ReferenceOutput new_output(const Example *example) {
+    const ModelShape *shape = &example->shape;
+    return (ReferenceOutput){
+        .losses = new_zeros(example->tokens),
+        .logits = new_zeros(example->tokens * shape->vocab),
+        .layer_outputs = new_zeros(shape->layers * example->tokens * shape->width),
+        .gradients = new_zeros(example->parameters.floats),
+    };
+}
+
+void example_free_output(ReferenceOutput *output) {
+    free(output->losses);
+    free(output->logits);
+    free(output->layer_outputs);
+    free(output->gradients);
+}
+
+ReferenceOutput example_run_reference(const Example *example) {
+    const ReferenceInput input = {&example->shape, &example->parameters, example->weights,
+                                  &example->batch, example->channel_mask};
+    ReferenceOutput output = new_output(example);
+    ASSERT_OK(reference_run(&input, &output));
+    return output;
+}
+
+static void read_gradients(const Example *example, Backend *backend, Model *model, float *out) {
+    const int64_t count = example->parameters.floats;
+    ASSERT_OK(backend->ops->download(backend, out, model_gradients(model), count * sizeof *out));
+    double total = 0;
+    for (int64_t t = 0; t < example->tokens; t++) {
+        total += example->batch.weights[t];
+    }
+    for (int64_t i = 0; i < count; i++) {
+        out[i] = (float)(out[i] / (LOSS_SCALE * total));
+    }
+}
+
+ReferenceOutput example_run_model(const Example *example, Backend *backend, ModelPlan plan) {
+    plan.shape = example->shape;
+    plan.sequences = example->batch.sequences;
+    plan.length = example->batch.length;
+    plan.training = true;
+    Model *model;
+    ASSERT_OK(model_create(backend, &plan, &model));
+    model_set_weights(model, example->weights);
+    model_set_batch(model, &example->batch, 0);
+    if (example->channel_mask != NULL) {
+        model_set_channel_mask(model, example->channel_mask);
+    }
+    model_backward(model);
+    model_backward(model); // gradients are overwritten, not added to
+
+    ReferenceOutput output = new_output(example);
+    read_gradients(example, backend, model, output.gradients);
+    ASSERT_OK(model_read_losses(model, output.losses));
+    for (int64_t layer = 0; plan.micro_batch == 0 && layer < plan.shape.layers; layer++) {
+        ASSERT_OK(model_read_layer_output(
+            model, layer, output.layer_outputs + layer * example->tokens * plan.shape.width));
+    }
+    ASSERT_OK(model_read_logits(model, 0, example->tokens, output.logits));
+    model_destroy(model);
+    return output;
+}
+
+double relative_distance(const float *values, const float *reference, int64_t count) {
+    double difference = 0;
+    double size = 0;
+    for (int64_t i = 0; i < count; i++) {
+        difference += ((double)values[i] - reference[i]) * ((double)values[i] - reference[i]);
+        size += (double)reference[i] * reference[i];
+    }
+    return difference == 0 ? 0 : sqrt(difference / size);
+}
