@@ -262,6 +262,7 @@ void check_attention_in(Conformance *suite, const Precision *precision,
     wide.shape.heads = shape->heads > shape->kv_heads ? 2 : 1;
     wide.shape.kv_heads = 1;
     wide.shape.scale = 0;
+    wide.shape.slope = 0.05F; // some layers have one; so gentle that far keys still count
     AttentionCase cases[] = {wide, wide};
     cases[1].name = "window-1";
     cases[1].shape.length = 9;
