@@ -1,0 +1,193 @@
+#include "cli/precision_report.h"
+
+#include "base/json.h"
+
+#include <inttypes.h>
+
+static const char *const FIGURE_NAMES[FIGURE_COUNT] = {"forward", "step", "gradient", "loss",
+                                                       "bias"};
+
+// With one draw, the bias would only repeat the gradient's error.
+static int figure_count(const Probe *probe) {
+    return probe->draws > 1 ? FIGURE_COUNT : FIGURE_BIAS;
+}
+
+static double share(uint64_t count, Tally tally) {
+    return (double)count / (double)tally.values;
+}
+
+// Enough for three significant digits, up to four decimals.
+static int decimals_for(double value) {
+    int decimals = 0;
+    for (; decimals < 4 && value < 100; decimals++) {
+        value *= 10;
+    }
+    return decimals;
+}
+
+static void print_figure(double mean, double spread) {
+    const int decimals = decimals_for(mean);
+    char text[48] = "";
+    if (isfinite(spread)) {
+        snprintf(text, sizeof text, "(%.*f)", decimals, spread);
+    }
+    printf(" %8.*f %-8s", decimals, mean, text);
+}
+
+// The settings that the four columns do not show, where they are not the usual ones.
+static void print_options(const Precision *precision) {
+    const Recipe linear = precision->linear;
+    PrecisionChoice choice = precision_choice((int)linear.matmul, (int)precision->attention);
+    Precision usual = *precision;
+    precision_resolve(&choice, &usual);
+    const struct {
+        bool differs;
+        const char *key, *value;
+    } options[] = {
+        {precision->activations != usual.activations, "activations",
+         format_name(precision->activations)},
+        {precision->head.matmul != linear.matmul, "head", arithmetic_name(precision->head.matmul)},
+        {linear.gradients != linear.matmul, "gradients", format_name(linear.gradients)},
+        {linear.fp16_sums, "accumulate", "fp16"},
+        {precision->narrow, "elementwise", "bf16"},
+        {!linear.dither, "dither", "false"},
+        {linear.one_scale, "gradient_scaling", "tensor"},
+        {precision->attention_passes == 2, "attention_passes", "2"},
+    };
+    for (size_t i = 0; i < sizeof options / sizeof *options; i++) {
+        if (options[i].differs) {
+            printf(" %s=%s", options[i].key, options[i].value);
+        }
+    }
+}
+
+static void print_rows(const Probe *probe, const ProbeTable *table) {
+    printf("  params state matmul attention");
+    for (int figure = 0; figure < figure_count(probe); figure++) {
+        printf(" %8s_bp%*s", FIGURE_NAMES[figure], figure + 1 < figure_count(probe) ? 6 : 0, "");
+    }
+    printf("\n");
+    for (const ProbeRow *row = table->rows; row < table->rows + table->row_count; row++) {
+        const Recipe linear = row->precision.linear;
+        printf("%c %-6s %-5s %-6s %-9s", row->configured ? '*' : ' ', format_name(linear.params),
+               format_name(linear.state), arithmetic_name(linear.matmul),
+               arithmetic_name(row->precision.attention));
+        for (int figure = 0; figure < figure_count(probe); figure++) {
+            print_figure(row->mean[figure], row->spread[figure]);
+        }
+        print_options(&row->precision);
+        printf("\n");
+    }
+    printf(
+        "\nErrors against fp32 in basis points (1 bp = 0.01%%): the mean over samples, and their\n"
+        "standard deviation. Compare models by gradient_bp; several hundred is usual in 8 bits.\n");
+    for (const ProbeRow *row = table->rows; row < table->rows + table->row_count; row++) {
+        printf("%s", row->configured ? "* marks the configured row.\n" : "");
+    }
+}
+
+static void print_parameter(const Parameter *item, const ParameterDetail *detail) {
+    printf("%-20s %11.1f", item->name, deviation_bp(detail->gradient));
+    const Tally tallies[] = {detail->weights, detail->inputs, detail->gradients};
+    for (int i = 0; i < 3 && tallies[i].values > 0; i++) {
+        printf("  %7.3f /%6.3f", 100 * share(tallies[i].flushed, tallies[i]),
+               100 * share(tallies[i].clipped, tallies[i]));
+    }
+    printf("\n");
+}
+
+static void print_breakdown(const Probe *probe, const ProbeTable *table) {
+    printf("\nlayer  output_bp\n");
+    for (int64_t layer = 0; layer < probe->shape.layers; layer++) {
+        printf("%5" PRId64 " %10.1f\n", layer, deviation_bp(table->breakdown.layer_outputs[layer]));
+    }
+    printf("\n%-32s  %s\n", "", "% flushed to zero / % clipped, of its matmul's");
+    printf("%-20s %11s  %15s  %15s  %15s\n", "matrix", "gradient_bp", "weights", "inputs",
+           "gradients");
+    for (int64_t i = 0; i < table->parameters.count; i++) {
+        if (table->parameters.items[i].trained) {
+            print_parameter(&table->parameters.items[i], &table->breakdown.parameters[i]);
+        }
+    }
+    printf("\nThe output's error grows most in layer %" PRId64
+           ", and the worst gradient is %s's.\n",
+           probe_worst_layer(table, probe->shape.layers), probe_worst_parameter(table)->name);
+}
+
+void precision_print(const Probe *probe, const ProbeTable *table) {
+    print_rows(probe, table);
+    if (probe->by_layer) {
+        print_breakdown(probe, table);
+    }
+}
+
+// The array takes over the object, which may be the NULL of a constructor that failed.
+static Status append(json_t *array, json_t *object) {
+    return json_array_append_new(array, object) == 0 ? STATUS_OK : FAILED("out of memory");
+}
+
+static Status put_number(json_t *object, const char *name, const char *suffix, double number) {
+    char key[48];
+    snprintf(key, sizeof key, "%s_%s", name, suffix);
+    return json_put(object, key, json_of_number(number));
+}
+
+static Status append_row(json_t *rows, const Probe *probe, const ProbeRow *row) {
+    const Recipe linear = row->precision.linear;
+    json_t *object =
+        json_pack("{ss ss ss ss sb}", "params", format_name(linear.params), "state",
+                  format_name(linear.state), "matmul", arithmetic_name(linear.matmul), "attention",
+                  arithmetic_name(row->precision.attention), "configured", row->configured);
+    TRY(append(rows, object));
+    for (int figure = 0; figure < figure_count(probe); figure++) {
+        TRY(put_number(object, FIGURE_NAMES[figure], "bp", row->mean[figure]));
+        TRY(put_number(object, FIGURE_NAMES[figure], "spread_bp", row->spread[figure]));
+    }
+    return STATUS_OK;
+}
+
+static Status append_parameter(json_t *matrices, const Parameter *item,
+                               const ParameterDetail *detail) {
+    static const char *const OPERANDS[] = {"weights", "inputs", "gradients"};
+    const Tally tallies[] = {detail->weights, detail->inputs, detail->gradients};
+    json_t *object = json_pack("{ss}", "name", item->name);
+    TRY(append(matrices, object));
+    TRY(put_number(object, "gradient", "bp", deviation_bp(detail->gradient)));
+    for (int i = 0; i < 3; i++) {
+        TRY(put_number(object, OPERANDS[i], "flushed", share(tallies[i].flushed, tallies[i])));
+        TRY(put_number(object, OPERANDS[i], "clipped", share(tallies[i].clipped, tallies[i])));
+    }
+    return STATUS_OK;
+}
+
+static Status result_breakdown(const Probe *probe, const ProbeTable *table, Invocation *call) {
+    json_t *layers = json_array();
+    TRY(result_set(call, "layers", layers));
+    for (int64_t layer = 0; layer < probe->shape.layers; layer++) {
+        json_t *object = json_pack("{sI}", "layer", (json_int_t)layer);
+        TRY(append(layers, object));
+        TRY(put_number(object, "output", "bp",
+                       deviation_bp(table->breakdown.layer_outputs[layer])));
+    }
+    json_t *matrices = json_array();
+    TRY(result_set(call, "matrices", matrices));
+    for (int64_t i = 0; i < table->parameters.count; i++) {
+        if (table->parameters.items[i].trained) {
+            TRY(append_parameter(matrices, &table->parameters.items[i],
+                                 &table->breakdown.parameters[i]));
+        }
+    }
+    TRY(result_count(call, "worst_layer", probe_worst_layer(table, probe->shape.layers)));
+    return result_text(call, "worst_matrix", probe_worst_parameter(table)->name);
+}
+
+Status precision_result(const Probe *probe, const ProbeTable *table, Invocation *call) {
+    TRY(result_count(call, "samples", probe->samples));
+    TRY(result_count(call, "tokens", probe->sequences * probe->length));
+    json_t *rows = json_array();
+    TRY(result_set(call, "rows", rows));
+    for (const ProbeRow *row = table->rows; row < table->rows + table->row_count; row++) {
+        TRY(append_row(rows, probe, row));
+    }
+    return probe->by_layer ? result_breakdown(probe, table, call) : STATUS_OK;
+}
