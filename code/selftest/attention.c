@@ -52,6 +52,8 @@ static const AttentionCase STANDARD[] = {
     {"millionfold",   {SIZES(1,  70, 1, 1,  64,  16), TSCALE}, .d_out_fill = FILL_MILLIONFOLD, .fp32_tensors = true},
     {"sharp",         {SIZES(1,  20, 1, 1,  64,  20), LLAMA, .scale = 6}, .fp32_tensors = true},
     {"past",          {SIZES(2,   3, 2, 1, 128,  50), TSCALE, .past = 66, .slope = 0.1F}, .document = 40},
+    {"next-token",    {SIZES(2,   1, 2, 2, 128,  40), TSCALE, .past = 70, .slope = 0.5F}, .strided = true},
+    {"next-in-groups", {SIZES(2,  1, 6, 2,  64, 999), LLAMA, .past = 130}, .document = 100},
     {"past-window-1", {SIZES(2,   1, 1, 1, 128,   1), TSCALE, .past = 5}, .strided = true},
     {"causal",        {SIZES(1,  70, 1, 1,  64,  70), TSCALE}, .causality = true},
 };

@@ -56,17 +56,20 @@ static const NamedRecipe OTHER_RECIPES[] = {
     {"fp32-fp16-e4m3",   {FORMATS(FP32, FP16, E4M3, FP32), .dither = true}, FORMAT_BF16},
 };
 
-// Every recipe is tried in the first two.
+// Every recipe is tried in the first three. A weight that is only run forward may be packed apart.
 static const LinearShape STANDARD[] = {
     {"ragged",        13,  96,  70, UNEVEN, .fp32_tensors = true, .tallied = true, .spare_tokens = 40},
     {"accumulate",     7,  32,  17, UNEVEN, .accumulate = true, .strided = true},
+    {"forward-only",   3,  64,  63, UNEVEN, .forward_only = true, .spare_tokens = 1},
     {"smallest",       1,  32,   1, UNEVEN},
     {"whole-tiles",   48,  64,  64, UNEVEN},
     {"many-tokens",  131,  32,  15, UNEVEN, .accumulate = true, .fp32_tensors = true},
     {"wide",           5, 288,  33, UNEVEN, .strided = true, .fp32_tensors = true},
     {"tall",           6,  32, 259, UNEVEN, .fp32_tensors = true},
     {"frozen",         9,  64,  16, UNEVEN, .frozen = true},
-    {"forward-only",   2,  64,  63, UNEVEN, .forward_only = true, .spare_tokens = 1},
+    {"one-token",      1, 288, 131, UNEVEN, .forward_only = true, .fp32_tensors = true, .spare_tokens = 70},
+    {"six-tokens",     6,  32,  65, UNEVEN, .forward_only = true, .strided = true},
+    {"prompt",        19,  96,  17, UNEVEN, .forward_only = true},
     {"edges",         11,  32,  21, .x_fill = FILL_EDGES, .w_fill = FILL_EDGES, .dy_fill = FILL_UNEVEN, .fp32_tensors = true},
     {"edge-gradients", 11, 32,  21, .dy_fill = FILL_EDGES, .fp32_tensors = true, .tallied = true},
     {"millionfold",   15,  32,  24, .dy_fill = FILL_MILLIONFOLD, .fp32_tensors = true},
@@ -82,14 +85,16 @@ static const LinearShape THOROUGH[] = {
     {"above-blocks", 129, 544, 257, UNEVEN, .strided = true, .tallied = true},
     {"deep",           7, 4128, 65, UNEVEN, .fp32_tensors = true},
     {"long-batch",  2100,  32,  17, UNEVEN, .accumulate = true, .spare_tokens = 9},
+    {"long-prompt",  101, 544, 259, UNEVEN, .forward_only = true},
     {"vocabulary",     3,  32, 50257, UNEVEN, .fp32_tensors = true},
 };
 
 // Sums of 255 * 127 overflow 32 bits past 66,311 terms, and sums of 127 * 127 past 133,144. The
-// last two cases are thorough ones.
+// last three cases are thorough ones.
 static const LinearShape LONG_SUMS[] = {
     {"long-sum-y",         2,  66560,      2, FILL_SIGNS, FILL_SIGNS, .forward_only = true, .fp32_tensors = true},
     {"longer-sum-y",       2, 133152,      2, FILL_SIGNS, FILL_SIGNS, .forward_only = true, .fp32_tensors = true},
+    {"longer-sum-y-many",  7, 133152,      2, FILL_SIGNS, FILL_SIGNS, .frozen = true, .fp32_tensors = true},
     {"longer-sum-dx",      2,     32, 133150, FILL_ONES, FILL_ONES, FILL_SIGNS, .fp32_tensors = true, .frozen = true},
     {"longer-sum-dw", 133150,     32,      2, FILL_SIGNS, FILL_ONES, FILL_SIGNS, .fp32_tensors = true},
 };
@@ -277,7 +282,7 @@ void check_linear(Conformance *suite) {
         check_shapes(suite, &MAIN_RECIPES[i], THOROUGH, thorough ? COUNT_OF(THOROUGH) : 0);
     }
     for (int64_t i = 0; i < COUNT_OF(OTHER_RECIPES); i++) {
-        check_shapes(suite, &OTHER_RECIPES[i], STANDARD, thorough ? COUNT_OF(STANDARD) : 2);
+        check_shapes(suite, &OTHER_RECIPES[i], STANDARD, thorough ? COUNT_OF(STANDARD) : 3);
     }
     const NamedRecipe *int8 = &MAIN_RECIPES[0];
     check_shapes(suite, int8, LONG_SUMS, thorough ? COUNT_OF(LONG_SUMS) : 2);

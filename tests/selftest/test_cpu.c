@@ -26,8 +26,8 @@ START_TEST(int8_conforms_past_a_block_with_threads) {
 }
 END_TEST
 
-START_TEST(long_backward_sums_do_not_overflow) {
-    assert_passes(device_isa_name(_i), 1, (SelftestOptions){"longer-sum-d", .thorough = true});
+START_TEST(long_sums_do_not_overflow) {
+    assert_passes(device_isa_name(_i), 1, (SelftestOptions){"longer-sum", .thorough = true});
 }
 END_TEST
 
@@ -38,5 +38,5 @@ void add_tests(TCase *tests) {
     }
     tcase_add_loop_test(tests, every_operation_conforms, 0, count);
     tcase_add_loop_test(tests, int8_conforms_past_a_block_with_threads, 0, count);
-    tcase_add_loop_test(tests, long_backward_sums_do_not_overflow, 0, count);
+    tcase_add_loop_test(tests, long_sums_do_not_overflow, 0, count);
 }
