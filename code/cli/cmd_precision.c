@@ -38,7 +38,8 @@ static Status open_subject(Job *job) {
     }
     Settings *settings = job->settings = &job->config;
     TRY(settings_load(path, overrides, settings));
-    if (path == NULL && settings->model.dims == NULL && settings->model.init == NULL) {
+    if (path == NULL && settings->model.dims == NULL && settings->model.init == NULL &&
+        settings->model.arch != ARCH_LLAMA) {
         TRY(settings_set(settings, "model.dims", PROBE_DIMS));
     }
     return blueprint_open(settings, NULL, blueprint);

@@ -14,7 +14,7 @@ typedef struct {
     const ParameterList *parameters;
     const float *weights;      // flat
     const Batch *batch;        // the input id `vocab` is a dropped token
-    const float *channel_mask; // [width]: channel dropout's factors; NULL for ones
+    const float *channel_mask; // [width]: tscale's channel dropout; NULL for ones
 } ReferenceInput;
 
 // The caller provides the arrays that it wants, and leaves the others NULL. They are overwritten.
