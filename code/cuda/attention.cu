@@ -71,7 +71,8 @@ void run_tiled(const CudaAttention &device, const AttentionForward &op,
     fill_side(shape, keys, {{op.k, op.v}, {}, nullptr}, device.stream);
 
     const Passes passes = passes_for(device, shape);
-    const Problem problem = {shape, {queries, keys}, op.starts, op.log_sums};
+    const Problem problem = {
+        shape, {queries, keys}, queries.heads / keys.heads, op.starts, op.log_sums};
     (backward != nullptr ? passes.backward : passes.forward)(problem, device.stream);
 }
 

@@ -18,9 +18,13 @@ template <Format F, int D> struct TensorCores {
     static constexpr int SLICE = 32 / ELEMENT_BYTES; // in elements
     static constexpr int WIDTH = D;
     static constexpr int ROW_BYTES = D * ELEMENT_BYTES;
-    static constexpr int WARPS = 8;
+    static constexpr bool MAY_SCALE = IS_FP8;
     static constexpr int FETCH_WIDTH = 16 / ELEMENT_BYTES;
     static constexpr int SUM_RUN = IS_FP8 ? 4 : 2; // see for_each_sum
+
+    // A multiprocessor has registers for 8 warps. Two blocks of 4 hide each other's waits, where
+    // both fit its shared memory.
+    static constexpr int WARPS = ROW_BYTES <= 128 ? 4 : 8;
 
     // The backward pass holds twice the sums, and must fit 255 registers and 99 KB.
     static constexpr __host__ __device__ int columns(bool backward) {
@@ -46,11 +50,16 @@ template <Format F, int D> struct TensorCores {
         wait_for_copies();
     }
 
-    // Where a lane points ldmatrix, for a slice of 16 rows. The four matrices are the first chunk
-    // of the upper and the lower 8 rows, then the second chunk of each.
+    // Where a lane points ldmatrix, for a slice of 16 rows: four matrices of 8 rows by one chunk.
+    // These two take them down the rows first, or along them.
     template <typename AnyTile>
-    static INLINE const uint4 *slice_of(const AnyTile &tile, int first_row, int slice) {
-        return tile.at(first_row + lane() % 16, 2 * slice + lane() / 16);
+    static INLINE const uint4 *downwards(const AnyTile &tile, int first_row, int slice) {
+        return tile.at(lane() % 16, lane() / 16, first_row, 2 * slice);
+    }
+
+    template <typename AnyTile>
+    static INLINE const uint4 *across(const AnyTile &tile, int first_row, int slice) {
+        return tile.at(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2, first_row, 2 * slice);
     }
 
     // Element e of the lane's four in row i of a square.
@@ -58,36 +67,34 @@ template <Format F, int D> struct TensorCores {
         return square[e / 2][2 * i + e % 2];
     }
 
-    template <int N, typename Rows, typename Columns>
-    static INLINE void multiply(float (&result)[LANE_ROWS][N], const Rows &rows,
-                                const Columns &columns) {
-        Square squares[N / 4] = {};
-#pragma unroll
+    template <typename Rows, int COLUMNS>
+    static INLINE Fragment<COLUMNS> multiply(const Rows &rows,
+                                             const Tile<COLUMNS, ROW_BYTES> &columns) {
+        Square squares[COLUMNS / 16] = {};
+        // Unrolled in full, the fp8 kernels load so far ahead that they spill registers.
+#pragma unroll(IS_FP8 ? 2 : D / SLICE)
         for (int slice = 0; slice < D / SLICE; slice++) {
             uint32_t a[4], b[4];
-            load_matrices(a, slice_of(rows, warp_first_row(), slice));
+            load_matrices(a, downwards(rows, warp_first_row(), slice));
 #pragma unroll
-            for (int n = 0; n < N / 4; n++) {
-                load_matrices(b, slice_of(columns, 16 * n, slice));
-                mma<F>(squares[n][0], a, b[0], b[2]);
-                mma<F>(squares[n][1], a, b[1], b[3]);
+            for (int n = 0; n < COLUMNS / 16; n++) {
+                load_matrices(b, across(columns, 16 * n, slice));
+                mma<F>(squares[n][0], a, b[0], b[1]);
+                mma<F>(squares[n][1], a, b[2], b[3]);
             }
         }
-#pragma unroll
-        for (int j = 0; j < N; j++) {
-            result[0][j] = element(squares[j / 4], 0, j % 4);
-            result[1][j] = element(squares[j / 4], 1, j % 4);
-        }
+        return Fragment<COLUMNS>::of(
+            [&](int i, int j) { return element(squares[j / 4], i, j % 4); });
     }
 
-    // Rounds a slice of a LaneTile into an mma's left operand, with no exchange between lanes. In
+    // Rounds a slice of a fragment into an mma's left operand, with no exchange between lanes. In
     // 16 bits the layouts match. In 8 bits a word should hold columns 4t to 4t + 3, but gets 2t,
     // 2t + 1, 2t + 8 and 2t + 9; the sum is the same if the right operand comes in that order too.
-    template <int N>
-    static INLINE void pack_slice(uint32_t (&a)[4], const float (&left)[LANE_ROWS][N], int slice) {
+    template <typename Pairs>
+    static INLINE void pack_slice(uint32_t (&a)[4], const Pairs &left, int slice) {
 #pragma unroll
         for (int r = 0; r < 4; r++) {
-            const float *run = &left[r % 2][(2 * slice + r / 2) * (SLICE / 8)];
+            const float *run = &left.at[r % 2][(2 * slice + r / 2) * (SLICE / 8)];
             a[r] = pack_pair_saturated<F>(run[0], run[1]);
             if constexpr (IS_FP8) {
                 a[r] |= pack_pair_saturated<F>(run[2], run[3]) << 16;
@@ -107,13 +114,13 @@ template <Format F, int D> struct TensorCores {
         uint32_t b[4];
         if constexpr (IS_FP8) {
             constexpr uint32_t EVEN_BYTES = 0x6420, ODD_BYTES = 0x7531;
-            load_matrices_transposed(b, tile.at(SLICE * slice + lane(), n));
+            load_matrices_transposed(b, tile.at(lane(), 0, SLICE * slice, n));
             mma<F>(square[0], a, __byte_perm(b[0], b[1], EVEN_BYTES),
                    __byte_perm(b[2], b[3], EVEN_BYTES));
             mma<F>(square[1], a, __byte_perm(b[0], b[1], ODD_BYTES),
                    __byte_perm(b[2], b[3], ODD_BYTES));
         } else {
-            load_matrices_transposed(b, slice_of(tile, SLICE * slice, n));
+            load_matrices_transposed(b, downwards(tile, SLICE * slice, n));
             mma<F>(square[0], a, b[0], b[1]);
             mma<F>(square[1], a, b[2], b[3]);
         }
@@ -121,10 +128,9 @@ template <Format F, int D> struct TensorCores {
 
     // The tensor cores keep only about 14 bits of an fp8 sum, so in fp8 each tile is summed from
     // zero and then added in fp32, by the instruction that also applies the carry.
-    template <int N, typename Columns>
-    static INLINE void accumulate(LaneTile<D> &sums, const float (&carries)[LANE_ROWS],
-                                  const float (&left)[LANE_ROWS][N], const Columns &columns,
-                                  Format /*format*/) {
+    template <typename Pairs, typename Columns>
+    static INLINE void accumulate(Fragment<D> &sums, const PerRow &carries, const Pairs &left,
+                                  const Columns &columns, Format /*format*/) {
         constexpr int SLICES = Columns::ROWS / SLICE;
         uint32_t a[SLICES][4];
 #pragma unroll
@@ -150,12 +156,12 @@ template <Format F, int D> struct TensorCores {
     // Pairs the nth 16 columns of the sums with a square. In fp8 that interleaves the even and the
     // odd columns, so that a lane's four are neighbours.
     template <typename Visit>
-    static INLINE void for_each_sum(LaneTile<D> &sums, int n, Square &square, Visit visit) {
+    static INLINE void for_each_sum(Fragment<D> &sums, int n, Square &square, Visit visit) {
 #pragma unroll
         for (int e = 0; e < 4; e++) {
             const int place = IS_FP8 ? e % 2 * 2 + e / 2 : e;
-            visit(0, sums[0][4 * n + e], element(square, 0, place));
-            visit(1, sums[1][4 * n + e], element(square, 1, place));
+            visit(0, sums.at[0][4 * n + e], element(square, 0, place));
+            visit(1, sums.at[1][4 * n + e], element(square, 1, place));
         }
     }
 };

@@ -39,15 +39,16 @@ __global__ void pack_operands(const __grid_constant__ Side side,
                               const __grid_constant__ Sources sources, int width) {
     const Rounded scoring = round_operand(sources.operands[SCORING], side.operands[SCORING], width);
     const Rounded carried = round_operand(sources.operands[CARRIED], side.operands[CARRIED], width);
-    Token token = {{scoring.scale, carried.scale}, 0, 0};
-    if (sources.log_sums != nullptr) {
+    const bool differentiating = sources.log_sums != nullptr;
+    float delta = 0;
+    if (differentiating) {
         const Chunk out = load(row_of(sources.out, blockIdx.x), chunk_column());
-        token.delta = carried.scale * run_sum(carried.codes * out, width);
+        delta = carried.scale * run_sum(carried.codes * out, width);
     }
     if (side.tokens != nullptr && begins_head(side.heads, width)) {
         const int64_t index = (int64_t)blockIdx.x * side.heads + chunk_column() / width;
-        token.log2_sum = sources.log_sums != nullptr ? sources.log_sums[index] * LOG2_E : 0;
-        side.tokens[index] = token;
+        const float log2_sum = differentiating ? sources.log_sums[index] * LOG2_E : 0;
+        side.tokens[index] = {{scoring.scale, carried.scale, log2_sum, delta}};
     }
 }
 

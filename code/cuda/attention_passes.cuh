@@ -13,147 +13,102 @@ namespace attention {
 // peak of each row so far becomes the format's largest value, and the sums are in that scale.
 template <typename Engine> class Product {
   public:
-    LaneTile<Engine::WIDTH> sums = {};
-
     INLINE explicit Product(Format format) : format_(format) {
     }
 
-    // Takes in the peak of a row's next tile, after the earlier tiles have shrunk by `decay`.
-    // Returns the factor that carries the row's sums into the new scale.
-    template <int N> INLINE float follow(int i, const float (&left)[N], float decay) {
+    // Takes in the peaks of the next tile, after the earlier tiles have shrunk by `decays`. Returns
+    // the factors that carry the sums into the new scale.
+    template <typename Pairs> INLINE PerRow follow(const Pairs &left, const PerRow &decays) {
         if (!format_is_scaled(format_)) {
-            return decay;
+            return decays;
         }
-        const float earlier = peaks_[i] * decay;
-        float peak = earlier;
-#pragma unroll
-        for (int j = 0; j < N; j++) {
-            peak = max_or_nan(peak, fabsf(left[j]));
-        }
-        peaks_[i] = quad_max(peak);
-        to_codes_[i] = scale_for_peak(FORMAT_E4M3, peaks_[i]).to_code;
-        const float shrinkage = earlier * to_codes_[i] * (1 / format_traits(FORMAT_E4M3).largest);
-        return peaks_[i] == earlier ? 1 : shrinkage;
+        const PerRow earlier = per_row([&](int i) { return peaks_[i] * decays[i]; });
+        const PerRow least =
+            per_row([&](int i) { return max_or_nan(earlier[i], NEGLIGIBLE_PEAK); });
+        peaks_ = quad_max(
+            left.fold(least, [](float peak, float x) { return max_or_nan(peak, fabsf(x)); }));
+        return per_row([&](int i) {
+            return peaks_[i] == earlier[i] ? 1 : earlier[i] * fast_reciprocal(peaks_[i]);
+        });
     }
 
-    template <int N, typename Columns>
-    INLINE void add(float (&left)[LANE_ROWS][N], const Columns &right,
-                    const float (&carries)[LANE_ROWS]) {
-        if (format_is_scaled(format_)) {
-            scale_rows(left, to_codes_);
-        }
-        Engine::accumulate(sums, carries, left, right, format_);
+    template <typename Pairs, typename Columns>
+    INLINE void add(const Pairs &left, const Columns &right, const PerRow &carries) {
+        const PerRow to_codes = per_row([&](int i) {
+            const float largest = format_traits(FORMAT_E4M3).largest;
+            return format_is_scaled(format_) ? largest * fast_reciprocal(peaks_[i]) : 1;
+        });
+        Engine::accumulate(sums_, carries, left * to_codes, right, format_);
     }
 
-    INLINE float to_value(int i) const {
-        return scale_for_peak(format_, peaks_[i]).to_value;
+    INLINE Fragment<Engine::WIDTH> values(const PerRow &factors) const {
+        return sums_ * per_row([&](int i) {
+                   return factors[i] * scale_for_peak(format_, peaks_[i]).to_value;
+               });
     }
 
   private:
     Format format_;
-    float peaks_[LANE_ROWS] = {}, to_codes_[LANE_ROWS] = {};
+    Fragment<Engine::WIDTH> sums_ = {};
+    PerRow peaks_ = {};
 };
 
-// The softmax of one row, a tile at a time.
+// The softmax of a lane's rows, a tile at a time.
 class Softmax {
   public:
     // The null slot is shared out among the quad.
     INLINE explicit Softmax(bool null_slot)
-        : top_(null_slot ? 0 : -format_traits(FORMAT_FP32).largest),
-          sum_(null_slot ? 1.0F / QUAD : 0) {
+        : tops_(per_row([&](int) { return null_slot ? 0 : -format_traits(FORMAT_FP32).largest; })),
+          sums_(per_row([&](int) { return null_slot ? 1.0F / QUAD : 0; })) {
     }
 
     // Turns scores into weights beside the top score so far. Returns by how much that has shrunk
     // the earlier weights.
-    template <int N> INLINE float weigh(float (&scores)[N]) {
-        float top = top_;
-#pragma unroll
-        for (int j = 0; j < N; j++) {
-            top = max_or_nan(top, scores[j]);
-        }
-        top = quad_max(top);
-        const float decay = fast_exp2(top_ - top);
-        top_ = top;
-        sum_ *= decay;
-#pragma unroll
-        for (int j = 0; j < N; j++) {
-            scores[j] = fast_exp2(scores[j] - top);
-            sum_ += scores[j];
-        }
-        return decay;
+    template <typename Pairs> INLINE PerRow weigh(Pairs &scores) {
+        const PerRow earlier = tops_;
+        tops_ = quad_max(scores.fold(earlier, [](float a, float b) { return max_or_nan(a, b); }));
+        const PerRow decays = per_row([&](int i) { return fast_exp2(earlier[i] - tops_[i]); });
+        scores = Pairs::of([&](int i, int j) { return fast_exp2(scores.at[i][j] - tops_[i]); });
+        sums_ = scores.fold(per_row([&](int i) { return sums_[i] * decays[i]; }),
+                            [](float a, float b) { return a + b; });
+        return decays;
     }
 
-    struct Total {
-        float weight, log_sum;
-    };
+    INLINE PerRow totals() const {
+        return quad_sum(sums_);
+    }
 
-    INLINE Total total() const {
-        const float weight = quad_sum(sum_);
-        return {weight, fmaf(top_, LN_2, logf(weight))};
+    INLINE float log_sum(int i, float total) const {
+        return fmaf(tops_[i], LN_2, logf(total));
     }
 
   private:
-    float top_; // the same throughout the quad
-    float sum_; // of this lane's weights
+    PerRow tops_; // the same throughout the quad
+    PerRow sums_; // of this lane's weights
 };
 
 template <typename Engine>
-__global__ void __launch_bounds__(BLOCK_THREADS<Engine>, 1)
+__global__ void __launch_bounds__(BLOCK_THREADS<Engine>)
     attend_forward(const __grid_constant__ Problem problem) {
     using Queries = Sweep<Engine, QUERIES, false>;
+    using Pairs = typename Queries::Pairs;
     Queries sweep(problem);
-    const Softmax empty(problem.shape.null_slot);
-    Softmax softmaxes[LANE_ROWS] = {empty, empty};
+    Softmax softmax(problem.shape.null_slot);
     Product<Engine> out(sweep.format);
 
     sweep.run(1, [&](const typename Queries::Stage &stage, typename Queries::Step step) {
-        LaneTile<Queries::COLUMNS> weights;
-        float carries[LANE_ROWS];
-        sweep.score(weights, stage, step);
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-            const float decay = softmaxes[i].weigh(weights[i]);
-#pragma unroll
-            for (int j = 0; j < Queries::COLUMNS / QUAD; j++) {
-                weights[i][j] *= sweep.scale(sweep.column_token(stage, j), CARRIED);
-            }
-            carries[i] = out.follow(i, weights[i], decay);
-        }
-        out.add(weights, stage.operands[CARRIED], carries);
+        Pairs weights = sweep.scores(stage, step);
+        const PerRow decays = softmax.weigh(weights);
+        const Pairs left = weights * sweep.scales(stage, KEYS, CARRIED);
+        out.add(left, stage.operands[CARRIED], out.follow(left, decays));
     });
 
-    float factors[LANE_ROWS];
+    const PerRow totals = softmax.totals();
+    sweep.write(CARRIED, out.values(per_row([&](int i) { return 1 / totals[i]; })));
 #pragma unroll
     for (int i = 0; i < LANE_ROWS; i++) {
-        const Softmax::Total total = softmaxes[i].total();
-        factors[i] = out.to_value(i) / total.weight;
         if (sweep.has_row(i) && lane() % QUAD == 0) {
-            problem.log_sums[sweep.token_index(i)] = total.log_sum;
-        }
-    }
-    sweep.write(CARRIED, out.sums, factors);
-}
-
-// The left operands of a tile's gradients, with the scales of the right ones folded in: dS, which
-// meets the columns' SCORING operand, and P, which meets their CARRIED one.
-template <typename Engine, Role ROLE, typename Rows = Sweep<Engine, ROLE, true>>
-INLINE void find_left_operands(LaneTile<Rows::COLUMNS> (&left)[OPERANDS], const Rows &sweep,
-                               const typename Rows::Stage &stage, typename Rows::Step step) {
-    LaneTile<Rows::COLUMNS> scores, dots;
-    sweep.score(scores, stage, step);
-    sweep.multiply(dots, stage, CARRIED);
-#pragma unroll
-    for (int j = 0; j < Rows::COLUMNS / QUAD; j++) {
-        const Token column = sweep.column_token(stage, j);
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-            const Token &row = sweep.row_token(i);
-            const Token &query = ROLE == QUERIES ? row : column;
-            const float p = fast_exp2(scores[i][j] - query.log2_sum);
-            const float dot = dots[i][j] * sweep.scale(column, CARRIED);
-            const float d_score = p * fmaf(dot, sweep.scale(row, CARRIED), -query.delta);
-            left[SCORING][i][j] = d_score * sweep.scale(column, SCORING);
-            left[CARRIED][i][j] = p * sweep.scale(column, CARRIED);
+            problem.log_sums[sweep.token_index(i)] = softmax.log_sum(i, totals[i]);
         }
     }
 }
@@ -164,34 +119,41 @@ template <typename Engine, Role ROLE>
 __global__ void __launch_bounds__(BLOCK_THREADS<Engine>, 1)
     attend_backward(const __grid_constant__ Problem problem) {
     using Rows = Sweep<Engine, ROLE, true>;
-    constexpr int GRADIENTS = ROLE == QUERIES ? 1 : OPERANDS; // dQ, or dK and dV
+    using Pairs = typename Rows::Pairs;
     Rows sweep(problem);
     const int passes = format_is_scaled(sweep.format) ? problem.shape.passes : 1;
-    const Product<Engine> empty(sweep.format);
-    Product<Engine> gradients[OPERANDS] = {empty, empty};
+    Product<Engine> d_scoring(sweep.format), d_carried(sweep.format); // dQ or dK; dV
 
     sweep.run(passes, [&](const typename Rows::Stage &stage, typename Rows::Step step) {
-        LaneTile<Rows::COLUMNS> left[OPERANDS];
-        find_left_operands<Engine, ROLE>(left, sweep, stage, step);
-#pragma unroll
-        for (int operand = 0; operand < GRADIENTS; operand++) {
-            float carries[LANE_ROWS] = {1, 1};
-            if (step.pass == 0) {
-                carries[0] = gradients[operand].follow(0, left[operand][0], 1);
-                carries[1] = gradients[operand].follow(1, left[operand][1], 1);
-            }
+        const auto take = [&](Product<Engine> &gradient, const Pairs &weights, Operand right) {
+            const Pairs left = weights * sweep.scales(stage, Rows::OTHER, right);
+            const PerRow ones = {{1, 1}};
+            const PerRow carries = step.pass == 0 ? gradient.follow(left, ones) : ones;
             if (step.pass == passes - 1) {
-                gradients[operand].add(left[operand], stage.operands[operand], carries);
+                gradient.add(left, stage.operands[right], carries);
             }
+        };
+
+        const Pairs scores = sweep.scores(stage, step);
+        const Pairs log2_sums = sweep.numbers(stage, QUERIES, LOG2_SUM);
+        const Pairs p = Pairs::of(
+            [&](int i, int j) { return fast_exp2(scores.at[i][j] - log2_sums.at[i][j]); });
+        if constexpr (ROLE == KEYS) {
+            take(d_carried, p, CARRIED);
         }
+
+        const Pairs dots = sweep.multiply(stage, CARRIED) * sweep.scales(stage, KEYS, CARRIED);
+        const Pairs scales = sweep.scales(stage, QUERIES, CARRIED);
+        const Pairs deltas = sweep.numbers(stage, QUERIES, DELTA);
+        const Pairs ds = Pairs::of([&](int i, int j) {
+            return p.at[i][j] * fmaf(dots.at[i][j], scales.at[i][j], -deltas.at[i][j]);
+        });
+        take(d_scoring, ds, SCORING);
     });
 
-#pragma unroll
-    for (int operand = 0; operand < GRADIENTS; operand++) {
-        const float scale = operand == SCORING ? problem.shape.scale : 1;
-        const Product<Engine> &gradient = gradients[operand];
-        sweep.write((Operand)operand, gradient.sums,
-                    {scale * gradient.to_value(0), scale * gradient.to_value(1)});
+    sweep.write(SCORING, d_scoring.values({{problem.shape.scale, problem.shape.scale}}));
+    if constexpr (ROLE == KEYS) {
+        sweep.write(CARRIED, d_carried.values({{1, 1}}));
     }
 }
 

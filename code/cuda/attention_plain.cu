@@ -24,6 +24,7 @@ template <int D> struct Plain {
     static constexpr int WIDTH = D;
     static constexpr int ROW_BYTES = D * sizeof(float);
     static constexpr int WARPS = 4;
+    static constexpr bool MAY_SCALE = true;
     static constexpr int FETCH_WIDTH = CHUNK;
     static constexpr int SUM_RUN = 4;
     static constexpr int COLUMNS = 16;
@@ -56,9 +57,8 @@ template <int D> struct Plain {
     }
 
     template <typename Rows, typename Columns>
-    static INLINE void multiply(LaneTile<COLUMNS> &result, const Rows &rows,
-                                const Columns &columns) {
-        LaneTile<COLUMNS> sums = {};
+    static INLINE Fragment<COLUMNS> multiply(const Rows &rows, const Columns &columns) {
+        Fragment<COLUMNS> sums = {};
 #pragma unroll 2
         for (int chunk = 0; chunk < Rows::CHUNKS; chunk++) {
             const float4 own[LANE_ROWS] = {floats(rows.at(lane_row(0), chunk)),
@@ -69,43 +69,42 @@ template <int D> struct Plain {
 #pragma unroll
                 for (int i = 0; i < LANE_ROWS; i++) {
                     const float4 a = own[i];
-                    const float half = fmaf(a.y, b.y, fmaf(a.x, b.x, sums[i][j]));
-                    sums[i][j] = fmaf(a.w, b.w, fmaf(a.z, b.z, half));
+                    const float half = fmaf(a.y, b.y, fmaf(a.x, b.x, sums.at[i][j]));
+                    sums.at[i][j] = fmaf(a.w, b.w, fmaf(a.z, b.z, half));
                 }
             }
         }
-        memcpy(result, sums, sizeof sums);
+        return sums;
     }
 
     // Adds one row of a tile to each of the lane's rows, with a weight for each.
     template <typename Columns>
-    static INLINE void add_row(LaneTile<D> &sums, const float (&weights)[LANE_ROWS],
-                               const Columns &columns, int row) {
+    static INLINE void add_row(Fragment<D> &sums, const PerRow &weights, const Columns &columns,
+                               int row) {
 #pragma unroll
         for (int n = 0; n < D / 16; n++) {
             const float4 b = floats(columns.at(row, QUAD * n + lane() % QUAD));
             const float run[4] = {b.x, b.y, b.z, b.w};
 #pragma unroll
             for (int e = 0; e < 4; e++) {
-                sums[0][4 * n + e] = fmaf(weights[0], run[e], sums[0][4 * n + e]);
-                sums[1][4 * n + e] = fmaf(weights[1], run[e], sums[1][4 * n + e]);
+                sums.at[0][4 * n + e] = fmaf(weights[0], run[e], sums.at[0][4 * n + e]);
+                sums.at[1][4 * n + e] = fmaf(weights[1], run[e], sums.at[1][4 * n + e]);
             }
         }
     }
 
     template <typename Columns>
-    static INLINE void accumulate(LaneTile<D> &sums, const float (&carries)[LANE_ROWS],
-                                  const LaneTile<COLUMNS> &left, const Columns &columns,
+    static INLINE void accumulate(Fragment<D> &sums, const PerRow &carries,
+                                  const Fragment<COLUMNS> &left, const Columns &columns,
                                   Format format) {
-        scale_rows(sums, carries);
+        sums = sums * carries;
 #pragma unroll
         for (int j = 0; j < COLUMNS / QUAD; j++) {
-            const float codes[LANE_ROWS] = {rounded(format, left[0][j]),
-                                            rounded(format, left[1][j])};
+            const PerRow codes = per_row([&](int i) { return rounded(format, left.at[i][j]); });
 #pragma unroll 1
             for (int t = 0; t < QUAD; t++) {
-                const float weights[LANE_ROWS] = {__shfl_sync(ALL_LANES, codes[0], t, QUAD),
-                                                  __shfl_sync(ALL_LANES, codes[1], t, QUAD)};
+                const PerRow weights =
+                    per_row([&](int i) { return __shfl_sync(ALL_LANES, codes[i], t, QUAD); });
                 add_row(sums, weights, columns, lane_column(j, t));
             }
         }

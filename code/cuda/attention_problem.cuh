@@ -16,10 +16,12 @@ constexpr float LN_2 = 0.693147181F;
 enum Operand { SCORING, CARRIED, OPERANDS };
 enum Role { QUERIES, KEYS };
 
-// The numbers that go with one head of one token.
+// The numbers that go with one head of one token. The scales take fp8 codes to values. The others
+// belong to a query in the backward pass.
+enum Number { SCORING_SCALE = SCORING, CARRIED_SCALE = CARRIED, LOG2_SUM, DELTA, NUMBERS };
+
 struct alignas(16) Token {
-    float scales[OPERANDS]; // from fp8 codes to values
-    float log2_sum, delta;  // of a query, in the backward pass
+    float numbers[NUMBERS];
 };
 
 struct Side {
@@ -32,6 +34,7 @@ struct Side {
 struct Problem {
     AttentionShape shape;
     Side sides[2]; // by role
+    int group;     // query heads to a key head
     const int32_t *starts;
     float *log_sums;
 };

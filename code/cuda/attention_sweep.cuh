@@ -4,6 +4,7 @@
 // An Engine does the multiplying. attention_plain.cu and attention_mma.cu each define one, with
 //
 //     WIDTH, ROW_BYTES    of a head: in elements, and as it lies in a Tile
+//     MAY_SCALE           whether the format can be fp8
 //     WARPS               in a block
 //     FETCH_WIDTH         the elements that a thread fetches at once
 //     SUM_RUN             how many neighbouring sums a lane holds
@@ -11,7 +12,7 @@
 //     format(shape)       the shape's, as a constant if it can be
 //     fetch, fetch_token  start bringing part of a row, or a Token, into shared memory
 //     await               waits for the thread's fetches
-//     multiply            result = rows * columns^T
+//     multiply            gives rows * columns^T
 //     accumulate          sums = carries * sums + rounded(left) * columns
 #pragma once
 
@@ -48,7 +49,7 @@ template <Role ROLE> INLINE Range visible_range(const Problem &problem, int sequ
     }
 }
 
-template <typename Engine> constexpr int BLOCK_THREADS = WARP_LANES *Engine::WARPS;
+template <typename Engine> constexpr int BLOCK_THREADS = (Engine::WARPS * WARP_LANES);
 
 template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
   public:
@@ -57,21 +58,27 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
     static constexpr int ROWS = Engine::WARPS * WARP_ROWS;
     static constexpr int COLUMNS = Engine::columns(BACKWARD);
 
-    // One tile of columns. There are two stages: one fills while the other is read.
-    struct Stage {
-        Tile<COLUMNS, Engine::ROW_BYTES> operands[OPERANDS];
-        Token tokens[COLUMNS];
+    using Pairs = Fragment<COLUMNS>; // a number for each row and column
+
+    // One head of some neighbouring tokens.
+    template <int COUNT, int KEPT_OPERANDS> struct Slab {
+        Tile<COUNT, Engine::ROW_BYTES> operands[KEPT_OPERANDS];
+        Token tokens[BACKWARD || Engine::MAY_SCALE ? COUNT : 1]; // see has_tokens
     };
 
+    using Stage = Slab<COLUMNS, OPERANDS>;
+
     struct Tiles {
-        Tile<ROWS, Engine::ROW_BYTES> rows[BACKWARD ? OPERANDS : 1];
-        Stage stages[2];
+        Slab<ROWS, BACKWARD ? OPERANDS : 1> rows;
+        Stage stages[2]; // one fills while the other is read
     };
 
     union Shared {
         Tiles tiles;
         Results<ROWS, Engine::WIDTH> results; // once the sweep is over
     };
+
+    static_assert(sizeof(Shared) <= 99 << 10, "all that a block can have on sm_86, 89 and 120");
 
     // Where a sweep stands. A key's columns are the queries of each head of its group in turn.
     struct Step {
@@ -94,28 +101,23 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
         const unsigned rank = blockIdx.x % blocks;
         first_row_ = (int)(ROLE == QUERIES ? blocks - 1 - rank : rank) * ROWS;
         head_ = (int)(blockIdx.x / blocks) % side().heads;
+        other_head_ = ROLE == QUERIES ? head_ / problem.group : head_ * problem.group;
         sequence_ = (int)(blockIdx.x / blocks) / side().heads;
 
-        fetch_tile(tiles().rows[SCORING], side(), SCORING, head_, first_row_);
-        if constexpr (BACKWARD) {
-            fetch_tile(tiles().rows[CARRIED], side(), CARRIED, head_, first_row_);
-        }
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-            visible_[i] = range_of(lane_row(i));
-            const bool known = has_tokens(format, ROLE, BACKWARD);
-            row_tokens_[i] = known ? side().tokens[token_index(i)] : Token{{1, 1}, 0, 0};
-        }
+        fetch(tiles().rows, ROLE, head_, first_row_);
+        visible_[0] = range_of(lane_row(0));
+        visible_[1] = range_of(lane_row(1));
     }
 
     // Calls visit(stage, step) for each tile that the warp can see, `passes` times over.
     template <typename Visit> INLINE void run(int passes, Visit visit) {
-        const Range block = {range_of(0).first, range_of(ROWS - 1).end};
-        const Range warp = warp_range();
+        const Range block = span(range_of(lane() == 0 ? 0 : ROWS - 1));
+        const bool has_rows = first_row_ + warp_first_row() < side().length;
+        const Range warp = span({visible_[0].first, has_rows ? visible_[1].end : 0});
         const int first_column = block.first / COLUMNS * COLUMNS;
         Step next = {block.first < block.end ? 0 : passes, 0, first_column};
         if (next.pass < passes) {
-            fetch_stage(tiles().stages[0], next);
+            fetch(tiles().stages[0], OTHER, other_head_, first_column);
         }
         for (int stage = 0; next.pass < passes; stage ^= 1) {
             const Step step = next;
@@ -123,7 +125,7 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
             Engine::await();
             __syncthreads(); // this stage is full, and no warp still reads the other
             if (next.pass < passes) {
-                fetch_stage(tiles().stages[stage ^ 1], next);
+                fetch(tiles().stages[stage ^ 1], OTHER, other_head_ + next.head, next.column);
             }
             if (step.column < warp.end && step.column + COLUMNS > warp.first) {
                 visit(tiles().stages[stage], step);
@@ -132,65 +134,75 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
         Engine::await(); // for the rows, if there were no columns
     }
 
-    INLINE const Token &row_token(int i) const {
-        return row_tokens_[i];
+    // A number of each pair's query, or of its key. It is read anew at each use, since there are no
+    // registers to keep it in.
+    INLINE Pairs numbers(const Stage &stage, Role role, Number number) const {
+        if (role == ROLE) {
+            const PerRow of_row = per_row([&](int i) {
+                return reload_shared(&tiles().rows.tokens[lane_row(i)].numbers[number]);
+            });
+            return Pairs::of([&](int i, int) { return of_row[i]; });
+        }
+        float of_column[Pairs::PER_ROW];
+#pragma unroll
+        for (int j = 0; j < Pairs::PER_ROW; j++) {
+            of_column[j] = reload_shared(&stage.tokens[lane_column(j)].numbers[number]);
+        }
+        return Pairs::of([&](int, int j) { return of_column[j]; });
     }
 
-    INLINE Token column_token(const Stage &stage, int j) const {
-        const bool known = has_tokens(format, OTHER, BACKWARD);
-        return known ? load_shared(&stage.tokens[lane_column(j)]) : Token{{1, 1}, 0, 0};
-    }
-
-    // From a token's codes to its values.
-    INLINE float scale(const Token &token, Operand operand) const {
-        return format_is_scaled(format) ? token.scales[operand] : 1;
+    // From the codes of an operand to its values.
+    INLINE Pairs scales(const Stage &stage, Role role, Operand operand) const {
+        return format_is_scaled(format) ? numbers(stage, role, (Number)operand)
+                                        : Pairs::of([](int, int) { return 1.0F; });
     }
 
     // Each row's operand times each column's, in codes.
-    INLINE void multiply(LaneTile<COLUMNS> &result, const Stage &stage, Operand operand) const {
-        Engine::multiply(result, tiles().rows[operand], stage.operands[operand]);
+    INLINE Pairs multiply(const Stage &stage, Operand operand) const {
+        return Engine::multiply(tiles().rows.operands[operand], stage.operands[operand]);
     }
 
     // The scores over ln 2, and minus infinity where they are masked.
-    INLINE void score(LaneTile<COLUMNS> &scores, const Stage &stage, Step step) const {
-        multiply(scores, stage, SCORING);
+    INLINE Pairs scores(const Stage &stage, Step step) const {
         const AttentionShape &shape = problem.shape;
-        const float slope = ROLE == QUERIES ? shape.slope : -shape.slope; // along a row
+        const Pairs dots = multiply(stage, SCORING) * scales(stage, OTHER, SCORING);
+        const Pairs row_scales = scales(stage, ROLE, SCORING);
+        const int sign = ROLE == QUERIES ? 1 : -1; // of the slope along a row
+        const float slope = (float)sign * shape.slope;
         const int column = step.column + lane_column(0);
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-            const float factor = shape.scale * LOG2_E * scale(row_token(i), SCORING);
-            const int diagonal =
-                token_of(lane_row(i)) + (ROLE == QUERIES ? 1 : -1) * (int)shape.past;
-            const float bias = slope * (float)(column - diagonal);
-#pragma unroll
-            for (int j = 0; j < COLUMNS / QUAD; j++) {
-                const float dot = scores[i][j] * scale(column_token(stage, j), SCORING);
-                scores[i][j] = fmaf(dot, factor, fmaf(slope, (float)lane_column(j, 0), bias));
-            }
+        const Pairs unmasked = Pairs::of([&](int i, int j) {
+            const int diagonal = first_row_ + lane_row(i) + sign * (int)shape.past;
+            const float bias =
+                fmaf(slope, (float)lane_column(j, 0), slope * (float)(column - diagonal));
+            return fmaf(dots.at[i][j], shape.scale * LOG2_E * row_scales.at[i][j], bias);
+        });
+        if (step.column >= visible_[1].first && step.column + COLUMNS <= visible_[0].end) {
+            return unmasked;
         }
-        if (step.column < visible_[1].first || step.column + COLUMNS > visible_[0].end) {
-            mask(scores, column);
-        }
+        return Pairs::of([&](int i, int j) {
+            const int offset = lane_column(j, 0);
+            const bool seen =
+                offset >= visible_[i].first - column && offset < visible_[i].end - column;
+            return seen ? unmasked.at[i][j] : -INFINITY;
+        });
     }
 
     INLINE bool has_row(int i) const {
         return first_row_ + lane_row(i) < side().length;
     }
 
-    // Of a lane's row, in the side's tokens and in log_sums.
+    // Of a lane's row, in log_sums.
     INLINE int64_t token_index(int i) const {
         return tensor_row(side(), first_row_ + lane_row(i)) * side().heads + head_;
     }
 
-    // Writes the block's rows of a result: each lane's sums, times a factor for each of its rows.
-    INLINE void write(Operand result, const LaneTile<Engine::WIDTH> &sums,
-                      const float (&factors)[LANE_ROWS]) const {
+    // Writes the block's rows of a result.
+    INLINE void write(Operand result, const Fragment<Engine::WIDTH> &sums) const {
         auto &results = dynamic_shared<Shared>()->results;
         __syncthreads(); // no warp still reads this memory
 #pragma unroll
         for (int i = 0; i < LANE_ROWS; i++) {
-            results.template put<Engine::SUM_RUN>(lane_row(i), sums[i], factors[i]);
+            results.template put<Engine::SUM_RUN>(lane_row(i), sums.at[i]);
         }
         __syncthreads(); // the results are all there
         constexpr int ROW_THREADS = Engine::WIDTH / CHUNK;
@@ -205,8 +217,8 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
 
   private:
     int sequence_, head_, first_row_;
+    int other_head_; // the first that the rows meet
     Range visible_[LANE_ROWS];
-    Token row_tokens_[LANE_ROWS];
 
     static __host__ __device__ unsigned blocks_per_head(const Side &side) {
         return (unsigned)(side.length + ROWS - 1) / ROWS;
@@ -218,10 +230,6 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
 
     INLINE const Side &side() const {
         return problem.sides[ROLE];
-    }
-
-    INLINE int group() const {
-        return problem.sides[QUERIES].heads / problem.sides[KEYS].heads;
     }
 
     // Tiles that reach past the end of a sequence repeat its last token. As a column that is
@@ -238,59 +246,41 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
         return visible_range<ROLE>(problem, sequence_, token_of(row));
     }
 
-    INLINE Range warp_range() const {
-        const int first = __shfl_sync(ALL_LANES, visible_[0].first, 0);
-        const int end = __shfl_sync(ALL_LANES, visible_[1].end, WARP_LANES - 1);
-        return {first, first_row_ + warp_first_row() < side().length ? end : 0};
+    // From the first lane's first to the last lane's end. The shuffles also show the compiler that
+    // the lanes agree, so that it steers the sweep from uniform registers.
+    static INLINE Range span(Range range) {
+        const int first = __shfl_sync(ALL_LANES, range.first, 0);
+        return {first, __shfl_sync(ALL_LANES, range.end, WARP_LANES - 1)};
     }
 
     INLINE Step after(Step step, Range columns) const {
         if (step.column + COLUMNS < columns.end) {
             return {step.pass, step.head, step.column + COLUMNS};
         }
-        if (ROLE == KEYS && step.head + 1 < group()) {
+        if (ROLE == KEYS && step.head + 1 < problem.group) {
             return {step.pass, step.head + 1, columns.first};
         }
         return {step.pass + 1, 0, columns.first};
     }
 
-    INLINE void mask(LaneTile<COLUMNS> &scores, int first_column) const {
-#pragma unroll
-        for (int i = 0; i < LANE_ROWS; i++) {
-#pragma unroll
-            for (int j = 0; j < COLUMNS / QUAD; j++) {
-                const int column = first_column + lane_column(j, 0);
-                const bool seen = column >= visible_[i].first && column < visible_[i].end;
-                scores[i][j] = seen ? scores[i][j] : -INFINITY;
-            }
-        }
-    }
-
-    template <typename AnyTile>
-    INLINE void fetch_tile(AnyTile &tile, const Side &from, Operand operand, int head,
-                           int first_token) const {
+    template <int COUNT, int KEPT_OPERANDS>
+    INLINE void fetch(Slab<COUNT, KEPT_OPERANDS> &slab, Role role, int head,
+                      int first_token) const {
         constexpr int ROW_THREADS = Engine::WIDTH / Engine::FETCH_WIDTH;
-        constexpr int ROWS_AT_ONCE = THREADS / ROW_THREADS;
+        const Side &from = problem.sides[role];
         const int part = (int)threadIdx.x % ROW_THREADS;
-        for (int first = 0; first < AnyTile::ROWS; first += ROWS_AT_ONCE) {
-            const int row = first + (int)threadIdx.x / ROW_THREADS;
-            if (ROWS_AT_ONCE <= AnyTile::ROWS || row < AnyTile::ROWS) {
-                Engine::fetch(tile, row, part, from.operands[operand],
-                              tensor_row(from, first_token + row),
-                              head * Engine::WIDTH + part * Engine::FETCH_WIDTH);
+        const int column = head * Engine::WIDTH + part * Engine::FETCH_WIDTH;
+#pragma unroll 1
+        for (int row = (int)threadIdx.x / ROW_THREADS; row < COUNT; row += THREADS / ROW_THREADS) {
+#pragma unroll
+            for (int operand = 0; operand < KEPT_OPERANDS; operand++) {
+                Engine::fetch(slab.operands[operand], row, part, from.operands[operand],
+                              tensor_row(from, first_token + row), column);
             }
         }
-    }
-
-    INLINE void fetch_stage(Stage &stage, Step step) const {
-        const Side &other = problem.sides[OTHER];
-        const int head = ROLE == QUERIES ? head_ / group() : head_ * group() + step.head;
-        fetch_tile(stage.operands[SCORING], other, SCORING, head, step.column);
-        fetch_tile(stage.operands[CARRIED], other, CARRIED, head, step.column);
-        if (has_tokens(format, OTHER, BACKWARD) && threadIdx.x < COLUMNS) {
-            const int64_t row = tensor_row(other, step.column + (int)threadIdx.x);
-            Engine::fetch_token(&stage.tokens[threadIdx.x],
-                                &other.tokens[row * other.heads + head]);
+        if (has_tokens(format, role, BACKWARD) && threadIdx.x < COUNT) {
+            const int64_t row = tensor_row(from, first_token + (int)threadIdx.x);
+            Engine::fetch_token(&slab.tokens[threadIdx.x], &from.tokens[row * from.heads + head]);
         }
     }
 };

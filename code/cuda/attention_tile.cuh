@@ -11,9 +11,6 @@ constexpr int WARP_ROWS = 16;
 constexpr int LANE_ROWS = 2;
 constexpr int QUAD = 4;
 
-template <int COLUMNS> using LaneRow = float[COLUMNS / QUAD];
-template <int COLUMNS> using LaneTile = LaneRow<COLUMNS>[LANE_ROWS];
-
 INLINE int lane() {
     return (int)threadIdx.x % WARP_LANES;
 }
@@ -27,27 +24,69 @@ INLINE int lane_row(int i) {
     return warp_first_row() + lane() / QUAD + 8 * i;
 }
 
-// The column of element j of a LaneRow, for lane t of the quad.
+// The column of a lane's element j of a row, for lane t of the quad.
 INLINE int lane_column(int j, int t = lane() % QUAD) {
     return 8 * (j / 2) + 2 * t + j % 2;
 }
 
-template <int N>
-INLINE void scale_rows(float (&tile)[LANE_ROWS][N], const float (&factors)[LANE_ROWS]) {
-#pragma unroll
-    for (int j = 0; j < N; j++) {
-        tile[0][j] *= factors[0];
-        tile[1][j] *= factors[1];
+// A number for each of a lane's rows.
+struct PerRow {
+    float at[LANE_ROWS];
+
+    INLINE float operator[](int i) const {
+        return at[i];
     }
+};
+
+// The one of formula(i).
+template <typename Formula> INLINE PerRow per_row(Formula formula) {
+    return {{formula(0), formula(1)}};
 }
 
-// Both give the whole quad the same result.
-INLINE float quad_sum(float x) {
-    return reduce_run(x, QUAD * CHUNK, [](float a, float b) { return a + b; });
+// A lane's part of a warp's tile, in registers.
+template <int COLUMNS> struct Fragment {
+    static constexpr int PER_ROW = COLUMNS / QUAD;
+
+    float at[LANE_ROWS][PER_ROW];
+
+    // The fragment of formula(i, j).
+    template <typename Formula> static INLINE Fragment of(Formula formula) {
+        Fragment fragment;
+#pragma unroll
+        for (int j = 0; j < PER_ROW; j++) {
+            fragment.at[0][j] = formula(0, j);
+            fragment.at[1][j] = formula(1, j);
+        }
+        return fragment;
+    }
+
+    INLINE Fragment operator*(const Fragment &other) const {
+        return of([&](int i, int j) { return at[i][j] * other.at[i][j]; });
+    }
+
+    INLINE Fragment operator*(const PerRow &factors) const {
+        return of([&](int i, int j) { return at[i][j] * factors[i]; });
+    }
+
+    // Folds the lane's own elements of each row into `start`.
+    template <typename Combine> INLINE PerRow fold(PerRow start, Combine combine) const {
+#pragma unroll
+        for (int j = 0; j < PER_ROW; j++) {
+            start = per_row([&](int i) { return combine(start[i], at[i][j]); });
+        }
+        return start;
+    }
+};
+
+// These two combine what the lanes of a quad have, and give them all the result.
+INLINE PerRow quad_sum(const PerRow &x) {
+    const auto add = [](float a, float b) { return a + b; };
+    return per_row([&](int i) { return reduce_run(x[i], QUAD * CHUNK, add); });
 }
 
-INLINE float quad_max(float x) {
-    return reduce_run(x, QUAD * CHUNK, [](float a, float b) { return max_or_nan(a, b); });
+INLINE PerRow quad_max(const PerRow &x) {
+    const auto larger = [](float a, float b) { return max_or_nan(a, b); };
+    return per_row([&](int i) { return reduce_run(x[i], QUAD * CHUNK, larger); });
 }
 
 // One head of some tokens, a row each, in chunks of 16 bytes.
@@ -55,23 +94,26 @@ INLINE float quad_max(float x) {
 // The banks of shared memory serve 8 chunks at once. Copies come 8 chunks along a row, and ldmatrix
 // takes one chunk of 8 rows. An exclusive or of the chunk's number with the row's spreads both
 // kinds of access over all the banks, without padding.
-template <int ROWS_, int ROW_BYTES> struct Tile {
+template <int ROWS_, int ROW_BYTES> struct alignas(128) Tile {
     static constexpr int ROWS = ROWS_;
     static constexpr int CHUNKS = ROW_BYTES / 16; // in a row
     static constexpr int SPREAD = CHUNKS < 8 ? CHUNKS : 8;
 
     uint4 chunks[ROWS][CHUNKS];
 
-    static INLINE int swizzled(int row, int chunk) {
-        return chunk ^ (int)((unsigned)row % 8 / (8 / SPREAD));
-    }
-
     INLINE uint4 *at(int row, int chunk) {
-        return &chunks[row][swizzled(row, chunk)];
+        return &chunks[row][chunk ^ swizzle(row)];
     }
 
-    INLINE const uint4 *at(int row, int chunk) const {
-        return &chunks[row][swizzled(row, chunk)];
+    // Counts from a corner, whose row is a multiple of 8 and whose chunk shares no bit with
+    // `chunk`. Kept apart like this, most of a constant corner folds into the instruction.
+    INLINE const uint4 *at(int row, int chunk, int corner_row = 0, int corner_chunk = 0) const {
+        const int within = chunk ^ swizzle(row) ^ corner_chunk % SPREAD;
+        return &chunks[row][within] + (corner_row * CHUNKS + corner_chunk / SPREAD * SPREAD);
+    }
+
+    static INLINE int swizzle(int row) {
+        return (row & 7) / (8 / SPREAD);
     }
 };
 
@@ -89,15 +131,15 @@ template <int ROWS, int WIDTH> struct Results {
     }
 
     // The lanes of a quad hold runs of N neighbouring sums by turns.
-    template <int N> INLINE void put(int row, const LaneRow<WIDTH> &sums, float factor) {
+    template <int N> INLINE void put(int row, const float (&sums)[WIDTH / QUAD]) {
 #pragma unroll
         for (int first = 0; first < WIDTH / QUAD; first += N) {
-            Run<N> products;
+            Run<N> neighbours;
 #pragma unroll
             for (int e = 0; e < N; e++) {
-                products.at[e] = factor * sums[first + e];
+                neighbours.at[e] = sums[first + e];
             }
-            store_shared(run<N>(row, QUAD * first + lane() % QUAD * N), products);
+            store_shared(run<N>(row, QUAD * first + lane() % QUAD * N), neighbours);
         }
     }
 

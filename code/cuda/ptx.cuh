@@ -21,6 +21,13 @@ PTX_WRAPPER float fast_exp2(float x) {
     return power;
 }
 
+// 1/x to 1 unit in the last place, without the branch of a division. Both x and 1/x must be normal.
+PTX_WRAPPER float fast_reciprocal(float x) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+    return reciprocal;
+}
+
 // The larger of two floats; NaN if either is.
 PTX_WRAPPER float max_or_nan(float a, float b) {
     float larger;
@@ -90,6 +97,11 @@ PTX_WRAPPER uint32_t shared_address(const void *pointer) {
 // Plain accesses to shared memory, whose twins count bank conflicts.
 template <typename T> PTX_WRAPPER T load_shared(const T *shared) {
     return *shared;
+}
+
+// A load that the compiler may not merge with an earlier one, which would tie up a register.
+PTX_WRAPPER float reload_shared(const float *shared) {
+    return *static_cast<const volatile float *>(shared);
 }
 
 template <typename T> PTX_WRAPPER void store_shared(T *shared, T value) {

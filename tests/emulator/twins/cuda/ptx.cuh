@@ -9,6 +9,10 @@ inline float fast_exp2(float x) {
     return x < -126 ? 0 : exp2f(x);
 }
 
+inline float fast_reciprocal(float x) {
+    return 1 / x;
+}
+
 inline float max_or_nan(float a, float b) {
     return std::isnan(a) || a > b ? a : b;
 }
@@ -32,6 +36,10 @@ template <Format F> float2 unpack_pair(uint32_t word) {
 template <typename T> T load_shared(const T *shared) {
     emulator::note_shared_access(emulator::lane(), shared, sizeof(T));
     return *shared;
+}
+
+inline float reload_shared(const float *shared) {
+    return load_shared(shared);
 }
 
 template <typename T> void store_shared(T *shared, T value) {
