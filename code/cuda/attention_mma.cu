@@ -126,8 +126,10 @@ template <Format F, int D> struct TensorCores {
         }
     }
 
-    // The tensor cores keep only about 14 bits of an fp8 sum, so in fp8 each tile is summed from
-    // zero and then added in fp32, by the instruction that also applies the carry.
+    // The tensor cores keep only about 14 bits of an fp8 sum, so each tile is summed from zero and
+    // then promoted: added in fp32, by the instruction that also applies the carry.
+    static constexpr bool PROMOTES = IS_FP8;
+
     template <typename Pairs, typename Columns>
     static INLINE void accumulate(Fragment<D> &sums, const PerRow &carries, const Pairs &left,
                                   const Columns &columns, Format /*format*/) {
@@ -141,14 +143,14 @@ template <Format F, int D> struct TensorCores {
         for (int n = 0; n < D / 16; n++) {
             Square square;
             for_each_sum(sums, n, square, [&](int i, float sum, float &partial) {
-                partial = IS_FP8 ? 0 : sum * carries[i];
+                partial = PROMOTES ? 0 : sum * carries[i];
             });
 #pragma unroll
             for (int slice = 0; slice < SLICES; slice++) {
                 add_square(square, a[slice], columns, slice, n);
             }
             for_each_sum(sums, n, square, [&](int i, float &sum, float partial) {
-                sum = IS_FP8 ? fmaf(sum, carries[i], partial) : partial;
+                sum = PROMOTES ? fmaf(sum, carries[i], partial) : partial;
             });
         }
     }

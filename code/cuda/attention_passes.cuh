@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS<Engine>)
 }
 
 // With one pass, each tile may raise the peaks and is then added. With two, the first finds the
-// peaks and the second adds.
+// peaks and the second adds. Asking for only one block at a time frees all 255 registers.
 template <typename Engine, Role ROLE>
 __global__ void __launch_bounds__(BLOCK_THREADS<Engine>, 1)
     attend_backward(const __grid_constant__ Problem problem) {

@@ -50,6 +50,31 @@ add_test(NAME test_emulator_machine COMMAND test_emulator_machine)
 file(GLOB attention_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/code/cuda/attention*.cu)
 add_emulated_library(emulated_attention ${attention_sources})
 target_link_libraries(emulated_attention PUBLIC octet_core)
-add_executable(test_emulator_attention test_attention.c attention_backend.c attention_run.c)
-target_link_libraries(test_emulator_attention PRIVATE test_support emulated_attention)
+add_library(attention_tests OBJECT test_attention.c attention_backend.c attention_run.c)
+target_link_libraries(attention_tests PUBLIC test_support emulator)
+add_executable(test_emulator_attention)
+target_link_libraries(test_emulator_attention PRIVATE attention_tests emulated_attention)
 add_test(NAME test_emulator_attention COMMAND test_emulator_attention)
+
+# The same tests, of the spoilt copy of the kernels that outside/test_attention_kernels.py provides.
+set(mutant ${PROJECT_BINARY_DIR}/mutant)
+add_emulated_library(emulated_mutant ${mutant}/cuda/attention_mma.cu)
+target_include_directories(emulated_mutant BEFORE PRIVATE ${mutant})
+add_executable(test_mutant)
+target_link_libraries(test_mutant PRIVATE attention_tests emulated_mutant emulated_attention)
+set_target_properties(emulated_mutant test_mutant PROPERTIES
+    EXCLUDE_FROM_ALL ON RUNTIME_OUTPUT_DIRECTORY ${mutant})
+
+add_emulated_library(emulated_probes ptx_probes.cu)
+add_executable(test_emulator_compare_ptx compare_ptx.c ptx_faulty_device.c)
+target_link_libraries(test_emulator_compare_ptx PRIVATE emulated_probes)
+add_test(NAME test_emulator_compare_ptx COMMAND test_emulator_compare_ptx)
+set_tests_properties(test_emulator_compare_ptx PROPERTIES
+    PASS_REGULAR_EXPRESSION "mma fp16 +differs.*12 of 13 probes agree")
+
+# This one travels to machines with a GPU, and needs only their C library.
+if(TARGET octet_cuda)
+    add_executable(compare_ptx compare_ptx.c ptx_probes.cu)
+    target_link_libraries(compare_ptx PRIVATE emulated_probes octet_cuda_flags)
+    target_link_options(compare_ptx PRIVATE -static-libubsan -static-libstdc++ -static-libgcc)
+endif()

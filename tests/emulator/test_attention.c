@@ -26,7 +26,7 @@ static const Variant VARIANTS[] = {
     {"fp8-two-pass", KERNELS_PLAIN, FORMAT_E4M3, 2},
 };
 
-enum { BF16, FP16, FP8, FP8_TWO_PASS, VARIANT_COUNT = COUNT_OF(VARIANTS) };
+enum { BF16, FP16, FP8, FP8_TWO_PASS, FIRST_PLAIN, VARIANT_COUNT = COUNT_OF(VARIANTS) };
 
 // Around the edges of a warp's rows, of each size of tile, and of one and two blocks.
 static const int64_t LENGTHS[] = {1, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 257};
@@ -60,7 +60,8 @@ static AttentionRun run_both_passes(const AttentionCase *given, AttentionKernels
     return run;
 }
 
-START_TEST(the_kernels_pass_the_conformance_suite) {
+// tests/cuda/ puts the tensor-core kernels through it, with the rest of the back end.
+START_TEST(the_plain_kernels_pass_the_conformance_suite) {
     emulator_settings.order = (EmulatorOrder)(_i % EMULATOR_ORDERS);
     char filter[64];
     snprintf(filter, sizeof filter, "attention/%s/", VARIANTS[_i].name);
@@ -271,7 +272,8 @@ START_TEST(a_nan_in_any_operand_reaches_a_gradient) {
 END_TEST
 
 void add_tests(TCase *tests) {
-    tcase_add_loop_test(tests, the_kernels_pass_the_conformance_suite, 0, VARIANT_COUNT);
+    tcase_add_loop_test(tests, the_plain_kernels_pass_the_conformance_suite, FIRST_PLAIN,
+                        VARIANT_COUNT);
     tcase_add_loop_test(tests, the_kernels_agree_with_the_cpu_around_tile_edges, 0, VARIANT_COUNT);
     tcase_add_loop_test(tests, results_repeat_bitwise_in_every_thread_order, 0, VARIANT_COUNT);
     tcase_add_loop_test(tests, a_nan_in_any_operand_reaches_a_gradient, 0, VARIANT_COUNT);
