@@ -7,29 +7,61 @@
 
 enum { TOKENIZER, OUT, FIELD, DOCUMENT_TOKEN, SHARD_TOKENS, THREADS };
 
-static Status list_ids(void *ids, const int32_t *more, int64_t count) {
+typedef struct {
+    json_t *ids;
+    json_t *weights; // NULL but for examples
+} Listing;
+
+static Status list_ids(void *context, const int32_t *tokens, int64_t count) {
+    const Listing *listing = context;
     for (int64_t i = 0; i < count; i++) {
-        if (json_array_append_new(ids, json_integer(more[i])) != 0) {
+        const bool is_answer = (tokens[i] & TOKEN_IS_ANSWER) != 0;
+        if (json_array_append_new(listing->ids, json_integer(tokens[i] & TOKEN_ID_MASK)) != 0 ||
+            (listing->weights != NULL &&
+             json_array_append_new(listing->weights, json_integer(is_answer)) != 0)) {
             return FAILED("out of memory");
         }
     }
     return STATUS_OK;
 }
 
-// The ids as training sees them, with the document token only between documents.
-static Status give_ids(Invocation *call, const Documents *documents, int32_t document_token) {
-    json_t *ids = json_array();
+// As training sees them, with the document token only between documents.
+static Status list_documents(const Documents *documents, int32_t document_token, Listing *listing) {
+    TokenizeTotals totals;
+    TRY(documents_tokenize(documents, document_token, &(TokenSink){listing, list_ids}, &totals));
+    if (document_token != NO_TOKEN && totals.tokens > 0) {
+        json_array_remove(listing->ids, (size_t)totals.tokens - 1);
+    }
+    return STATUS_OK;
+}
+
+static Status list_examples(const Documents *documents, LineKind kind, Listing *listing) {
+    ChatLayout layout;
+    Tokenizer *adapted;
+    TRY(chat_choose_layout(documents->tokenizer, kind, &layout, &adapted));
+    listing->weights = json_array();
     TokenizeTotals totals;
     const Status status =
-        documents_tokenize(documents, document_token, &(TokenSink){ids, list_ids}, &totals);
-    if (status != STATUS_OK) {
-        json_decref(ids);
-        return status;
+        examples_tokenize(documents, &layout, &(TokenSink){listing, list_ids}, &totals);
+    tokenizer_destroy(adapted);
+    return status;
+}
+
+static Status give_ids(Invocation *call, const Documents *documents, int32_t document_token) {
+    LineKind kind;
+    TRY(documents_first_kind(documents, &kind));
+    Listing listing = {.ids = json_array()};
+    Status status = is_example(kind) ? list_examples(documents, kind, &listing)
+                                     : list_documents(documents, document_token, &listing);
+    if (status == STATUS_OK) {
+        status = result_set(call, "ids", json_incref(listing.ids));
     }
-    if (document_token != NO_TOKEN && totals.tokens > 0) {
-        json_array_remove(ids, (size_t)totals.tokens - 1);
+    if (status == STATUS_OK && is_example(kind)) {
+        status = result_set(call, "weights", json_incref(listing.weights));
     }
-    return result_set(call, "ids", ids);
+    json_decref(listing.ids);
+    json_decref(listing.weights);
+    return status;
 }
 
 static Status write_ids(void *writer, const int32_t *ids, int64_t count) {
@@ -91,11 +123,12 @@ static Status run(Invocation *call) {
 
 const Command tokenize_command = {
     .name = "tokenize",
-    .summary = "Turn text into token shards, or print its ids",
+    .summary = "turn text into token shards, or print its ids",
     .usage = "INPUT...",
     .description =
         "Writes compressed shards into a folder, which data.train can then name. With --json and\n"
-        "no --out, prints the ids instead.\n\n" INPUT_HELP,
+        "no --out, prints the ids instead; for chat examples, their loss weights "
+        "too.\n\n" INPUT_HELP,
     .least_operands = 1,
     .most_operands = ANY_NUMBER,
     .flags =

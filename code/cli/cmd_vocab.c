@@ -6,7 +6,7 @@
 
 #include <sys/stat.h>
 
-enum { SIZE, OUT, FIELD, THREADS };
+enum { SIZE, OUT, CHAT, FIELD, THREADS };
 
 static bool same_file(const char *a, const char *b) {
     struct stat first;
@@ -44,16 +44,17 @@ static Status learn(Invocation *call, const InputList *inputs) {
                                  .input_count = inputs->count,
                                  .field = flags[FIELD].text,
                                  .threads = (int)flags[THREADS].count};
-    int64_t size = flags[SIZE].count;
+    VocabPlan plan = {flags[SIZE].count, flags[CHAT].given};
     char *json;
-    TRY(vocab_learn(documents, &size, &json));
+    TRY(vocab_learn(documents, &plan, &json));
     const Status status = save(flags[OUT].text, json);
     free(json);
     TRY(status);
-    log_line("%s: %lld tokens%s", flags[OUT].text, (long long)size,
-             size < flags[SIZE].count ? ", fewer than --size: every word of the text is a token"
-                                      : "");
-    return result_count(call, "vocab_size", size);
+    log_line("%s: %lld tokens%s", flags[OUT].text, (long long)plan.size,
+             plan.size < flags[SIZE].count
+                 ? ", fewer than --size: every word of the text is a token"
+                 : "");
+    return result_count(call, "vocab_size", plan.size);
 }
 
 static Status run(Invocation *call) {
@@ -68,7 +69,7 @@ static Status run(Invocation *call) {
 
 const Command vocab_command = {
     .name = "vocab",
-    .summary = "Learn a tokenizer from text",
+    .summary = "learn a tokenizer from text",
     .usage = "INPUT...",
     .description =
         "Learns a byte-level BPE tokenizer, which Hugging Face tokenizers can load too.\n"
@@ -78,8 +79,9 @@ const Command vocab_command = {
     .flags =
         {
             [SIZE] = {"size", FLAG_COUNT, "N", "tokens, counting the 256 bytes and <|endoftext|>",
-                      .range = {SMALLEST_VOCAB, MAX_VOCAB}, .required = true},
+                      .range = {257, MAX_VOCAB}, .required = true},
             [OUT] = {"out", FLAG_TEXT, "FILE", "the tokenizer.json to write", .required = true},
+            [CHAT] = {"chat", FLAG_SWITCH, .help = "add <|im_start|> and <|im_end|>, for chat"},
             [FIELD] = FIELD_FLAG,
             [THREADS] = THREADS_FLAG,
         },

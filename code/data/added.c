@@ -48,16 +48,6 @@ static const TableEntry *longest_at(const AddedTokens *added, Text text, size_t 
     return entry;
 }
 
-// The size of the character at `place` if Unicode calls it white space, and otherwise 0.
-static size_t white_space_at(Text text, size_t place) {
-    uint32_t c = 0;
-    const size_t size = place < text.size ? utf8_decode(text_slice(text, place, text.size), &c) : 0;
-    const bool white = (c >= '\t' && c <= '\r') || c == ' ' || c == 0x85 || c == 0xa0 ||
-                       c == 0x1680 || (c >= 0x2000 && c <= 0x200a) || c == 0x2028 || c == 0x2029 ||
-                       c == 0x202f || c == 0x205f || c == 0x3000;
-    return white ? size : 0;
-}
-
 static size_t white_space_before(Text text, size_t limit, size_t place) {
     for (size_t size = 1; size <= 3 && size <= place - limit; size++) {
         if (white_space_at(text, place - size) == size) {

@@ -49,8 +49,7 @@ static Status spool_tokens(void *context, const int32_t *ids, int64_t count) {
 
 static Status open_documents(Corpus *corpus, const Input *inputs, int64_t count,
                              const Encoding *encoding, Part *part) {
-    const Documents documents = {inputs, count, encoding->field, encoding->tokenizer,
-                                 encoding->threads};
+    const Documents documents = encoding_documents(encoding, inputs, count);
     const int64_t offset = corpus->spooled_bytes;
     Spooling spooling = {.corpus = corpus};
     TokenizeTotals totals;

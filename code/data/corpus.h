@@ -1,6 +1,7 @@
 // Input files of any kind as one long array of tokens, which threads can read at any place.
 #pragma once
 
+#include "data/documents.h"
 #include "data/shard.h"
 
 // How files become ids.
@@ -12,6 +13,11 @@ typedef struct {
     const char *field;
     int threads;
 } Encoding;
+
+static inline Documents encoding_documents(const Encoding *encoding, const Input *inputs,
+                                           int64_t count) {
+    return (Documents){inputs, count, encoding->field, encoding->tokenizer, encoding->threads};
+}
 
 typedef struct Corpus Corpus;
 

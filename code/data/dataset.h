@@ -1,6 +1,6 @@
 // Training and validation tokens, served as batches. The inputs may be text, JSONL, our shards or
-// token files made elsewhere; together they are one stream of tokens. One thread at a time may use
-// a Dataset.
+// token files made elsewhere; together they are one stream of tokens. Or else they are all JSONL
+// of examples for fine-tuning. One thread at a time may use a Dataset.
 #pragma once
 
 #include "data/inputs.h"
@@ -66,8 +66,8 @@ const DataFacts *dataset_facts(const Dataset *dataset); // valid until dataset_c
 // but the data and the options. Any step can be asked for; rising steps are prefetched.
 Status dataset_train_batch(Dataset *dataset, int64_t step, int64_t first, const Batch *batch);
 
-// Validation windows `first`.., which between them predict every token but the first once. What
-// lies past the end, whole windows included, is padding of weight 0.
+// Validation windows `first`.., which between them predict every token but the first once, or of
+// examples every answer. What lies past the end, whole windows included, is padding of weight 0.
 Status dataset_val_batch(Dataset *dataset, int64_t first, const Batch *batch);
 
 // The bytes of text that the predicted validation tokens stand for; 0 without a tokenizer.

@@ -4,7 +4,6 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "data/chunks.h"
-#include "data/jsonl.h"
 #include "data/rules.h"
 
 #include <omp.h>
@@ -92,21 +91,28 @@ static bool read_chunk(Worker *worker, Status *status) {
     return found;
 }
 
-static Status take_line(void *context, Text document) {
+static Status take_line(void *context, json_t *line) {
     const Worker *worker = context;
     const DocumentSink *sink = worker->team->sink;
-    return sink->take(sink->context, worker->index, document, true);
+    if (sink->take_line != NULL) {
+        return sink->take_line(sink->context, worker->index, line);
+    }
+    Text text;
+    TRY(jsonl_text(line, worker->team->documents->field, &text));
+    return text.size > 0 ? sink->take(sink->context, worker->index, text, true) : STATUS_OK;
 }
 
 static Status work_on_chunk(Worker *worker) {
     const Chunk *chunk = &worker->chunk;
     const DocumentSink *sink = worker->team->sink;
-    if (!chunk->is_jsonl) {
-        return sink->take(sink->context, worker->index, buffer_text(&chunk->text),
-                          chunk->ends_file);
+    const Text text = buffer_text(&chunk->text);
+    if (chunk->is_jsonl) {
+        return jsonl_read(text, chunk->name, chunk->first_line, &(LineSink){worker, take_line});
     }
-    return jsonl_read(buffer_text(&chunk->text), worker->team->documents->field, chunk->name,
-                      chunk->first_line, &(LineSink){worker, take_line});
+    if (sink->take_line != NULL) {
+        return BAD_INPUT("%s is text, which cannot be mixed with examples", chunk->name);
+    }
+    return sink->take(sink->context, worker->index, text, chunk->ends_file);
 }
 
 static void commit_chunk(const Worker *worker, Status status) {
@@ -165,4 +171,20 @@ Status documents_read(const Documents *documents, const DocumentSink *sink) {
         free(team.message);
     }
     return team.status;
+}
+
+Status documents_first_kind(const Documents *documents, LineKind *kind) {
+    const char *field = documents->field;
+    Chunker chunker = {.inputs = documents->inputs, .field = field};
+    for (const Input *input = documents->inputs; chunker.input_count < documents->input_count &&
+                                                 input->kind == INPUT_DOCUMENTS && input->size >= 0;
+         input++) {
+        chunker.input_count++;
+    }
+    Chunk chunk = {0};
+    const Status status = chunker_next(&chunker, &chunk);
+    *kind = chunk.is_jsonl ? jsonl_first_kind(buffer_text(&chunk.text), field) : LINE_OTHER;
+    free(chunk.text.bytes);
+    chunker_free(&chunker);
+    return status;
 }

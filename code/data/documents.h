@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/inputs.h"
+#include "data/jsonl.h"
 #include "data/tokenizer.h"
 
 typedef struct {
@@ -24,7 +25,13 @@ typedef struct {
     // Optional. Runs on one thread at a time and in the order of the input, to collect what a
     // worker has taken since its last commit.
     Status (*commit)(void *context, int worker);
+
+    // Optional. Takes each line of JSONL whole, in place of `take`; text files are then refused.
+    Status (*take_line)(void *context, int worker, const json_t *line);
 } DocumentSink;
 
 // Leaves out empty documents. The error is the earliest in the input, for any number of threads.
 Status documents_read(const Documents *documents, const DocumentSink *sink);
+
+// The kind of the very first line, if that is JSONL in a file that can be read twice.
+Status documents_first_kind(const Documents *documents, LineKind *kind);

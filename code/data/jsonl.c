@@ -1,6 +1,5 @@
 #include "data/jsonl.h"
 
-#include <jansson.h>
 #include <stdio.h>
 
 // Other fields may hold integers of any size, such as 64-bit hashes.
@@ -37,37 +36,42 @@ static Status missing_field(json_t *object, const char *field) {
                      field, keys);
 }
 
-static Status take_field(json_t *object, const char *field, const LineSink *sink) {
-    if (!json_is_object(object)) {
-        return BAD_INPUT("the line is a JSON array; each line must be one object");
-    }
+Status jsonl_text(json_t *object, const char *field, Text *text) {
     const json_t *value = json_object_get(object, field);
+    if (is_example(jsonl_kind(object, field))) {
+        return BAD_INPUT(
+            "this is an example for fine-tuning; examples are read straight from JSONL "
+            "files, and cannot be mixed with other data or kept in shards");
+    }
     if (value == NULL) {
         return missing_field(object, field);
     }
     if (!json_is_string(value)) {
         return BAD_INPUT("the field \"%s\" is not a string", field);
     }
-    const Text document = {json_string_value(value), json_string_length(value)};
-    return document.size > 0 ? sink->take(sink->context, document) : STATUS_OK;
+    *text = (Text){json_string_value(value), json_string_length(value)};
+    return STATUS_OK;
 }
 
-static Status read_line(Text line, const char *field, const LineSink *sink) {
+static Status read_line(Text line, const LineSink *sink) {
     json_error_t error;
     json_t *object = parse(line, &error);
     if (object == NULL) {
         return BAD_INPUT("bad JSON at column %d: %s", error.column, error.text);
     }
-    const Status status = take_field(object, field, sink);
+    if (!json_is_object(object)) {
+        json_decref(object);
+        return BAD_INPUT("the line is a JSON array; each line must be one object");
+    }
+    const Status status = sink->take(sink->context, object);
     json_decref(object);
     return status;
 }
 
-Status jsonl_read(Text lines, const char *field, const char *name, int64_t first_line,
-                  const LineSink *sink) {
+Status jsonl_read(Text lines, const char *name, int64_t first_line, const LineSink *sink) {
     for (int64_t number = first_line; lines.size > 0; number++) {
         const Text line = take_line(&lines);
-        const Status status = is_blank(line) ? STATUS_OK : read_line(line, field, sink);
+        const Status status = is_blank(line) ? STATUS_OK : read_line(line, sink);
         if (status != STATUS_OK) {
             error_prefix("%s:%lld", name, (long long)number);
             return status;
@@ -76,13 +80,40 @@ Status jsonl_read(Text lines, const char *field, const char *name, int64_t first
     return STATUS_OK;
 }
 
-bool starts_like_jsonl(Text start, const char *field) {
-    Text line = take_line(&start);
-    while (is_blank(line) && start.size > 0) {
-        line = take_line(&start);
+LineKind jsonl_kind(const json_t *object, const char *field) {
+    const json_t *prompt = json_object_get(object, "prompt");
+    const json_t *completion = json_object_get(object, "completion");
+    if (json_is_string(json_object_get(object, field))) {
+        return LINE_DOCUMENT;
     }
-    json_t *object = parse(line, NULL);
-    const bool found = json_is_string(json_object_get(object, field));
+    if (json_is_array(json_object_get(object, "messages")) ||
+        (json_is_array(prompt) && json_is_array(completion))) {
+        return LINE_CONVERSATION;
+    }
+    return json_is_string(prompt) && json_is_string(completion) ? LINE_COMPLETION : LINE_OTHER;
+}
+
+// Takes the first line that is not blank. NULL if that is not JSON.
+static json_t *take_value(Text *lines) {
+    Text line = take_line(lines);
+    while (is_blank(line) && lines->size > 0) {
+        line = take_line(lines);
+    }
+    return parse(line, NULL);
+}
+
+LineKind jsonl_first_kind(Text lines, const char *field) {
+    json_t *object = take_value(&lines);
+    const LineKind kind = jsonl_kind(object, field);
     json_decref(object);
-    return found;
+    return kind;
+}
+
+bool starts_like_jsonl(Text start, const char *field) {
+    json_t *first = take_value(&start);
+    json_t *second = json_is_object(first) ? take_value(&start) : NULL;
+    const bool alike = jsonl_kind(first, field) != LINE_OTHER || json_is_object(second);
+    json_decref(first);
+    json_decref(second);
+    return alike;
 }

@@ -1,17 +1,35 @@
-// Documents in JSONL: an object on each line, with the text in one of its fields.
+// JSONL: an object on each line.
 #pragma once
 
 #include "data/text.h"
 
+#include <jansson.h>
+
 typedef struct {
     void *context;
-    Status (*take)(void *context, Text document);
+    Status (*take)(void *context, json_t *object);
 } LineSink;
 
-// Passes on the text of each line, leaving out blank lines and empty texts. `name` and `first_line`
-// place the lines in their file, for messages.
-Status jsonl_read(Text lines, const char *field, const char *name, int64_t first_line,
-                  const LineSink *sink);
+// Passes on each line that is not blank. `name` and `first_line` place the lines in their file, and
+// every error, the sink's too, starts with that place.
+Status jsonl_read(Text lines, const char *name, int64_t first_line, const LineSink *sink);
 
-// Whether the first line is an object with that field.
+// The text in a line's field, borrowed from the object.
+Status jsonl_text(json_t *object, const char *field, Text *text);
+
+typedef enum {
+    LINE_OTHER,
+    LINE_DOCUMENT,     // has text in the field
+    LINE_CONVERSATION, // has `messages`, or a list of them as `prompt` and `completion`
+    LINE_COMPLETION,   // has text as `prompt` and `completion`
+} LineKind;
+
+static inline bool is_example(LineKind kind) {
+    return kind == LINE_CONVERSATION || kind == LINE_COMPLETION;
+}
+
+LineKind jsonl_kind(const json_t *object, const char *field);
+LineKind jsonl_first_kind(Text lines, const char *field);
+
+// Whether the first line is of a known kind, or the first two are objects.
 bool starts_like_jsonl(Text start, const char *field);

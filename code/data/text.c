@@ -47,6 +47,15 @@ size_t utf8_valid_size(Text text) {
     return valid;
 }
 
+size_t white_space_at(Text text, size_t place) {
+    uint32_t c = 0;
+    const size_t size = place < text.size ? utf8_decode(text_slice(text, place, text.size), &c) : 0;
+    const bool white = (c >= '\t' && c <= '\r') || c == ' ' || c == 0x85 || c == 0xa0 ||
+                       c == 0x1680 || (c >= 0x2000 && c <= 0x200a) || c == 0x2028 || c == 0x2029 ||
+                       c == 0x202f || c == 0x205f || c == 0x3000;
+    return white ? size : 0;
+}
+
 Status buffer_reserve(Buffer *buffer, size_t more) {
     const size_t size = size_max(size_add(buffer->size, more), 1);
     return RESERVE(&buffer->bytes, &buffer->capacity, size < INT64_MAX ? (int64_t)size : INT64_MAX);

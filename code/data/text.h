@@ -41,6 +41,9 @@ size_t utf8_decode(Text text, uint32_t *code_point);
 // The size of the longest valid start of the text.
 size_t utf8_valid_size(Text text);
 
+// The size of the character at `place` if Unicode calls it white space, and otherwise 0.
+size_t white_space_at(Text text, size_t place);
+
 // Start from {0}, and free `bytes`.
 typedef struct {
     char *bytes;

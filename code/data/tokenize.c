@@ -2,7 +2,6 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "data/encoder.h"
 
 typedef struct {
     Encoder *encoder;
@@ -13,6 +12,7 @@ typedef struct {
 
 typedef struct {
     int32_t document_token;
+    const ChatLayout *layout; // NULL unless the lines are examples
     const TokenSink *sink;
     Share *shares; // [workers]
     TokenizeTotals *totals;
@@ -28,6 +28,13 @@ static Status encode(void *context, int worker, Text text, bool ends_document) {
                          ends_document && job->document_token != NO_TOKEN);
 }
 
+static Status encode_example(void *context, int worker, const json_t *line) {
+    const Job *job = context;
+    Share *share = &job->shares[worker];
+    share->documents++;
+    return chat_encode(job->layout, share->encoder, line, &share->tokens);
+}
+
 static Status commit(void *context, int worker) {
     const Job *job = context;
     TokenList *tokens = &job->shares[worker].tokens;
@@ -37,10 +44,9 @@ static Status commit(void *context, int worker) {
     return count > 0 ? job->sink->take(job->sink->context, tokens->ids, count) : STATUS_OK;
 }
 
-Status documents_tokenize(const Documents *documents, int32_t document_token, const TokenSink *sink,
-                          TokenizeTotals *totals) {
+static Status run(const Documents *documents, Job job) {
     const int workers = documents_workers(documents);
-    Job job = {.document_token = document_token, .sink = sink, .totals = totals};
+    TokenizeTotals *totals = job.totals;
     *totals = (TokenizeTotals){0};
     TRY(ALLOCATE(&job.shares, workers));
     Status status = STATUS_OK;
@@ -48,7 +54,9 @@ Status documents_tokenize(const Documents *documents, int32_t document_token, co
         status = encoder_create(documents->tokenizer, &job.shares[i].encoder);
     }
     if (status == STATUS_OK) {
-        status = documents_read(documents, &(DocumentSink){&job, encode, commit});
+        const DocumentSink sink = {&job, encode, commit,
+                                   job.layout != NULL ? encode_example : NULL};
+        status = documents_read(documents, &sink);
     }
     int64_t skipped = 0;
     for (Share *share = job.shares; share < job.shares + workers; share++) {
@@ -64,4 +72,14 @@ Status documents_tokenize(const Documents *documents, int32_t document_token, co
                  readable_bytes((size_t)skipped).text, tokenizer_name(documents->tokenizer));
     }
     return status;
+}
+
+Status documents_tokenize(const Documents *documents, int32_t document_token, const TokenSink *sink,
+                          TokenizeTotals *totals) {
+    return run(documents, (Job){.document_token = document_token, .sink = sink, .totals = totals});
+}
+
+Status examples_tokenize(const Documents *documents, const ChatLayout *layout,
+                         const TokenSink *sink, TokenizeTotals *totals) {
+    return run(documents, (Job){.layout = layout, .sink = sink, .totals = totals});
 }

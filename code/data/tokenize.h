@@ -1,6 +1,7 @@
 // Tokenizes documents on all threads.
 #pragma once
 
+#include "data/chat.h"
 #include "data/documents.h"
 
 typedef struct {
@@ -16,3 +17,7 @@ typedef struct {
 // Passes on the ids in order, with `document_token` after every document unless it is NO_TOKEN.
 Status documents_tokenize(const Documents *documents, int32_t document_token, const TokenSink *sink,
                           TokenizeTotals *totals);
+
+// Passes on the marked tokens of whole examples, in order.
+Status examples_tokenize(const Documents *documents, const ChatLayout *layout,
+                         const TokenSink *sink, TokenizeTotals *totals);

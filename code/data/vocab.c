@@ -1,11 +1,13 @@
 #include "data/vocab.h"
 
 #include "base/json.h"
+#include "base/size.h"
 #include "data/alphabet.h"
+#include "data/chat.h"
 #include "data/learn.h"
 #include "data/rules.h"
 
-#define END_OF_TEXT "<|endoftext|>"
+static const char *const SPECIAL_TOKENS[] = {"<|endoftext|>", CHATML_START, CHATML_END};
 
 // Longer words are counted in parts: every merge that touches a word goes through all of it.
 enum { LONGEST_WORD = 256 };
@@ -13,7 +15,7 @@ enum { LONGEST_WORD = 256 };
 // The parts of a tokenizer.json that depend on the merges.
 typedef struct {
     json_t *spellings; // by id
-    json_t *vocab, *merges;
+    json_t *vocab, *merges, *added;
     Buffer spelling; // of the token being added
 } Model;
 
@@ -44,7 +46,22 @@ static Status add_tokens(Model *model, const TokenPair *merges, int64_t count) {
         TRY(buffer_append(&model->spelling, text_of(right)));
         TRY(add_token(model));
     }
-    TRY(buffer_append(&model->spelling, text_of(END_OF_TEXT)));
+    return STATUS_OK;
+}
+
+static int64_t special_count(const VocabPlan *plan) {
+    return plan->for_chat ? COUNT_OF(SPECIAL_TOKENS) : 1;
+}
+
+static Status add_special_token(Model *model, const char *content) {
+    json_t *entry =
+        json_pack("{sI ss sb sb sb sb sb}", "id", (json_int_t)json_array_size(model->spellings),
+                  "content", content, "single_word", false, "lstrip", false, "rstrip", false,
+                  "normalized", false, "special", true);
+    if (json_array_append_new(model->added, entry) != 0) {
+        return FAILED("out of memory");
+    }
+    TRY(buffer_append(&model->spelling, text_of(content)));
     return add_token(model);
 }
 
@@ -54,20 +71,23 @@ static json_t *byte_level(void) {
 }
 
 static json_t *whole_file(const Model *model) {
-    json_t *added = json_pack("[{sI ss sb sb sb sb sb}]", "id",
-                              (json_int_t)json_array_size(model->spellings) - 1, "content",
-                              END_OF_TEXT, "single_word", false, "lstrip", false, "rstrip", false,
-                              "normalized", false, "special", true);
     json_t *bpe =
         json_pack("{ss sO sO}", "type", "BPE", "vocab", model->vocab, "merges", model->merges);
-    return json_pack("{ss so sn so sn so so}", "version", "1.0", "added_tokens", added,
+    return json_pack("{ss sO sn so sn so so}", "version", "1.0", "added_tokens", model->added,
                      "normalizer", "pre_tokenizer", byte_level(), "post_processor", "decoder",
                      byte_level(), "model", bpe);
 }
 
-static Status write_json(const TokenPair *merges, int64_t count, char **json) {
-    Model model = {.spellings = json_array(), .vocab = json_object(), .merges = json_array()};
+static Status write_json(const VocabPlan *plan, const TokenPair *merges, int64_t count,
+                         char **json) {
+    Model model = {.spellings = json_array(),
+                   .vocab = json_object(),
+                   .merges = json_array(),
+                   .added = json_array()};
     Status status = add_tokens(&model, merges, count);
+    for (int64_t i = 0; i < special_count(plan) && status == STATUS_OK; i++) {
+        status = add_special_token(&model, SPECIAL_TOKENS[i]);
+    }
     json_t *root = whole_file(&model);
     if (status == STATUS_OK && root == NULL) {
         status = FAILED("out of memory");
@@ -79,6 +99,7 @@ static Status write_json(const TokenPair *merges, int64_t count, char **json) {
     json_decref(model.spellings);
     json_decref(model.vocab);
     json_decref(model.merges);
+    json_decref(model.added);
     free(model.spelling.bytes);
     return status;
 }
@@ -132,7 +153,7 @@ static Status count_words(const Documents *documents, Table *words) {
     Census census = {.splitter = tokenizer_rules(documents->tokenizer)->splitter, .words = words};
     TRY(ALLOCATE(&census.shares, workers));
     const Status status =
-        documents_read(documents, &(DocumentSink){&census, count_text, commit_counts});
+        documents_read(documents, &(DocumentSink){&census, count_text, commit_counts, NULL});
     for (int i = 0; i < workers; i++) {
         table_free(&census.shares[i]);
     }
@@ -142,36 +163,40 @@ static Status count_words(const Documents *documents, Table *words) {
 }
 
 // The new tokenizer before its first merge, which already splits text as it always will.
-static Status open_unmerged(Tokenizer **tokenizer) {
+static Status open_unmerged(const VocabPlan *plan, Tokenizer **tokenizer) {
     char *json;
-    TRY(write_json(&(TokenPair){0}, 0, &json));
+    TRY(write_json(plan, &(TokenPair){0}, 0, &json));
     const Status status =
         tokenizer_parse((TokenizerFiles){.json = text_of(json)}, "the new tokenizer", tokenizer);
     free(json);
     return status;
 }
 
-static Status learn_and_write(const Table *words, int64_t *size, char **json) {
-    int64_t count = *size - SMALLEST_VOCAB;
+static Status learn_and_write(const Table *words, VocabPlan *plan, char **json) {
+    int64_t count = plan->size - 256 - special_count(plan);
     TokenPair *merges;
     TRY(ALLOCATE(&merges, count));
     Status status = learn_merges(words, merges, &count);
     if (status == STATUS_OK) {
-        *size = SMALLEST_VOCAB + count;
-        status = write_json(merges, count, json);
+        plan->size = 256 + count + special_count(plan);
+        status = write_json(plan, merges, count, json);
     }
     free(merges);
     return status;
 }
 
-Status vocab_learn(Documents documents, int64_t *size, char **json) {
+Status vocab_learn(Documents documents, VocabPlan *plan, char **json) {
+    if (plan->size < 256 + special_count(plan)) {
+        return BAD_INPUT("the bytes and special tokens alone need a size of %d",
+                         256 + (int)special_count(plan));
+    }
     Tokenizer *unmerged;
-    TRY(open_unmerged(&unmerged));
+    TRY(open_unmerged(plan, &unmerged));
     documents.tokenizer = unmerged;
     Table words = {0};
     Status status = count_words(&documents, &words);
     if (status == STATUS_OK) {
-        status = learn_and_write(&words, size, json);
+        status = learn_and_write(&words, plan, json);
     }
     table_free(&words);
     tokenizer_destroy(unmerged);

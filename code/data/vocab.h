@@ -4,8 +4,11 @@
 
 #include "data/documents.h"
 
-enum { SMALLEST_VOCAB = 257 };
+typedef struct {
+    int64_t size;
+    bool for_chat; // ChatML's two tokens follow <|endoftext|>
+} VocabPlan;
 
 // Gives the text of a tokenizer.json, which the caller frees, and which does not depend on the
-// number of threads. Lowers `*size` if the documents cannot fill it. Ignores their `tokenizer`.
-Status vocab_learn(Documents documents, int64_t *size, char **json);
+// number of threads. Lowers the size if the documents cannot fill it. Ignores their `tokenizer`.
+Status vocab_learn(Documents documents, VocabPlan *plan, char **json);

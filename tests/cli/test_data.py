@@ -93,6 +93,7 @@ def test_folders_and_globs_are_read_in_the_order_of_names(octet):
 FAULTS = [
     ("a.jsonl", JSONL + b'\n{"text": "x\n', "a.jsonl:5: bad JSON at column"),
     ("a.jsonl", b'{"id": 1, "body": "x"}', 'a.jsonl:1: there is no field "text" among {id, body}'),
+    ("a.json", b'{"body": "x"}\n{"body": "y"}', 'a.json:1: there is no field "text"'),
     ("a.jsonl", b'{"text": null}', 'a.jsonl:1: the field "text" is not a string'),
     ("a.jsonl", b'[{"text": "x"}]', "a.jsonl:1: the line is a JSON array"),
     ("a.jsonl", JSONL.decode().encode("utf-16"), "a.jsonl is UTF-16"),
@@ -262,6 +263,13 @@ def test_vocab_has_the_size_asked_for_on_any_number_of_threads(octet, root):
     text = write("a.txt", b" Status<|endoftext|>")
     ids = octet.json("tokenize", text, "--tokenizer=new/1.json")["ids"]
     assert ids == [vocab["ĠStatus"], 599]
+
+
+def test_vocab_for_chat(octet):
+    text = write("a.txt", b"<|im_start|>abab<|im_end|><|endoftext|>")
+    octet.run("vocab", text, "--size=260", "--out=t.json", "--chat")
+    assert octet.json("tokenize", text, "--tokenizer=t.json")["ids"] == [258, 256, 256, 259, 257]
+    assert "259" in octet.refuses("vocab", text, "--size=258", "--out=u.json", "--chat")
 
 
 def test_vocab_says_what_it_cannot_do(octet):

@@ -216,6 +216,64 @@ START_TEST(a_document_starts_at_its_separator) {
 }
 END_TEST
 
+static void write_examples(void) {
+    write_text("a.jsonl", "{\"prompt\": \"ab\", \"completion\": \"C\"}\n"
+                          "{\"prompt\": \"d\", \"completion\": \"EF\"}\n"
+                          "{\"prompt\": \"g\", \"completion\": \"H\"}\n"
+                          "{\"prompt\": \"far too long\", \"completion\": \"X\"}\n"
+                          "{\"prompt\": \"ijkl\", \"completion\": \"MNOP\"}\n");
+}
+
+START_TEST(examples_are_packed_whole_and_only_their_answers_count) {
+    write_examples();
+    const DataOptions options = scoring(PATHS("a.jsonl"), 5);
+    Dataset *dataset = open_dataset(&options);
+    ck_assert_int_eq(dataset_facts(dataset)->val_windows, 3);
+    const Batch batch = new_batch(4, 5);
+    ASSERT_OK(dataset_val_batch(dataset, 0, &batch));
+    const char targets[4 * 5] = "bCdEFH\0\0\0\0jklMN";
+    for (int i = 0; i < COUNT_OF(targets); i++) {
+        ck_assert_int_eq(batch.targets[i], targets[i]);
+        ck_assert(batch.weights[i] == (targets[i] >= 'A' && targets[i] <= 'Z'));
+        ck_assert_int_eq(batch.starts[i], i == 3 || i == 4 ? 3 : 0);
+    }
+    int64_t bytes;
+    ASSERT_OK(dataset_val_bytes(dataset, &bytes));
+    ck_assert_int_eq(bytes, strlen("CEFHMN"));
+    free_batch(&batch);
+    dataset_close(dataset);
+}
+END_TEST
+
+START_TEST(each_epoch_takes_every_example_that_is_not_held_out) {
+    write_examples();
+    DataOptions options = training_on(PATHS("a.jsonl"), 5);
+    options.val_fraction = 0.25;
+    options.batch = 2;
+    Dataset *dataset = open_dataset(&options);
+    ck_assert_int_eq(dataset_facts(dataset)->val_tokens, strlen("ijklMN"));
+    const Batch batch = new_batch(2, 5);
+    int in_order = 0;
+    for (int64_t step = 0; step < 20; step++) {
+        ASSERT_OK(dataset_train_batch(dataset, step, 0, &batch));
+        ck_assert_int_eq(batch.tokens[0] + batch.tokens[5], 'a' + 'g');
+        in_order += batch.tokens[0] == 'a';
+    }
+    ck_assert(in_order > 0 && in_order < 20);
+    free_batch(&batch);
+    dataset_close(dataset);
+
+    options.val_fraction = 0.9;
+    assert_refused(&options, "leaves none of the 4 example(s)");
+    write_text("b.txt", "text");
+    options.train = PATHS("a.jsonl", "b.txt");
+    assert_refused(&options, "b.txt is text, which cannot be mixed");
+    write_text("a.jsonl", "{\"prompt\": \"far too long\", \"completion\": \"X\"}");
+    options.train = PATHS("a.jsonl");
+    assert_refused(&options, "no example in a.jsonl has an answer within its first 6 tokens");
+}
+END_TEST
+
 static uint64_t fingerprint_of(const char *path) {
     const DataOptions options = training_on(PATHS(path), 4);
     Dataset *dataset = open_dataset(&options);
@@ -276,6 +334,8 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, too_little_data_is_told_exactly_what_it_needs, 0, 4);
     tcase_add_test(tests, bad_options_are_named);
     tcase_add_test(tests, a_document_starts_at_its_separator);
+    tcase_add_test(tests, examples_are_packed_whole_and_only_their_answers_count);
+    tcase_add_test(tests, each_epoch_takes_every_example_that_is_not_held_out);
     tcase_add_loop_test(tests, the_fingerprint_follows_the_tokens_and_not_the_path, 0, 2);
     tcase_add_test(tests, a_spool_reads_back_across_its_file_and_its_memory);
 }

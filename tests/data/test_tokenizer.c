@@ -1,6 +1,6 @@
 #include "base/random.h"
 #include "data/bpe.h"
-#include "data/encoder.h"
+#include "data/chat.h"
 #include "data/fixtures.h"
 #include "data/learn.h"
 #include "data/splitter.h"
@@ -258,7 +258,23 @@ START_TEST(the_usage_comes_from_beside_the_tokenizer_and_travels_in_shards) {
 }
 END_TEST
 
+START_TEST(a_chat_prompt_ends_where_the_answer_begins) {
+    Tokenizer *tokenizer = open_tokenizer(SAMPLES);
+    TokenList prompt = {0};
+    TokenList expected = {0};
+    ASSERT_OK(chat_prompt(tokenizer, text_of("the tide"), &prompt));
+    const char *text = "<|im_start|>user\nthe tide<|endoftext|>\n<|im_start|>assistant\n";
+    ASSERT_OK(tokenizer_encode(tokenizer, text_of(text), &expected));
+    ck_assert_int_eq(prompt.count, expected.count);
+    ck_assert_mem_eq(prompt.ids, expected.ids, expected.count * sizeof(int32_t));
+    free(prompt.ids);
+    free(expected.ids);
+    tokenizer_destroy(tokenizer);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
+    tcase_add_test(tests, a_chat_prompt_ends_where_the_answer_begins);
     tcase_add_test(tests, the_usage_comes_from_beside_the_tokenizer_and_travels_in_shards);
     tcase_add_loop_test(tests, text_splits_into_the_known_pieces, 0, COUNT_OF(SPLITS));
     tcase_add_loop_test(tests, a_cut_never_changes_the_pieces, 0, STYLES);
