@@ -1,13 +1,23 @@
 #include "base/interrupt.h"
 
+#include "base/clock.h"
+
 #include <signal.h>
 #include <stdatomic.h>
 #include <stddef.h>
 
+// `timeout` and some schedulers signal a process and then its group, which is one request.
+static const double ECHO_SECONDS = 0.05;
+
 static atomic_int received;
+static _Atomic double received_at;
 
 static void note(int number) {
-    if (atomic_exchange(&received, number) != 0) {
+    const double now = clock_seconds();
+    if (atomic_load(&received) == 0) {
+        atomic_store(&received_at, now);
+        atomic_store(&received, number);
+    } else if (now - atomic_load(&received_at) > ECHO_SECONDS) {
         signal(number, SIG_DFL);
         raise(number);
     }

@@ -62,7 +62,7 @@ static Status prepare(Bench *bench, const Invocation *call) {
 static Status time_steps(Bench *bench, int64_t steps, double seconds, Timing *timing) {
     const Settings *settings = &bench->settings;
     *timing = (Timing){.fastest_step = INFINITY};
-    while (timing->steps < steps || timing->seconds < seconds) {
+    do {
         const int64_t step = bench->next_step++;
         const double lr = schedule_rate(&settings->schedule, step, INT64_MAX);
         const double start = clock_seconds();
@@ -75,13 +75,31 @@ static Status time_steps(Bench *bench, int64_t steps, double seconds, Timing *ti
         }
         *timing =
             (Timing){timing->steps + 1, timing->seconds + taken, fmin(timing->fastest_step, taken)};
-    }
+    } while (timing->steps < steps || timing->seconds < seconds);
     return STATUS_OK;
 }
 
 static size_t peak_resident_bytes(void) {
     struct rusage usage;
     return getrusage(RUSAGE_SELF, &usage) == 0 ? (size_t)usage.ru_maxrss * 1024 : 0;
+}
+
+// A weight takes part in three products, each a multiplication and an addition for every token.
+static Status report_peak(const Bench *bench, double weights_per_s, Invocation *call) {
+    Backend *backend = bench->backend;
+    const ModelPlan *plan = &bench->plan.model;
+    if (backend->ops->measure_peak == NULL || plan->frozen != NULL) {
+        return STATUS_OK;
+    }
+    const Format matmul = plan->precision.linear.matmul;
+    const double peak = backend->ops->measure_peak(backend, matmul);
+    const double fraction = 6 * weights_per_s / peak;
+    if (!call->json) {
+        printf("%.1f%% of the measured %s peak of %.0f Gop/s\n", 100 * fraction,
+               arithmetic_name(matmul), peak * 1e-9);
+    }
+    TRY(result_number(call, "fraction_of_peak", fraction));
+    return result_number(call, "peak_ops_per_s", peak);
 }
 
 static Status report_speed(const Bench *bench, Timing timing, Invocation *call) {
@@ -99,6 +117,7 @@ static Status report_speed(const Bench *bench, Timing timing, Invocation *call) 
     }
     TRY(result_number(call, "tokens_per_s", tokens_per_s));
     TRY(result_number(call, "tparams_per_s", tparams_per_s));
+    TRY(report_peak(bench, tparams_per_s * 1e12, call));
     TRY(result_count(call, "steps", timing.steps));
     TRY(result_number(call, "step_seconds", step_seconds));
     TRY(result_number(call, "fastest_step_seconds", timing.fastest_step));

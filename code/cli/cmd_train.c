@@ -6,6 +6,7 @@
 
 #include <inttypes.h>
 #include <limits.h>
+#include <signal.h>
 
 enum { RESUME, RESUME_FROM, DRY_RUN };
 
@@ -41,6 +42,9 @@ static Status dry_run(const Run *run, Invocation *call) {
 static Status train(Run *run, Invocation *call) {
     TRY(run_start(run));
     interrupt_catch();
+    // Neither the death of the log's reader nor a limit on file size is to end the run unsaved.
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
     TRY(run_train(run));
     return report(run, call);
 }

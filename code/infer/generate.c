@@ -23,12 +23,20 @@ static Status append(TokenList *tokens, int32_t id) {
 
 // An empty prompt stands for the start of a document, or else of a line.
 Status generation_encode(const Generation *generation, const char *prompt, TokenList *tokens) {
-    if (prompt[0] == '\0' && generation->separator != NO_TOKEN) {
-        return append(tokens, generation->separator);
+    const Tokenizer *tokenizer = generation->tokenizer;
+    const TokenizerUsage *usage = tokenizer_usage(tokenizer);
+    const Text start = tokenizer_token(tokenizer, usage->start);
+    if (usage->adds_start && start.size > 0 && strncmp(prompt, start.bytes, start.size) != 0) {
+        TRY(append(tokens, usage->start));
     }
-    prompt = prompt[0] != '\0' ? prompt : "\n";
-    TRY(tokenizer_encode(generation->tokenizer, (Text){prompt, strlen(prompt)}, tokens));
-    return tokens->count > 0 ? STATUS_OK : BAD_INPUT("the prompt has no tokens");
+    TRY(tokenizer_encode(tokenizer, (Text){prompt, strlen(prompt)}, tokens));
+    if (tokens->count == 0 && generation->separator != NO_TOKEN) {
+        TRY(append(tokens, generation->separator));
+    }
+    if (tokens->count == 0) {
+        TRY(tokenizer_encode(tokenizer, (Text){"\n", 1}, tokens));
+    }
+    return tokens->count > 0 ? STATUS_OK : BAD_INPUT("the prompt is empty");
 }
 
 // A model's vocabulary may be padded with ids that stand for no text.

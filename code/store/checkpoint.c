@@ -57,20 +57,27 @@ static Status checksum_of(const char *folder, json_t *document, const char *name
                                                : file_checksum(folder, name, checksum);
 }
 
-// Returns the number of names.
-static int needed_files(const CheckpointState *state, CheckpointNeed need, const char *names[4]) {
-    int count = 0;
-    names[count++] = CHECKPOINT_STATE;
+typedef struct {
+    const char *items[5];
+    int count;
+} FileNames;
+
+static FileNames needed_files(const CheckpointState *state, bool has_tokenizer_config,
+                              CheckpointNeed need) {
+    FileNames names = {{CHECKPOINT_STATE}, 1};
     if (need >= NEED_MODEL) {
-        names[count++] = CHECKPOINT_MODEL;
+        names.items[names.count++] = CHECKPOINT_MODEL;
     }
     if (need >= NEED_MODEL && state->tokenizer == TOKENIZER_FILE) {
-        names[count++] = CHECKPOINT_TOKENIZER;
+        names.items[names.count++] = CHECKPOINT_TOKENIZER;
+    }
+    if (need >= NEED_MODEL && has_tokenizer_config) {
+        names.items[names.count++] = TOKENIZER_CONFIG;
     }
     if (need >= NEED_OPTIMIZER) {
-        names[count++] = CHECKPOINT_OPTIMIZER;
+        names.items[names.count++] = CHECKPOINT_OPTIMIZER;
     }
-    return count;
+    return names;
 }
 
 static json_t *describe(const CheckpointState *state) {
@@ -90,21 +97,23 @@ static json_t *describe(const CheckpointState *state) {
                      "checksums");
 }
 
-static Status add_checksums(const char *folder, const CheckpointState *state, json_t *document) {
-    const char *names[4];
-    const int count = needed_files(state, NEED_OPTIMIZER, names);
-    for (int i = 0; i < count; i++) {
+static Status add_checksums(const char *folder, const CheckpointContents *contents,
+                            json_t *document) {
+    const FileNames names =
+        needed_files(&contents->state, contents->tokenizer_config.size > 0, NEED_OPTIMIZER);
+    for (int i = 0; i < names.count; i++) {
         Hex checksum;
-        TRY(checksum_of(folder, document, names[i], &checksum));
-        TRY(json_put(json_object_get(document, "checksums"), names[i], json_string(checksum.text)));
+        TRY(checksum_of(folder, document, names.items[i], &checksum));
+        TRY(json_put(json_object_get(document, "checksums"), names.items[i],
+                     json_string(checksum.text)));
     }
     return STATUS_OK;
 }
 
-static Status write_bytes(const char *folder, const char *name, const char *bytes, size_t size) {
+static Status write_text(const char *folder, const char *name, Text text) {
     char *path;
     TRY(path_join(folder, name, &path));
-    const Status status = file_write(path, bytes, size);
+    const Status status = file_write(path, text.bytes, text.size);
     free(path);
     return status;
 }
@@ -118,18 +127,18 @@ static Status write_tensors(const char *folder, const char *name, Backend *backe
     return status;
 }
 
-static Status write_state(const char *folder, const CheckpointState *state) {
-    json_t *document = describe(state);
+static Status write_state(const char *folder, const CheckpointContents *contents) {
+    json_t *document = describe(&contents->state);
     if (document == NULL) {
         return FAILED("out of memory");
     }
     char *text = NULL;
-    Status status = add_checksums(folder, state, document);
+    Status status = add_checksums(folder, contents, document);
     if (status == STATUS_OK) {
         status = json_line(document, JSON_INDENT(2), &text);
     }
     if (status == STATUS_OK) {
-        status = write_bytes(folder, CHECKPOINT_STATE, text, strlen(text));
+        status = write_text(folder, CHECKPOINT_STATE, (Text){text, strlen(text)});
     }
     free(text);
     json_decref(document);
@@ -142,10 +151,12 @@ static Status write_files(const char *folder, const CheckpointContents *contents
     TRY(write_tensors(folder, CHECKPOINT_MODEL, contents->backend, contents->weights));
     TRY(write_tensors(folder, CHECKPOINT_OPTIMIZER, contents->backend, contents->moments));
     if (contents->state.tokenizer == TOKENIZER_FILE) {
-        TRY(write_bytes(folder, CHECKPOINT_TOKENIZER, contents->tokenizer_json,
-                        contents->tokenizer_bytes));
+        TRY(write_text(folder, CHECKPOINT_TOKENIZER, contents->tokenizer_json));
     }
-    return write_state(folder, &contents->state);
+    if (contents->tokenizer_config.size > 0) {
+        TRY(write_text(folder, TOKENIZER_CONFIG, contents->tokenizer_config));
+    }
+    return write_state(folder, contents);
 }
 
 Status checkpoint_save(const char *folder, const CheckpointContents *contents) {
@@ -244,15 +255,15 @@ static Status read_state(Checkpoint *checkpoint) {
 // Null checksums are how a user vouches for files that were edited on purpose.
 static Status verify(const Checkpoint *checkpoint, CheckpointNeed need) {
     const json_t *checksums = json_object_get(checkpoint->document, "checksums");
-    const char *names[4];
-    const int count = json_is_null(checksums) ? 0 : needed_files(&checkpoint->state, need, names);
-    for (int i = 0; i < count; i++) {
-        const char *recorded = json_string_value(json_object_get(checksums, names[i]));
+    const FileNames names = needed_files(
+        &checkpoint->state, json_object_get(checksums, TOKENIZER_CONFIG) != NULL, need);
+    for (int i = 0; i < names.count && !json_is_null(checksums); i++) {
+        const char *recorded = json_string_value(json_object_get(checksums, names.items[i]));
         Hex checksum;
-        TRY(checksum_of(checkpoint->folder, checkpoint->document, names[i], &checksum));
+        TRY(checksum_of(checkpoint->folder, checkpoint->document, names.items[i], &checksum));
         if (recorded == NULL || strcmp(recorded, checksum.text) != 0) {
             return BAD_INPUT("%s/%s is damaged: it does not match its checksum", checkpoint->folder,
-                             names[i]);
+                             names.items[i]);
         }
     }
     return STATUS_OK;

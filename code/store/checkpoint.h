@@ -2,6 +2,8 @@
 // format.
 #pragma once
 
+#include "data/text.h"
+#include "data/usage.h"
 #include "store/tensors.h"
 
 #include <jansson.h>
@@ -32,8 +34,8 @@ typedef struct {
     CheckpointState state;
     Backend *backend; // holds the tensors
     NamedTensors weights, moments;
-    const char *tokenizer_json; // for TOKENIZER_FILE
-    size_t tokenizer_bytes;
+    Text tokenizer_json;   // for TOKENIZER_FILE
+    Text tokenizer_config; // may be empty even then
 } CheckpointContents;
 
 // Nothing may have the name `folder` yet. Refuses values that are not finite.

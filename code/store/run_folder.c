@@ -3,12 +3,14 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/size.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <sys/file.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #define STEP_PREFIX "step-"
@@ -128,6 +130,21 @@ Status run_folder_lock(const char *folder, int *lock) {
     return STATUS_OK;
 }
 
+Status run_folder_check_space(const char *folder, size_t checkpoint_bytes) {
+    // Some file systems report no size at all.
+    struct statvfs disk;
+    if (statvfs(folder, &disk) != 0 || disk.f_blocks == 0) {
+        return STATUS_OK;
+    }
+    const size_t free_bytes = size_mul(disk.f_bavail, disk.f_frsize);
+    if (free_bytes < checkpoint_bytes) {
+        return FAILED("a checkpoint takes %s, and the disk of %s has %s free",
+                      readable_bytes(checkpoint_bytes).text, folder,
+                      readable_bytes(free_bytes).text);
+    }
+    return STATUS_OK;
+}
+
 static Status remove_partial(const char *folder, int64_t step) {
     char *path;
     TRY(step_path(folder, step, ".partial", &path));
@@ -220,8 +237,9 @@ Status run_folder_prune(const char *folder, int64_t keep) {
     Steps steps;
     Status status = list_steps(folder, "", &steps);
     const int64_t best = steps.count > keep ? best_step(folder, steps) : 0;
-    for (int64_t i = keep; i < steps.count && status == STATUS_OK; i++) {
-        status = steps.items[i] != best ? remove_step(folder, steps.items[i]) : STATUS_OK;
+    for (int64_t i = 0; i < steps.count && status == STATUS_OK; i++) {
+        const bool kept = i < keep || steps.items[i] == best;
+        status = kept ? STATUS_OK : remove_step(folder, steps.items[i]);
     }
     free(steps.items);
     return status;

@@ -16,6 +16,9 @@ Status run_folder_open_newest(const char *folder, CheckpointNeed need, Checkpoin
 // Makes the folder, and keeps other trainers out until `*lock` is closed or the process ends.
 Status run_folder_lock(const char *folder, int *lock);
 
+// Fails if the disk has no room for one more checkpoint.
+Status run_folder_check_space(const char *folder, size_t checkpoint_bytes);
+
 // Prepares to go on from `step`: removes what an unfinished save left, and moves later checkpoints
 // into set-aside/.
 Status run_folder_rewind(const char *folder, int64_t step);

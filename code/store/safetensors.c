@@ -198,7 +198,8 @@ static json_t *describe(const StoredTensor *tensor, size_t begin) {
         }
     }
     return json_pack("{s:s, s:o, s:[II]}", "dtype", DTYPES[tensor->format], "shape", shape,
-                     "data_offsets", (json_int_t)begin, (json_int_t)(begin + tensor_bytes(tensor)));
+                     "data_offsets", (json_int_t)begin,
+                     (json_int_t)begin + (json_int_t)tensor_bytes(tensor));
 }
 
 // Spaces pad the header, so that the tensors start aligned.

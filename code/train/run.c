@@ -109,7 +109,11 @@ Status run_plan(Settings *settings, const RunOptions *options, Run *run) {
     TRY(device_open(&device, &run->backend));
     // The formats are checked before the data, which may take a while to read.
     TRY(backend_resolve_precision(run->backend, &settings->precision, &run->plan.model.precision));
-    TRY(blueprint_open_data(&run->blueprint, settings));
+    if (options->dry && !run->resumed && settings->data.train.count == 0) {
+        log_line("warning: data.train is not set, so this plan leaves the data unchecked");
+    } else {
+        TRY(blueprint_open_data(&run->blueprint, settings));
+    }
     TRY(plan_training(run->backend, &run->blueprint.shape, settings, &run->plan));
     log_plan(run);
     return run->resumed ? resume_report(&run->blueprint.origin, settings,
@@ -171,6 +175,9 @@ Status run_start(Run *run) {
     const char *folder = run->settings->run.dir;
     log_line("folder  %s", folder);
     TRY(run_folder_rewind(folder, run->progress.step));
+    const ParameterList *parameters = model_parameters(trainer_lend_model(run->trainer));
+    TRY(run_folder_check_space(folder, (size_t)parameters->floats * sizeof(float) +
+                                           optimizer_bytes(&run->plan.optimizer, parameters)));
     TRY(write_config(run));
     return metrics_open(folder, run->progress.step, &run->metrics);
 }
@@ -178,7 +185,8 @@ Status run_start(Run *run) {
 static CheckpointContents describe(const Run *run) {
     const DataFacts *data = dataset_facts(run->blueprint.dataset);
     const Optimizer *optimizer = trainer_optimizer(run->trainer);
-    const Text json = data->tokenizer != NULL ? tokenizer_json(data->tokenizer) : (Text){0};
+    const Tokenizer *tokenizer = data->tokenizer;
+    const Text json = tokenizer != NULL ? tokenizer_json(tokenizer) : (Text){0};
     const TokenizerKind kind = json.size > 0 ? TOKENIZER_FILE : TOKENIZER_BYTES;
     return (CheckpointContents){
         .state = {.step = run->progress.step,
@@ -186,14 +194,14 @@ static CheckpointContents describe(const Run *run) {
                   .data_position = run->progress.step + run->settings->train.skip_batches,
                   .data_fingerprint = data->fingerprint,
                   .vocab = run->blueprint.shape.vocab,
-                  .tokenizer = data->tokenizer != NULL ? kind : TOKENIZER_NONE,
+                  .tokenizer = tokenizer != NULL ? kind : TOKENIZER_NONE,
                   .loss = run->progress.loss,
                   .val_loss = run->progress.val_loss,
                   .seconds = run->progress.seconds},
         .backend = run->backend,
         .moments = optimizer_tensors(optimizer),
-        .tokenizer_json = json.bytes,
-        .tokenizer_bytes = json.size,
+        .tokenizer_json = json,
+        .tokenizer_config = json.size > 0 ? tokenizer_config(tokenizer) : (Text){0},
     };
 }
 

@@ -188,6 +188,9 @@ int32_t saved_model_separator(const SavedModel *saved) {
 EndTokens saved_model_ends(const SavedModel *saved) {
     EndTokens ends = saved->hf != NULL ? hf_folder_config(saved->hf)->ends : (EndTokens){0};
     end_tokens_add(&ends, saved_model_separator(saved));
+    if (saved->tokenizer != NULL) {
+        end_tokens_add(&ends, tokenizer_usage(saved->tokenizer)->end);
+    }
     return ends;
 }
 

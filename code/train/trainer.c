@@ -18,29 +18,13 @@ struct Trainer {
     int64_t staged; // the step whose batch is on the device, or NO_STEP
 };
 
-static Status check_kernels(Backend *backend, const ModelPlan *plan) {
-    const ModelShape *shape = &plan->shape;
-    const bool tscale = shape->arch == ARCH_TSCALE;
-    const AttentionShape widest = {
-        .sequences = plan->sequences,
-        .length = plan->length,
-        .heads = shape->heads,
-        .kv_heads = shape->kv_heads,
-        .head_width = shape->head_width,
-        .window = tscale ? shape->window : plan->length,
-        .sees_self = !tscale,
-        .null_slot = tscale,
-        .scale = (tscale ? 0.5F : 1) / sqrtf((float)shape->head_width),
-    };
-    return selftest_before_training(backend, &plan->precision, &widest);
-}
-
 static Status allocate(Trainer *trainer) {
     Backend *backend = trainer->backend;
     const ModelPlan *plan = &trainer->plan.model;
     TRY(plan_check_fit(backend, &trainer->plan));
     if (backend->is_gpu) {
-        TRY(check_kernels(backend, plan));
+        const AttentionShape attention = model_widest_attention(plan);
+        TRY(selftest_before_training(backend, &plan->precision, &attention));
     }
     TRY(host_batch_create(plan->sequences, plan->length, &trainer->batches[0]));
     TRY(host_batch_create(plan->sequences, plan->length, &trainer->batches[1]));
