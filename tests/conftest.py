@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 from pathlib import Path
 
@@ -76,3 +77,33 @@ def optional_data():
         return folder / name
 
     return find
+
+
+TINY_CONFIG = """\
+[model]
+dims = e128h1d2w8
+[data]
+train = text.txt
+val_fraction = 0.02
+[train]
+batch = 4
+length = 16
+steps = 6
+[optimizer]
+warmup = 2
+[run]
+dir = run
+device = cpu
+threads = 1
+log_every = 1
+"""
+
+
+@pytest.fixture
+def tiny():
+    """Writes text.txt and tiny.cfg, which trains into run/ in a moment. Gives the config's name."""
+    words = ["the", "café", "sells", "nine", "owls", "and", "a", "map", "of", "Rome.\n"]
+    text = " ".join(random.Random(1).choices(words, k=1500))
+    Path("text.txt").write_text(text, encoding="utf-8")
+    Path("tiny.cfg").write_text(TINY_CONFIG)
+    return "tiny.cfg"

@@ -78,7 +78,9 @@ START_TEST(a_written_file_opens_whole_and_never_in_part) {
     const StoredTensor *tensor;
     ASSERT_OK(safetensors_open("whole", &file));
     ASSERT_OK(safetensors_find_shaped(file, "w", 2, 3, &tensor));
-    ck_assert_mem_eq(tensor->data, values, sizeof values);
+    for (int i = 0; i < COUNT_OF(values); i++) {
+        ck_assert_float_eq(((const float *)tensor->data)[i], values[i]);
+    }
     ck_assert_uint_eq((uintptr_t)tensor->data % 8, 0);
     safetensors_close(file);
 

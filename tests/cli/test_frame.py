@@ -1,0 +1,51 @@
+"""What all commands share: help, flags and exit statuses."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+
+def test_every_command_has_help(octet):
+    commands = re.findall(r"^  (\w+) ", octet.run("--help").stdout, re.MULTILINE)
+    assert {"train", "eval", "generate", "bench"} <= set(commands)
+    for command in commands:
+        text = octet.run(command, "--nonsense", "--help").stdout
+        assert text.startswith(f"usage: octet {command}")
+        assert "--json" in text
+        assert text == octet.run("help", command).stdout
+
+
+def test_version(octet):
+    assert re.fullmatch(r"octet \d+\.\d+\.\d+\n", octet.run("--version").stdout)
+
+
+def test_the_list_of_settings_is_a_config(octet, tiny):
+    Path("all.cfg").write_text(octet.run("help", "settings").stdout)
+    Path("none.cfg").write_text("")
+    arguments = ["--dry-run", "data.train=text.txt", "run.dir=x"]
+    assert octet.json("train", "all.cfg", *arguments) == octet.json("train", "none.cfg", *arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        ([], "name a command"),
+        (["trian"], 'did you mean "train"?'),
+        (["train"], "train needs CONFIG"),
+        (["train", "a", "b"], 'unexpected argument "b"'),
+        (["train", "a", "--dryrun"], "did you mean --dry-run?"),
+        (["train", "a", "--train.steps=5"], "a setting has no dashes"),
+        (["train", "a", "--resume=yes"], "--resume takes no value"),
+        (["eval", "m"], "eval needs --data FILE"),
+        (["generate", "m", "--tokens"], "--tokens needs a value"),
+        (["generate", "m", "--top-p=2"], "--top-p: 2 is not from 0 to 1"),
+        (["generate", "m", "--seed", "1", "--seed", "2"], "--seed is given twice"),
+        (["generate", "m", "--cache", "int3"], "is not one of"),
+        (["generate", "m", "--prompt", "--help"], "m does not exist"),
+        (["generate", "."], "holds no checkpoint"),
+        (["bench", "steps=5"], "did you mean train.steps?"),
+    ],
+)
+def test_bad_usage(octet, arguments, complaint):
+    assert complaint in octet.refuses(*arguments)

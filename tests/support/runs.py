@@ -1,0 +1,52 @@
+"""Reads and edits run folders."""
+
+import json
+from pathlib import Path
+
+from safetensors.numpy import load_file, save_file
+
+# Overrides that turn the `tiny` config into a llama.
+LLAMA = [
+    "model.dims=auto",
+    "model.arch=llama",
+    "model.width=128",
+    "model.layers=2",
+    "model.heads=2",
+    "model.kv_heads=1",
+    "model.ffn=96",
+]
+FP32 = ["precision.matmul=fp32", "precision.attention=fp32"]
+
+
+def steps(run="run"):
+    """The steps that have a checkpoint."""
+    return sorted(int(path.name[5:]) for path in Path(run).glob("step-" + "[0-9]" * 8))
+
+
+def checkpoint(run="run", step=None):
+    return Path(run) / f"step-{step or steps(run)[-1]:08}"
+
+
+def model_bytes(run="run"):
+    return (checkpoint(run) / "model.safetensors").read_bytes()
+
+
+def weights(run="run", step=None):
+    return load_file(checkpoint(run, step) / "model.safetensors")
+
+
+def state(run="run"):
+    return json.loads((checkpoint(run) / "state.json").read_text())
+
+
+def metrics(run="run"):
+    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def edit_state(run="run", **changes):
+    (checkpoint(run) / "state.json").write_text(json.dumps(state(run) | changes))
+
+
+def replace_weights(tensors, run="run"):
+    save_file(tensors, checkpoint(run) / "model.safetensors")
+    edit_state(run, checksums=None)
