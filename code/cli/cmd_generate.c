@@ -1,6 +1,7 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "cli/command.h"
+#include "data/chat.h"
 #include "train/loaded_model.h"
 
 #include <errno.h>
@@ -8,7 +9,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-enum { PROMPT, TOKENS, TEMPERATURE, TOP_K, TOP_P, SEED, CACHE };
+enum { PROMPT, CHAT, TOKENS, TEMPERATURE, TOP_K, TOP_P, SEED, CACHE };
 
 static Status write_text(void *stream, Text text, bool *enough) {
     *enough = interrupt_signal() != 0;
@@ -88,11 +89,15 @@ static Status continue_prompt(LoadedModel *loaded, Invocation *call, TokenList *
     TRY(parse_cache(flags[CACHE].text, &cache));
     TRY(loaded_model_open(call->operands[0], call->overrides, loaded));
     TRY(loaded_model_describe(loaded, &generation));
-    TRY(generation_encode(&generation, flags[PROMPT].text, tokens));
+    const char *prompt = flags[PROMPT].text;
+    TRY(flags[CHAT].given
+            ? chat_prompt(generation.tokenizer, (Text){prompt, strlen(prompt)}, tokens)
+            : generation_encode(&generation, prompt, tokens));
     TRY(loaded_model_place_for_text(loaded, tokens->count + generation.most_tokens, cache));
     interrupt_catch();
-    return call->json ? collect_text(loaded->model, &generation, tokens, call)
-                      : stream_text(loaded->model, &generation, tokens, flags[PROMPT].text);
+    return call->json
+               ? collect_text(loaded->model, &generation, tokens, call)
+               : stream_text(loaded->model, &generation, tokens, flags[CHAT].given ? "" : prompt);
 }
 
 static Status run_command(Invocation *call) {
@@ -123,6 +128,7 @@ const Command generate_command = {
                         .placeholder = "TEXT",
                         .fallback = "",
                         .help = "the text to continue"},
+            [CHAT] = {.name = "chat", .help = "the prompt is a user's message to a chat model"},
             [TOKENS] = {.name = "tokens",
                         .kind = FLAG_COUNT,
                         .placeholder = "N",

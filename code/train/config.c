@@ -21,6 +21,18 @@ typedef struct {
     Status status;
 } Reader;
 
+// Text pasted from a web page has no-break spaces. One inside a name is left alone.
+static void blank_no_break_spaces(char *line) {
+    static const char SPACE[] = "\xc2\xa0";
+    static const char BORDERS[] = " \t\n=,#;";
+    for (char *at = strstr(line, SPACE); at != NULL; at = strstr(at + 1, SPACE)) {
+        const char *after = at + strspn(at, SPACE);
+        if (at == line || strchr(BORDERS, at[-1]) != NULL || strchr(BORDERS, *after) != NULL) {
+            memset(at, ' ', strlen(SPACE));
+        }
+    }
+}
+
 // inih's source of lines. It ends early after an error, so that `line` stays at the fault.
 static char *next_line(char *line, int size, void *stream) {
     Reader *reader = stream;
@@ -36,6 +48,7 @@ static char *next_line(char *line, int size, void *stream) {
     reader->next = end + (end < reader->end) + crlf;
     reader->line++;
     snprintf(line, (size_t)size, "%.*s\n", (int)(end - start), start);
+    blank_no_break_spaces(line);
     return line;
 }
 

@@ -78,6 +78,11 @@ static void log_plan(const Run *run) {
         log_line("frozen  %s, which leaves %.2fM parameters to train", settings->train.freeze,
                  (double)run->plan.trained_parameters * 1e-6);
     }
+    const ModelShape *shape = &run->plan.model.shape;
+    if (shape->arch == ARCH_LLAMA && shape->width % shape->heads != 0) {
+        log_line("warning: model.heads does not divide model.width, so transformers will refuse an "
+                 "export of this model");
+    }
     log_line("memory  %s", readable_bytes(run->plan.bytes).text);
     if (run->blueprint.dataset != NULL) {
         const DataFacts *data = dataset_facts(run->blueprint.dataset);

@@ -122,3 +122,4 @@ def test_a_checkpoint_carries_the_chat_template_and_its_end_token(octet, tiny):
     saved = json.loads((runs.checkpoint() / "tokenizer_config.json").read_text())
     assert usage.items() <= saved.items()
     assert generate(octet, "--prompt", "a")["text"] == "b"
+    assert "template" in octet.refuses("generate", "run", "--chat", "--prompt", "a")

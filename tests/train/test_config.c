@@ -21,6 +21,8 @@ static const char *const SPELLINGS[] = {
     "; a\n[train] # b\nsteps = \"50000\"#c\n[optimizer]\nkind = 'adamw' ; it's d\n[data]\n"
     "train = \"é 1.txt\" # \"e\"\n",
     "train.steps: 50000\noptimizer.kind = adamw;\ndata.train = é 1.txt\t# f, g\n",
+    "[train]\n\u00a0\u00a0steps\u00a0=\u00a050k\u00a0\n[optimizer]\nkind=adamw\n[data]\ntrain=é "
+    "1.txt\u00a0",
 };
 
 START_TEST(a_config_may_be_spelt_many_ways) {
