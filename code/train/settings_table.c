@@ -192,7 +192,8 @@ const Setting SETTINGS[] = {
     {SETTING(run.threads, COUNT, "auto"), .range = {0, 1024},
      .help = "CPU threads; auto or 0 is every core. The result does not depend on it"},
     {SETTING(run.isa, WORD, "auto"),
-     .help = "The CPU's instruction set, such as avx512, avx2 or portable; auto is its best"},
+     .help = "The CPU's instruction set: avx512_bf16, avx512, avx_vnni, avx2 or portable; "
+             "auto is the best that it has"},
     {SETTING(run.log_every, COUNT, "10"), .range = {0, MOST_STEPS},
      .help = "Steps between lines of metrics.jsonl; 0 for only validations and the last step"},
     {SETTING(run.save_every, COUNT, "0"), .range = {0, MOST_STEPS},
