@@ -145,7 +145,7 @@ Status file_write(const char *path, const void *bytes, size_t size) {
     return atomic_file_close(&file, atomic_file_write(&file, bytes, size));
 }
 
-static Status folder_sync(const char *folder) {
+Status folder_sync(const char *folder) {
     const int descriptor = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (descriptor < 0) {
         return cannot("sync", folder);

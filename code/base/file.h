@@ -44,6 +44,9 @@ Status file_write(const char *path, const void *bytes, size_t size);
 // Renames a finished file or folder, and syncs the folder that now holds it.
 Status path_publish(const char *from, const char *to);
 
+// Makes the renames in a folder last.
+Status folder_sync(const char *folder);
+
 // Makes the folder and any missing parents.
 Status folder_make(const char *path);
 

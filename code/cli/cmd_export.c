@@ -1,0 +1,174 @@
+#include "base/file.h"
+#include "base/interrupt.h"
+#include "base/json.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/size.h"
+#include "cli/command.h"
+#include "store/export.h"
+#include "train/config.h"
+#include "train/saved_model.h"
+
+#include <strings.h>
+#include <sys/stat.h>
+
+enum { FORMAT, DTYPE, FORCE };
+
+static const char *const KINDS[] = {[EXPORT_HF] = "hf", [EXPORT_GGUF] = "gguf"};
+
+// Each format's name in the two kinds of export; NULL where that kind lacks it.
+static const struct {
+    Format format;
+    const char *names[2];
+} DTYPES[] = {
+    {FORMAT_FP32, {"fp32", "f32"}}, {FORMAT_BF16, {"bf16", "bf16"}}, {FORMAT_FP16, {"fp16", "f16"}},
+    {FORMAT_INT8, {"int8", NULL}},  {FORMAT_E4M3, {"fp8", NULL}},    {FORMAT_INT8, {NULL, "q8_0"}},
+};
+
+// The settings that bear on running a model. The rest, such as the paths of its data, stay private.
+static const char *const KEPT_SETTINGS[] = {"precision.", "train.length", "data.mask_documents",
+                                            "data.document_token"};
+
+static bool is_named(const char *typed, const char *name) {
+    return name != NULL && strcasecmp(typed, name) == 0;
+}
+
+static Status read_kind(const char *typed, ExportTarget *target) {
+    const bool gguf = typed != NULL ? is_named(typed, KINDS[EXPORT_GGUF])
+                                    : path_has_suffix(target->path, ".gguf");
+    target->kind = gguf ? EXPORT_GGUF : EXPORT_HF;
+    if (typed != NULL && !is_named(typed, KINDS[target->kind])) {
+        return BAD_INPUT("--format must be hf or gguf, not \"%s\"", typed);
+    }
+    return STATUS_OK;
+}
+
+// Takes either spelling of a format that both kinds have, and gives back the kind's own.
+static Status read_dtype(const char **dtype, ExportTarget *target) {
+    for (int64_t i = 0; i < COUNT_OF(DTYPES); i++) {
+        const char *const *names = DTYPES[i].names;
+        if (names[target->kind] != NULL &&
+            (is_named(*dtype, names[EXPORT_HF]) || is_named(*dtype, names[EXPORT_GGUF]))) {
+            target->format = DTYPES[i].format;
+            *dtype = names[target->kind];
+            return STATUS_OK;
+        }
+    }
+    return BAD_INPUT("for %s, --dtype must be %s, not \"%s\"", KINDS[target->kind],
+                     target->kind == EXPORT_HF ? "fp32, bf16, fp16, int8 or fp8"
+                                               : "f32, bf16, f16 or q8_0",
+                     *dtype);
+}
+
+static void drop_private_settings(json_t *settings) {
+    const char *key;
+    json_t *value;
+    void *next;
+    json_object_foreach_safe(settings, next, key, value) {
+        bool kept = false;
+        for (int64_t i = 0; i < COUNT_OF(KEPT_SETTINGS); i++) {
+            kept |= text_starts_with(text_of(key), text_of(KEPT_SETTINGS[i]));
+        }
+        if (!kept) {
+            json_object_del(settings, key);
+        }
+    }
+}
+
+static bool same_file(const char *a, const char *b) {
+    struct stat first;
+    struct stat second;
+    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
+
+static Status read_and_write(const SavedModel *saved, ExportedModel *model,
+                             const ExportTarget *target) {
+    if (same_file(saved->folder, target->path)) {
+        return BAD_INPUT("%s is the model itself; choose another name", target->path);
+    }
+    TRY(export_check(model, target));
+    float *weights;
+    TRY(saved_model_read_weights(saved, &weights));
+    model->weights = weights;
+    interrupt_catch();
+    const Status status = export_write(model, target);
+    free(weights);
+    return status;
+}
+
+static Status export_saved(const SavedModel *saved, const ExportTarget *target) {
+    const Tokenizer *tokenizer = saved->tokenizer;
+    ExportedModel model = {
+        .config = {.shape = saved->shape,
+                   .context = saved_model_context(saved),
+                   .ends = saved_model_ends(saved),
+                   .byte_tokens = tokenizer != NULL && tokenizer_json(tokenizer).size == 0},
+        .tokenizer = tokenizer,
+        .parameters = &saved->parameters,
+    };
+    TRY(config_to_json(&saved->settings, &model.config.settings));
+    drop_private_settings(model.config.settings);
+    const Status status = read_and_write(saved, &model, target);
+    json_decref(model.config.settings);
+    TRY(status);
+    if (tokenizer == NULL) {
+        log_line("warning: the export has no tokenizer; data.tokenizer=FILE would add one");
+    }
+    const ModelShape *shape = &saved->shape;
+    if (target->kind == EXPORT_HF && shape->arch == ARCH_LLAMA &&
+        shape->width % shape->heads != 0) {
+        log_line("warning: transformers 5 refuses a llama whose heads do not divide its width");
+    }
+    return STATUS_OK;
+}
+
+static Status run_command(Invocation *call) {
+    ExportTarget target = {.path = call->operands[1], .replace = call->flags[FORCE].given};
+    const char *dtype = call->flags[DTYPE].text;
+    TRY(read_kind(call->flags[FORMAT].text, &target));
+    TRY(read_dtype(&dtype, &target));
+    SavedModel saved;
+    Status status = saved_model_open(call->operands[0], call->overrides, &saved);
+    if (status == STATUS_OK) {
+        status = export_saved(&saved, &target);
+    }
+    if (status == STATUS_OK) {
+        log_line("exported %s to %s: %s, %s", saved.folder, target.path, KINDS[target.kind], dtype);
+    }
+    saved_model_close(&saved);
+    TRY(status);
+    TRY(result_text(call, "out", target.path));
+    TRY(result_text(call, "format", KINDS[target.kind]));
+    return result_text(call, "dtype", dtype);
+}
+
+const Command export_command = {
+    .name = "export",
+    .summary = "write a model for transformers or llama.cpp",
+    .usage = "MODEL OUT",
+    .description =
+        "Writes MODEL with its tokenizer and chat template: as a Hugging Face folder, or as a\n"
+        "GGUF file for llama.cpp, which needs model.arch = llama. OUT appears whole or not at\n"
+        "all. A folder is itself a MODEL.\n"
+        "\n"
+        "  octet export runs/quickstart my-model --format hf --dtype bf16\n"
+        "  octet export runs/llama my-model.gguf --format gguf --dtype q8_0\n",
+    .least_operands = 2,
+    .most_operands = 2,
+    .takes_overrides = true,
+    .flags =
+        {
+            [FORMAT] = {.name = "format",
+                        .kind = FLAG_TEXT,
+                        .placeholder = "F",
+                        .help = "hf or gguf; by default gguf if OUT ends in .gguf"},
+            [DTYPE] = {.name = "dtype",
+                       .kind = FLAG_TEXT,
+                       .placeholder = "D",
+                       .fallback = "fp32",
+                       .help = "fp32, bf16, fp16; for hf int8, fp8; for gguf q8_0"},
+            [FORCE] = {.name = "force", .help = "replace an earlier export at OUT"},
+        },
+    .run = run_command,
+};

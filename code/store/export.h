@@ -1,0 +1,31 @@
+// Writes a model for other programs: as a Hugging Face folder, or as a GGUF file for llama.cpp.
+// doc/export.md says what each holds.
+#pragma once
+
+#include "data/tokenizer.h"
+#include "gpt/parameters.h"
+#include "num/format.h"
+#include "store/hf_config.h"
+
+typedef enum { EXPORT_HF, EXPORT_GGUF } ExportKind;
+
+typedef struct {
+    ExportKind kind;
+    Format format; // of the matrices; int8 in a GGUF file is q8_0
+    const char *path;
+    bool replace; // an earlier export at `path` may go
+} ExportTarget;
+
+// All of it is borrowed.
+typedef struct {
+    HfConfig config;
+    const Tokenizer *tokenizer; // NULL for none, which only a folder can do without
+    const ParameterList *parameters;
+    const float *weights; // in host memory
+} ExportedModel;
+
+// Refuses what export_write would refuse before writing. It does not need the weights.
+Status export_check(const ExportedModel *model, const ExportTarget *target);
+
+// The export appears whole and synced, or nothing changes. It fails if a signal asks to stop.
+Status export_write(const ExportedModel *model, const ExportTarget *target);
