@@ -1,0 +1,211 @@
+#include "octet.h"
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/size.h"
+#include "train/loaded_model.h"
+#include "train/run.h"
+
+#include <math.h>
+
+_Static_assert((int)OCTET_FAILED == STATUS_FAILED && (int)OCTET_BAD_INPUT == STATUS_BAD_INPUT,
+               "a Status is an OctetStatus");
+
+enum { LEAST_ROOM = 1024, MOST_TOKENS = 1000000000 };
+
+struct OctetModel {
+    LoadedModel loaded;
+    int64_t room;        // the longest text that the model is placed for
+    TokenList read;      // what octet_logits has left in the model's cache
+    TokenList tokenized; // the result of octet_tokenize
+};
+
+const char *octet_error(void) {
+    return error_message();
+}
+
+const char *octet_version(void) {
+    return OCTET_VERSION;
+}
+
+OctetStatus octet_open(const char *path, const char *const *settings, OctetModel **model) {
+    Status status = ALLOCATE(model, 1);
+    if (status == STATUS_OK) {
+        status = loaded_model_open(path, settings, &(*model)->loaded);
+    }
+    if (status != STATUS_OK) {
+        octet_close(*model);
+        *model = NULL;
+    }
+    return (OctetStatus)status;
+}
+
+void octet_close(OctetModel *model) {
+    if (model != NULL) {
+        loaded_model_close(&model->loaded);
+        free(model->read.ids);
+        free(model->tokenized.ids);
+        free(model);
+    }
+}
+
+size_t octet_vocab_size(const OctetModel *model) {
+    return (size_t)model->loaded.saved.shape.vocab;
+}
+
+OctetStatus octet_tokenize(OctetModel *model, const char *text, size_t size, const int32_t **ids,
+                           size_t *count) {
+    const SavedModel *saved = &model->loaded.saved;
+    model->tokenized.count = 0;
+    Status status = saved_model_need_tokenizer(saved);
+    if (status == STATUS_OK) {
+        status = tokenizer_encode(saved->tokenizer, (Text){text, size}, &model->tokenized);
+    }
+    *ids = model->tokenized.ids;
+    *count = status == STATUS_OK ? (size_t)model->tokenized.count : 0;
+    return (OctetStatus)status;
+}
+
+const char *octet_token_bytes(const OctetModel *model, int32_t id, size_t *size) {
+    const Tokenizer *tokenizer = model->loaded.saved.tokenizer;
+    const Text token = tokenizer != NULL ? tokenizer_token(tokenizer, id) : text_of("");
+    *size = token.size;
+    return token.bytes;
+}
+
+// A cache for a model's whole context can be larger than its weights, so it grows by doubling.
+static Status make_room(OctetModel *model, int64_t tokens) {
+    if (tokens <= model->room) {
+        return STATUS_OK;
+    }
+    const int64_t room = max_i64(tokens, max_i64(2 * model->room, LEAST_ROOM));
+    const int64_t context = saved_model_context(&model->loaded.saved);
+    const int64_t placed = tokens <= context ? min_i64(room, context) : room;
+    model->room = 0;
+    model->read.count = 0;
+    TRY(loaded_model_place_for_text(&model->loaded, placed, PRECISION_AUTO));
+    model->room = placed;
+    return STATUS_OK;
+}
+
+static Status check_ids(const OctetModel *model, const int32_t *ids, size_t count) {
+    if (count < 1 || count > MOST_TOKENS) {
+        return BAD_INPUT("logits need from 1 to %d tokens, not %zu", MOST_TOKENS, count);
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (ids[i] < 0 || (size_t)ids[i] >= octet_vocab_size(model)) {
+            return BAD_INPUT("token %zu has the id %d, outside the vocabulary of %zu", i, ids[i],
+                             octet_vocab_size(model));
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status read_logits(OctetModel *model, const int32_t *ids, size_t count, float *logits) {
+    TRY(check_ids(model, ids, count));
+    TRY(make_room(model, (int64_t)count));
+    TokenList *read = &model->read;
+    const bool goes_on = read->count > 0 && (size_t)read->count < count &&
+                         memcmp(read->ids, ids, (size_t)read->count * sizeof *ids) == 0;
+    const int64_t known = goes_on ? read->count : 0;
+    if (!goes_on) {
+        model_rewind(model->loaded.model);
+    }
+    read->count = 0; // unless all goes well
+    TRY(model_extend(model->loaded.model, ids + known, (int64_t)count - known, logits));
+    return tokens_append(read, ids, (int64_t)count);
+}
+
+OctetStatus octet_logits(OctetModel *model, const int32_t *ids, size_t count, float *logits) {
+    return (OctetStatus)read_logits(model, ids, count, logits);
+}
+
+typedef struct {
+    OctetOnText on_text;
+    void *user;
+} TextListener;
+
+static Status pass_text(void *listener, Text text, bool *enough) {
+    const TextListener *caller = listener;
+    *enough = !caller->on_text(caller->user, text.bytes, text.size);
+    return STATUS_OK;
+}
+
+static Status continue_prompt(OctetModel *model, const char *prompt, const OctetSampling *sampling,
+                              TextListener *listener, TokenList *tokens) {
+    if (!(isfinite(sampling->temperature) && sampling->temperature >= 0 && sampling->top_p >= 0 &&
+          sampling->top_p <= 1 && sampling->most_tokens <= MOST_TOKENS)) {
+        return BAD_INPUT("sampling needs a temperature of 0 or more, a top_p from 0 to 1, and at "
+                         "most %d tokens",
+                         MOST_TOKENS);
+    }
+    Generation generation = {
+        .sampling = {.temperature = sampling->temperature,
+                     .top_k = sampling->top_k <= MAX_VOCAB ? (int64_t)sampling->top_k : 0,
+                     .top_p = sampling->top_p > 0 ? sampling->top_p : 1},
+        .seed = sampling->seed,
+        .most_tokens = (int64_t)sampling->most_tokens,
+        .emit = pass_text,
+        .listener = listener,
+    };
+    TRY(loaded_model_describe(&model->loaded, &generation));
+    TRY(generation_encode(&generation, prompt, tokens));
+    TRY(make_room(model, tokens->count + generation.most_tokens));
+    model->read.count = 0;
+    GenerationSpeed speed;
+    return generate(model->loaded.model, &generation, tokens, &speed);
+}
+
+OctetStatus octet_generate(OctetModel *model, const char *prompt, const OctetSampling *sampling,
+                           OctetOnText on_text, void *user) {
+    TokenList tokens = {0};
+    const Status status =
+        continue_prompt(model, prompt, sampling, &(TextListener){on_text, user}, &tokens);
+    free(tokens.ids);
+    return (OctetStatus)status;
+}
+
+typedef struct {
+    OctetOnStep on_step;
+    void *user;
+    const Settings *settings;
+} StepObserver;
+
+static bool pass_step(void *observer, const RunProgress *progress) {
+    const StepObserver *caller = observer;
+    const OctetProgress shown = {.step = progress->step,
+                                 .steps = caller->settings->train.steps,
+                                 .loss = progress->loss,
+                                 .val_loss = progress->val_loss,
+                                 .tokens_per_s = progress->tokens_per_s,
+                                 .folder = caller->settings->run.dir};
+    return caller->on_step == NULL || caller->on_step(caller->user, &shown);
+}
+
+static Status train(Settings *settings, const RunOptions *options) {
+    Run run;
+    Status status = run_plan(settings, options, &run);
+    if (status == STATUS_OK) {
+        status = run_start(&run);
+    }
+    if (status == STATUS_OK) {
+        status = run_train(&run);
+    }
+    run_close(&run);
+    log_progress_end();
+    return status;
+}
+
+OctetStatus octet_train(const char *config, const char *const *settings, bool resume,
+                        OctetOnStep on_step, void *user) {
+    Settings loaded;
+    StepObserver observer = {on_step, user, &loaded};
+    const RunOptions options = {
+        .name = "run", .resume = resume, .observe = pass_step, .observer = &observer};
+    Status status = settings_load(config, settings, &loaded);
+    if (status == STATUS_OK) {
+        status = train(&loaded, &options);
+    }
+    settings_destroy(&loaded);
+    return (OctetStatus)status;
+}
