@@ -272,13 +272,13 @@ START_TEST(a_nan_in_any_operand_reaches_a_gradient) {
 END_TEST
 
 void add_tests(TCase *tests) {
+    tcase_add_test(tests, long_fp8_sums_keep_their_precision);
+    tcase_add_loop_test(tests, the_tensor_core_kernels_have_no_bank_conflicts, BF16, FP8_TWO_PASS);
+    tcase_add_loop_test(tests, the_kernels_agree_with_the_cpu_around_tile_edges, 0, VARIANT_COUNT);
     tcase_add_loop_test(tests, the_plain_kernels_pass_the_conformance_suite, FIRST_PLAIN,
                         VARIANT_COUNT);
-    tcase_add_loop_test(tests, the_kernels_agree_with_the_cpu_around_tile_edges, 0, VARIANT_COUNT);
     tcase_add_loop_test(tests, results_repeat_bitwise_in_every_thread_order, 0, VARIANT_COUNT);
     tcase_add_loop_test(tests, a_nan_in_any_operand_reaches_a_gradient, 0, VARIANT_COUNT);
-    tcase_add_loop_test(tests, the_tensor_core_kernels_have_no_bank_conflicts, BF16, FP8_TWO_PASS);
     tcase_add_loop_test(tests, two_passes_round_as_the_cpu_does, 0, 2);
     tcase_add_test(tests, masked_tiles_are_skipped);
-    tcase_add_test(tests, long_fp8_sums_keep_their_precision);
 }

@@ -28,20 +28,26 @@ MULTIPLIERS = {
     "sm_90": {BF16: "HMMA.16816.F32.BF16", FP16: "HMMA.16816.F32", E4M3: "HMMA.16816.F32"},
 }
 
-# A file, some text that it holds once, and what to put there.
+# A file, some text that it holds once, and what to put there, with @ for that text. One build holds
+# every mutation, and ON is true only in the run that tries this one.
 MUTATIONS = {
-    "no barrier between tiles": ("sweep.cuh", "__syncthreads(); // this stage", "//"),
-    "no barrier before the results": ("sweep.cuh", "__syncthreads(); // no warp", "//"),
-    "no barrier after the results": ("sweep.cuh", "__syncthreads(); // the results", "//"),
-    "no wait for the copies": ("sweep.cuh", "Engine::await();\n", "\n"),
-    "a window one too short": ("sweep.cuh", "(int)shape.window + 1", "(int)shape.window"),
-    "a wrong fragment of B": ("mma.cu", "[n][1], a, b[2], b[3]", "[n][1], a, b[3], b[2]"),
-    "a wrong fragment of A": ("mma.cu", "left.at[r % 2]", "left.at[r / 2]"),
-    "fp8 keys in the wrong order": ("mma.cu", "EVEN_BYTES = 0x6420", "EVEN_BYTES = 0x6240"),
-    "no swizzle": ("tile.cuh", "return (row & 7) / (8 / SPREAD);", "return 0;"),
-    "fp8 sums left on the tensor cores": ("mma.cu", "PROMOTES = IS_FP8", "PROMOTES = false"),
-    "sums not carried to a new peak": ("passes.cuh", "peaks_[i] == earlier[i] ?", "true ?"),
+    "no barrier between tiles": ("sweep.cuh", "__syncthreads(); // this", "if (!ON) @"),
+    "no barrier before results": ("sweep.cuh", "__syncthreads(); // no warp", "if (!ON) @"),
+    "no barrier after results": ("sweep.cuh", "__syncthreads(); // the results", "if (!ON) @"),
+    "no wait for copies": ("sweep.cuh", "Engine::await();\n", "if (!ON) @"),
+    "a short window": ("sweep.cuh", "(int)shape.window + 1", "@ - ON"),
+    "a wrong fragment of B": ("mma.cu", "[n][1], a, b[2], b[3]", "[n][1], a, b[2 + ON], b[3 - ON]"),
+    "a wrong fragment of A": ("mma.cu", "left.at[r % 2]", "left.at[ON ? r / 2 : r % 2]"),
+    "fp8 keys out of order": ("mma.cu", "b[0], b[1], EVEN_BYTES", "b[ON], b[!ON], EVEN_BYTES"),
+    "no promotion": (
+        "mma.cu",
+        "constexpr bool PROMOTES = IS_FP8",
+        "inline bool PROMOTES = IS_FP8 && !ON",
+    ),
+    "no swizzle": ("tile.cuh", "(row & 7) / (8 / SPREAD)", "ON ? 0 : @"),
+    "no carry to a new peak": ("passes.cuh", "peaks_[i] == earlier[i]", "ON || @"),
 }
+CHOOSER = '#include <stdlib.h>\nstatic const int mutation = atoi(getenv("MUTATION"));\n'
 
 
 @pytest.fixture
@@ -88,28 +94,42 @@ def test_kernels_spill_nothing_and_use_the_intended_instructions(build, stem, ar
             assert not families & {"LDSM", "LDGSTS"}, name
 
 
-def mutant_passes(root, build, mutation):
-    """Builds and runs the emulated tests on a changed copy of the tensor-core kernels."""
+def build_mutant(root, build):
+    """The emulated tests, on a changed copy of the tensor-core kernels."""
+    sources = {file.name: file.read_text() for file in root.glob("code/cuda/attention_*")}
+    for number, (name, old, new) in enumerate(MUTATIONS.values(), start=1):
+        text = sources[f"attention_{name}"]
+        assert text.count(old) == 1, old
+        new = new.replace("ON", f"(mutation == {number})").replace("@", old)
+        sources[f"attention_{name}"] = text.replace(old, new)
+    sources["attention_mma.cu"] = CHOOSER + sources["attention_mma.cu"]
     folder = build / "mutant" / "cuda"
     folder.mkdir(parents=True, exist_ok=True)
-    for source in (root / "code" / "cuda").glob("attention_*"):
-        shutil.copyfile(source, folder / source.name)
-    if mutation:
-        name, old, new = mutation
-        file = folder / f"attention_{name}"
-        assert file.read_text().count(old) == 1, old
-        file.write_text(file.read_text().replace(old, new))
+    for name, text in sources.items():
+        (folder / name).write_text(text)
     subprocess.run(["cmake", "--build", build, "--target", "test_mutant"], check=True)
-    quick = {key: value for key, value in os.environ.items() if key != "OCTET_TEST_FULL"}
-    return subprocess.run(build / "mutant" / "test_mutant", env=quick).returncode == 0
+    return build / "mutant" / "test_mutant"
 
 
-# One test, since the mutants share a folder.
-def test_every_mutant_fails_the_emulated_tests(root, build):
-    if not (build / "tests" / "emulator" / "test_emulator_attention").exists():
+def first_failure(program, mutation):
+    settings = {"MUTATION": str(mutation), "CK_TAP_LOG_FILE_NAME": "-"}
+    with subprocess.Popen(program, env=settings, stdout=subprocess.PIPE, text=True) as tests:
+        failure = next((line for line in tests.stdout if line.startswith("not ok")), None)
+        if failure:
+            tests.kill()
+    assert failure or tests.returncode == 0
+    return failure
+
+
+def test_every_mutation_fails_an_emulated_test(root, build):
+    if not (build / "tests" / "emulator" / "libemulated_attention.a").exists():
         pytest.skip("the build has no emulator")
-    assert mutant_passes(root, build, None)
-    assert [name for name, change in MUTATIONS.items() if mutant_passes(root, build, change)] == []
+    program = build_mutant(root, build)
+    assert first_failure(program, 0) is None
+    for number, name in enumerate(MUTATIONS, start=1):
+        failure = first_failure(program, number)
+        print(name, failure)
+        assert failure, name
 
 
 def test_the_benchmark_times_both_sides(root, build):
@@ -119,3 +139,17 @@ def test_the_benchmark_times_both_sides(root, build):
     table = subprocess.run(script + small, capture_output=True, text=True, check=True).stdout
     for name, window in [("fp8 two-pass", 64), ("element-wise", 1), ("PyTorch bf16", 96)]:
         assert re.search(rf"^{name} +{window}( +\d\S*){{4}}$", table, re.MULTILINE), table
+
+
+# loss_bp is left out: it varies between samples by as much as its mean. The fp32 row is only the
+# noise of summation, under 0.01.
+def test_the_emulated_gpu_gives_the_cpus_precision_table(octet, build):
+    if not (build / "octet-emulated").exists():
+        pytest.skip("the build has no emulator")
+    emulated = type(octet)(build / "octet-emulated")
+    cpu, gpu = (emulated.json("precision", f"run.device={d}")["rows"] for d in ("cpu", "cuda"))
+    assert any(row["attention"] == "fp8" for row in gpu)
+    assert gpu[-1]["gradient_bp"] < 0.01
+    for expected, row in zip(cpu[:-1], gpu[:-1], strict=True):
+        for figure in ("forward_bp", "step_bp", "gradient_bp"):
+            assert row[figure] == pytest.approx(expected[figure], rel=0.2), (row, figure)
