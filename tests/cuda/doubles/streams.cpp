@@ -59,12 +59,14 @@ cudaError_t host_wait(const Event &event) {
 }
 
 // On x86-64 Linux a program, its heap and its stack lie between 2^46 and 2^47, where no size does.
+// An enum with stale padding above it can, since GCC leaves the padding in arrays of structs.
 void check_addresses(const EmulatorLaunch *launch) {
     size_t count = 0;
     const uint64_t *words = emulator_argument_words(launch, &count);
     for (size_t i = 0; i < count; i++) {
         const void *address = reinterpret_cast<const void *>(words[i]);
-        if (words[i] >> 46 == 1 && !on_device(address, 0)) {
+        const bool is_enum = static_cast<uint32_t>(words[i]) < 16;
+        if (words[i] >> 46 == 1 && !is_enum && !on_device(address, 0)) {
             fault("word %zu of a kernel's arguments points outside the device's memory", i);
         }
     }

@@ -1,0 +1,186 @@
+// Small models take a few steps on the emulated GPU, and on the CPU.
+#include "base/memory.h"
+#include "base/random.h"
+#include "base/size.h"
+#include "cuda/doubles/doubles.h"
+#include "emulator/emulator.h"
+#include "support/harness.h"
+#include "train/trainer.h"
+
+#include <stdio.h>
+
+// The first step leaves most gradients zero, the second is captured, and the rest are replayed.
+enum { STEPS = 4, VOCAB = 101, MOST_SETTINGS = 24 };
+
+// Settings, as on a command line.
+#define TSCALE "model.dims=e128h1d1w16 optimizer.lr=0.01 "
+#define LLAMA                                                                                      \
+    "model.arch=llama model.width=128 model.layers=1 model.heads=2 model.kv_heads=1 model.ffn=96 " \
+    "model.tied=true optimizer.lr=0.002 "
+#define FP32 "precision.matmul=fp32 precision.attention=fp32"
+
+typedef struct {
+    float *before, *after; // the weights
+    int64_t floats;
+    double losses[STEPS];
+} Trained;
+
+// A token mostly follows from the one before it, so that there is something to learn.
+static Status fill(void *context, int64_t step, const Batch *batch) {
+    (void)context;
+    int32_t token = 0;
+    for (int64_t i = 0; i < batch->sequences * batch->length; i++) {
+        const int64_t position = i % batch->length;
+        batch->tokens[i] = token;
+        token =
+            (int32_t)((3 * (uint64_t)token + random_bits((uint64_t)step, (uint64_t)i) % 3) % VOCAB);
+        batch->targets[i] = token;
+        batch->weights[i] = position == 4 ? 0 : 1;
+        batch->starts[i] = position < 11 ? 0 : 11;
+    }
+    return STATUS_OK;
+}
+
+static Trainer *create_trainer(Backend *backend, const char *words, double *lr) {
+    char text[512];
+    snprintf(text, sizeof text, "train.batch=3 train.length=21 %s", words);
+    const char *overrides[MOST_SETTINGS] = {strtok(text, " ")};
+    for (int i = 1; overrides[i - 1] != NULL; i++) {
+        overrides[i] = strtok(NULL, " ");
+    }
+    Settings settings;
+    ModelShape shape;
+    TrainingPlan plan;
+    Trainer *trainer;
+    ASSERT_OK(settings_load(NULL, overrides, &settings));
+    ASSERT_OK(settings_shape(&settings, VOCAB, &shape));
+    ASSERT_OK(plan_training(backend, &shape, &settings, &plan));
+    ASSERT_OK(trainer_create(backend, &plan, (BatchSource){fill, NULL}, &trainer));
+    *lr = settings.schedule.lr;
+    settings_destroy(&settings);
+    return trainer;
+}
+
+static Trained train(const char *device, const char *model_words, const char *other_words) {
+    char words[400];
+    snprintf(words, sizeof words, "%s %s", model_words, other_words);
+    Backend *backend;
+    ASSERT_OK(device_open(&(DeviceChoice){.device = device, .threads = 1}, &backend));
+    backend->logit_bytes = (size_t)40 * VOCAB * sizeof(float); // several chunks, alike on both
+    double lr;
+    Trainer *trainer = create_trainer(backend, words, &lr);
+    Model *model = trainer_lend_model(trainer);
+
+    Trained trained = {.floats = model_parameters(model)->floats};
+    ASSERT_OK(ALLOCATE(&trained.before, trained.floats));
+    ASSERT_OK(ALLOCATE(&trained.after, trained.floats));
+    parameters_initialize(model_parameters(model), 1, NULL, trained.before);
+    model_set_weights(model, trained.before);
+    for (int step = 0; step < STEPS; step++) {
+        const DoubleCounts counts = double_counts;
+        StepOutcome outcome;
+        ASSERT_OK(trainer_step(trainer, step, lr, &outcome));
+        ck_assert(!outcome.skipped);
+        trained.losses[step] = outcome.loss;
+        if (backend->is_gpu && step >= 2) {
+            ck_assert_int_eq(double_counts.submissions, counts.submissions);
+            ck_assert_int_eq(double_counts.graph_launches, counts.graph_launches + 1);
+        }
+    }
+    ASSERT_OK(backend->ops->download(backend, trained.after, model_weights(model),
+                                     (size_t)trained.floats * sizeof(float)));
+    trainer_destroy(trainer);
+    backend_close(backend);
+    ck_assert_int_eq(double_counts.live_objects, 0);
+    return trained;
+}
+
+static void release(Trained trained) {
+    free(trained.before);
+    free(trained.after);
+}
+
+// How far apart two runs ended, as a part of how far the second one moved.
+static double distance(Trained a, Trained b) {
+    double apart = 0;
+    double moved = 0;
+    for (int64_t i = 0; i < b.floats; i++) {
+        apart += pow(a.after[i] - b.after[i], 2);
+        moved += pow(b.after[i] - b.before[i], 2);
+    }
+    return sqrt(apart / moved);
+}
+
+static const char *const MODELS[] = {
+    TSCALE,
+    "model.dims=e128h1d4w16 optimizer.lr=0.01 train.micro_batch=2 train.token_drop=0.1 "
+    "train.channel_drop=0.1 optimizer.clip=0.1",
+    LLAMA "train.micro_batch=2",
+};
+
+// The two differ only in the order of their sums. fp32 gradients are good to 1e-3 of their norm.
+START_TEST(fp32_takes_the_steps_of_the_cpu) {
+    const Trained gpu = train("cuda", MODELS[_i], FP32);
+    const Trained cpu = train("cpu", MODELS[_i], FP32);
+    ck_assert_double_lt(distance(gpu, cpu), 1e-3);
+    for (int step = 0; step < STEPS; step++) {
+        ck_assert_double_eq_tol(gpu.losses[step], cpu.losses[step], 1e-4);
+    }
+    release(gpu);
+    release(cpu);
+}
+END_TEST
+
+static const struct {
+    const char *model, *formats;
+} ROUNDED[] = {
+    {TSCALE, "precision.matmul=int8 precision.attention=bf16"},
+    {TSCALE, "precision.matmul=int8 precision.attention=fp8 optimizer.moments=bf16"},
+    {TSCALE, "precision.matmul=fp8 precision.attention=fp8"},
+    {TSCALE, "precision.matmul=fp8 precision.attention=fp16 precision.gradients=e5m2"},
+    {TSCALE, "precision.matmul=bf16 precision.attention=bf16 precision.elementwise=bf16"},
+    {LLAMA, "precision.matmul=int8 precision.attention=bf16"},
+    {LLAMA, "precision.matmul=fp8 precision.attention=fp8 optimizer.moments=bf16"},
+    {LLAMA, "precision.matmul=bf16 precision.attention=bf16"},
+    // tscale's error in fp16 is a handful of ReLUs that fall the other way, too few to compare.
+    {LLAMA, "precision.matmul=fp16 precision.attention=fp16"},
+    {LLAMA, "precision.matmul=fp16 precision.attention=fp16 precision.accumulate=fp16"},
+};
+
+// A format puts a run some way from the fp32 one. Two runs that rounded quite independently would
+// each be that far out, give or take a quarter over so few steps, and sqrt(2) times as far apart.
+START_TEST(each_format_errs_as_it_does_on_the_cpu) {
+    const Trained exact = train("cpu", ROUNDED[_i].model, FP32);
+    const Trained cpu = train("cpu", ROUNDED[_i].model, ROUNDED[_i].formats);
+    const Trained gpu = train("cuda", ROUNDED[_i].model, ROUNDED[_i].formats);
+    const double error = distance(cpu, exact);
+    ck_assert_double_eq_tol(distance(gpu, exact), error, error / 4);
+    ck_assert_double_lt(distance(gpu, cpu), sqrt(2) * error);
+    release(exact);
+    release(cpu);
+    release(gpu);
+}
+END_TEST
+
+static const char *const REPEATED[] = {
+    "model.dims=e128h1d2 optimizer.lr=0.01 precision.matmul=int8",
+    LLAMA "precision.matmul=fp8",
+};
+
+START_TEST(neither_the_order_of_threads_nor_recomputation_changes_a_bit) {
+    emulator_settings.order = EMULATOR_ASCENDING;
+    const Trained first = train("cuda", REPEATED[_i], "");
+    emulator_settings.order = EMULATOR_SHUFFLED;
+    const Trained second = train("cuda", REPEATED[_i], "train.recompute=true");
+    ck_assert(memcmp(first.after, second.after, (size_t)first.floats * sizeof(float)) == 0);
+    release(first);
+    release(second);
+}
+END_TEST
+
+void add_tests(TCase *tests) {
+    tcase_add_loop_test(tests, fp32_takes_the_steps_of_the_cpu, 0, COUNT_OF(MODELS));
+    tcase_add_loop_test(tests, each_format_errs_as_it_does_on_the_cpu, 0, COUNT_OF(ROUNDED));
+    tcase_add_loop_test(tests, neither_the_order_of_threads_nor_recomputation_changes_a_bit, 0,
+                        COUNT_OF(REPEATED));
+}
