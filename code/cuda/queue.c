@@ -19,9 +19,12 @@ bool queue_check(Queue *queue, const char *what, cudaError_t error) {
     return error == cudaSuccess;
 }
 
-Status queue_wait(Queue *queue) {
-    // The runtime keeps the error of a refused launch until it is asked, so launchers need not ask.
+void queue_note_launches(Queue *queue) {
     queue_check(queue, "launching a kernel", cudaGetLastError());
+}
+
+Status queue_wait(Queue *queue) {
+    queue_note_launches(queue);
     queue_check(queue, "running a kernel", cudaStreamSynchronize(queue->stream));
     return queue_has_failed(queue) ? FAILED("the GPU failed in %s", queue->fault) : STATUS_OK;
 }

@@ -18,6 +18,10 @@ void queue_fail(Queue *queue, const char *format, ...) PRINTF_LIKE(2);
 #define QUEUE_CALL(queue, function, ...) queue_check((queue), #function, function(__VA_ARGS__))
 bool queue_check(Queue *queue, const char *what, cudaError_t error);
 
+// Makes a fault of any launch that was refused. The runtime keeps that error until it is asked, so
+// launchers need not ask, but this must come before a call whose own error will be cleared.
+void queue_note_launches(Queue *queue);
+
 // Waits for all the work so far, and returns the fault if there is one.
 Status queue_wait(Queue *queue);
 

@@ -1,5 +1,19 @@
 #include "cuda/replay.h"
 
+#include "base/log.h"
+
+static void instantiate(Replay *replay, Queue *queue, cudaGraph_t graph) {
+    queue_note_launches(queue);
+    const cudaError_t error = cudaGraphInstantiateWithFlags(&replay->graph, graph, 0);
+    if (error == cudaErrorMemoryAllocation) {
+        cudaGetLastError();
+        log_line("warning: the GPU has no memory left for a step's graph; steps will be slower");
+        replay->too_large = true;
+    } else {
+        queue_check(queue, "cudaGraphInstantiateWithFlags", error);
+    }
+}
+
 static void capture(Replay *replay, Queue *queue) {
     if (!QUEUE_CALL(queue, cudaStreamBeginCapture, queue->stream,
                     cudaStreamCaptureModeThreadLocal)) {
@@ -8,7 +22,7 @@ static void capture(Replay *replay, Queue *queue) {
     replay->enqueue(replay->context);
     cudaGraph_t graph = NULL;
     if (QUEUE_CALL(queue, cudaStreamEndCapture, queue->stream, &graph)) {
-        QUEUE_CALL(queue, cudaGraphInstantiateWithFlags, &replay->graph, graph, 0);
+        instantiate(replay, queue, graph);
         QUEUE_CALL(queue, cudaGraphDestroy, graph);
     }
 }
@@ -18,14 +32,13 @@ void replay_run(Replay *replay, Queue *queue, Enqueue *enqueue, void *context) {
         replay_forget(replay);
         replay->enqueue = enqueue;
         replay->context = context;
-        enqueue(context);
-        return;
-    }
-    if (replay->graph == NULL) {
+    } else if (replay->graph == NULL && !replay->too_large && !queue_has_failed(queue)) {
         capture(replay, queue);
     }
-    if (!queue_has_failed(queue)) {
+    if (replay->graph != NULL) {
         QUEUE_CALL(queue, cudaGraphLaunch, replay->graph, queue->stream);
+    } else {
+        enqueue(context);
     }
 }
 

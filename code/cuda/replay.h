@@ -11,6 +11,7 @@ typedef struct {
     Enqueue *enqueue;
     void *context;
     cudaGraphExec_t graph; // NULL until the second round
+    bool too_large;        // for the memory that is left, so every round runs call by call
 } Replay;
 
 void replay_run(Replay *replay, Queue *queue, Enqueue *enqueue, void *context);

@@ -113,6 +113,20 @@ START_TEST(a_graph_is_not_used_for_other_work) {
 }
 END_TEST
 
+START_TEST(without_memory_for_a_graph_rounds_run_call_by_call) {
+    Layer layer;
+    ASSERT_OK(layer_open(&layer));
+    size_t unused = 0;
+    size_t total = 0;
+    ck_assert_int_eq(cudaMemGetInfo(&unused, &total), cudaSuccess);
+    pretend_machine.memory_bytes = total - unused;
+    ASSERT_OK(run_rounds(&layer, 4));
+    ck_assert_int_eq(layer.enqueued, 4 + 1); // and the one capture
+    ck_assert_int_eq(double_counts.graph_launches, 0);
+    layer_close(&layer);
+}
+END_TEST
+
 START_TEST(an_upload_neither_waits_for_a_round_nor_disturbs_it) {
     Layer layer;
     ASSERT_OK(layer_open(&layer));
@@ -191,6 +205,7 @@ END_TEST
 void add_tests(TCase *tests) {
     tcase_add_test(tests, a_repeated_round_is_one_launch);
     tcase_add_test(tests, a_graph_is_not_used_for_other_work);
+    tcase_add_test(tests, without_memory_for_a_graph_rounds_run_call_by_call);
     tcase_add_test(tests, an_upload_neither_waits_for_a_round_nor_disturbs_it);
     tcase_add_test(tests, uploads_of_any_size_survive_the_reuse_of_their_stages);
     tcase_add_test(tests, any_failed_call_is_reported_and_leaks_nothing);

@@ -198,6 +198,12 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaGraph
     if (call_fails() || flags != 0) {
         return report(cudaErrorInvalidValue);
     }
+    size_t unused = 0;
+    size_t total = 0;
+    cudaMemGetInfo(&unused, &total);
+    if (graphs[graph].size() > unused) { // a real node takes kilobytes
+        return report(cudaErrorMemoryAllocation);
+    }
     executables.create(executable, graphs[graph]);
     return cudaSuccess;
 }
