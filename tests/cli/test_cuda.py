@@ -1,0 +1,154 @@
+"""The program without a GPU, the program on the emulated one, and scripts/gpu-check."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TINY = """
+[model]
+dims = e128h1d1w16
+[data]
+train = text.txt
+val_fraction = 0.05
+[train]
+batch = 2
+length = 16
+steps = 5
+"""
+
+# CUDA takes this to mean that no card may be used, so these tests also pass where there is one.
+NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
+
+
+@pytest.fixture
+def emulated(octet):
+    """The program with the emulator in place of a GPU."""
+    program = octet.program.with_name("octet-emulated")
+    if not program.exists():
+        pytest.skip("the build has no CUDA toolkit")
+    return type(octet)(program)
+
+
+@pytest.fixture
+def tiny():
+    Path("text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 20)
+    Path("tiny.cfg").write_text(TINY)
+    return "tiny.cfg"
+
+
+def test_without_a_gpu_auto_uses_the_cpu_and_says_why(octet, tiny):
+    messages = octet.run("train", tiny, "run.threads=1", env=NO_GPU).stderr
+    (line,) = [line for line in messages.splitlines() if line.startswith("device")]
+    assert "cpu (" in line
+    assert "NVIDIA driver" in line or "built without CUDA" in line
+
+
+def test_without_a_gpu_cuda_is_refused(octet, tiny):
+    assert "though cpu can" in octet.refuses("train", tiny, "run.device=cuda", env=NO_GPU)
+
+
+def test_the_program_needs_none_of_nvidias_libraries_to_start(octet):
+    headers = subprocess.check_output(["readelf", "--dynamic", octet.program], text=True)
+    assert "libc.so" in headers
+    assert "libcu" not in headers
+
+
+@pytest.mark.parametrize(
+    ("name", "gigabytes", "parameters"),
+    [("speed-1.5b", 24, 1.44e9), ("tscale-1.5b", 24, 1.44e9), ("tscale-125m", 12, 124e6)],
+)
+def test_the_gpu_configs_fit_their_cards(emulated, root, name, gigabytes, parameters):
+    """A card of so many GB has that many GiB, and the difference is left to the driver."""
+    config = root / "cfg" / f"{name}.cfg"
+    plan = emulated.json("train", config, "--dry-run", "data.train=", "data.vocab_size=50257")
+    width = int(plan["settings"]["model.dims"][1:].split("h")[0])
+    assert plan["parameters"] - 50258 * width == pytest.approx(parameters, rel=0.01)
+    assert plan["settings"]["precision.matmul"] == "int8"
+    assert 8 * plan["parameters"] < plan["memory_bytes"] < gigabytes * 1e9
+
+
+def test_a_dry_run_plans_alike_without_a_gpu(octet, emulated, root):
+    arguments = ("train", root / "cfg" / "speed-1.5b.cfg", "--dry-run")
+    if "built without CUDA" in octet.refuses("selftest", "run.device=cuda", env=NO_GPU):
+        pytest.skip("a sanitized build has only the emulated GPU")
+    planned = octet.json(*arguments, env=NO_GPU)
+    assert planned["memory_bytes"] == emulated.json(*arguments)["memory_bytes"]
+
+
+def test_fp8_on_an_older_card_is_refused(emulated, tiny):
+    older = os.environ | {"OCTET_EMULATOR_CAPABILITY": "86"}
+    message = emulated.refuses("train", tiny, "precision.matmul=fp8", env=older)
+    assert "it can run int8, fp16, bf16 or fp32" in message
+
+
+def test_a_run_that_does_not_fit_is_told_what_would(emulated, tiny):
+    small = os.environ | {"OCTET_EMULATOR_MEGABYTES": "272"}
+    arguments = ("train", tiny, "train.batch=64")
+    advice = emulated.refuses(*arguments, env=small).partition(" with ")[2].split()
+    assert advice[0].startswith("train.micro_batch=")
+    assert "warning" not in emulated.run(*arguments, *advice, "--dry-run", env=small).stderr
+
+
+def test_a_gpu_run_resumes_exactly_and_moves_to_the_cpu(emulated, tiny):
+    whole = emulated.json("train", tiny, "run.dir=whole", "train.eval_every=3")
+    emulated.run("train", tiny, "run.dir=parts", "run.stop_after=2")
+    assert "cuda:0" in emulated.run("train", tiny, "run.dir=parts", "--resume").stderr
+    for name in ("model.safetensors", "optimizer.safetensors"):
+        last = Path("step-00000005") / name
+        assert ("whole" / last).read_bytes() == ("parts" / last).read_bytes()
+
+    # The two devices differ by int8's rounding, whose loss_bp is a few.
+    Path("short.txt").write_text("The quick brown fox jumps over the lazy dog.")
+    scores = [
+        emulated.json("eval", whole["dir"], "--data", "short.txt", f"run.device={device}")["loss"]
+        for device in ("cuda", "cpu")
+    ]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-3)
+
+
+@pytest.mark.parametrize("model", ["", "model.dims=auto model.arch=llama model.width=64"])
+def test_generation_agrees_with_the_cpu(emulated, tiny, model):
+    exact = ("precision.matmul=fp32", "precision.attention=fp32", "run.threads=1")
+    run = emulated.json("train", tiny, *model.split(), *exact, "train.steps=40", "run.device=cpu")
+    greedy = ("generate", run["dir"], "--prompt", "The qu", "--tokens", 6, "--temperature", 0)
+    ids = [emulated.json(*greedy, f"run.device={device}")["ids"] for device in ("cuda", "cpu")]
+    assert ids[0] == ids[1]
+
+
+def gpu_check(root, program, *arguments, env=os.environ):
+    """Runs the script in a bundle that has only octet. Gives its status, and its table by name."""
+    for name in ("scripts/gpu-check", "scripts/gpu_check.py", "cfg/speed-1.5b.cfg"):
+        Path(name).parent.mkdir(exist_ok=True)
+        shutil.copy(root / name, name)
+    Path("text.txt").write_text((root / "doc" / "config.md").read_text() * 40)
+    command = ["scripts/gpu-check", "--octet", program, "--rehearse", *arguments]
+    environment = env | {"PYTHON": sys.executable}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
+    rows = done.stdout.rpartition("\ncheck ")[2].splitlines()[1:]
+    return done.returncode, {row[:20].strip(): row[20:].split()[0] for row in rows}
+
+
+def test_gpu_check_goes_on_after_failures(octet, root):
+    status, table = gpu_check(root, octet.program, env=NO_GPU)
+    assert status == 1
+    assert table["selftest"] == table["train int8"] == table["1.5B step bf16"] == "FAILED"
+    assert "ok" not in table.values()
+
+
+def test_gpu_check_skips_what_a_card_lacks(emulated, root):
+    older = os.environ | {"OCTET_EMULATOR_CAPABILITY": "80"}
+    status, table = gpu_check(root, emulated.program, "--only", "8", env=older)
+    assert status == 0
+    assert table["train int8"] == table["matmuls int8"] == table["1.5B step int8"] == "ok"
+    assert table["train fp8"] == table["1.5B step fp8"] == "skipped"
+
+
+@pytest.mark.skipif("OCTET_TEST_FULL" not in os.environ, reason="slow")
+def test_gpu_check_passes_on_the_emulated_gpu(emulated, root):
+    _, table = gpu_check(root, emulated.program)
+    need_a_card = ("ptx twins", "attention", "memcheck", "racecheck attention", "racecheck norms")
+    assert {table[name] for name in table if name not in need_a_card} == {"ok"}
