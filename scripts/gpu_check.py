@@ -33,8 +33,8 @@ FORMATS = {
     "fp8 e5m2": "precision.matmul=fp8 precision.attention=fp8 precision.gradients=e5m2",
 }
 
-# On the CPU those formats end the short run within 0.02 of each other, and a model that has not
-# learned is 1 or more above them.
+# On the CPU, int8 and fp8 end the short run within 0.005 of fp32, and a model that has not learned
+# is about 2 above them.
 VAL_LOSS_TOLERANCE = 0.05
 PRECISION_TOLERANCE = 0.2  # of the CPU's gradient_bp
 PRECISION_FLOOR_BP = 1  # under this there is only the order of fp32 sums
