@@ -1,112 +1,145 @@
 """GGUF exports in llama.cpp."""
 
+import contextlib
+import http.client
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import save_file
 from support import export_samples as samples
 from support import runs
-from support.export_samples import CPU
+from support.export_samples import AWKWARD, CPU
 from support.model_files import write_json, write_random_llama
-from tokenizers import Regex, Tokenizer, pre_tokenizers
 
-LLAMA3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
-    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 PROMPT = "Round the rugged rock the ragged rascal ran."
+SOCKET = "llama.sock"
 
 
-def llama_cpp(program, *arguments):
-    """What the program prints for out.gguf."""
-    folders = [
-        os.environ.get("OCTET_LLAMA_CPP", f"{sys.prefix}/llama.cpp/bin"),
-        *os.get_exec_path(),
-    ]
-    path = shutil.which(program, path=os.pathsep.join(folders))
-    if path is None:
-        pytest.skip(f"{program} is not in OCTET_LLAMA_CPP or on the PATH")
-    command = [path, "--model", "out.gguf", "--no-escape", *arguments]
-    done = subprocess.run(command, input=b"", capture_output=True, timeout=600)
-    assert done.returncode == 0, done.stderr.decode(errors="replace")
-    return done.stdout
+class Server:
+    """llama.cpp's server for out.gguf, on a socket in the test's folder.
+
+    Unlike its other programs, it gives ids, and never loses the end of its output.
+    """
+
+    def __init__(self, program):
+        exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
+        small = ["--ctx-size", "256", "--parallel", "1", "--threads", "1", "--no-warmup"]
+        command = [program, "--model", "out.gguf", "--host", SOCKET, "--jinja", *exact, *small]
+        self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+
+    def request(self, path, body):
+        connection = http.client.HTTPConnection("localhost")
+        with socket.socket(socket.AF_UNIX) as connection.sock:
+            connection.sock.settimeout(600)
+            connection.sock.connect(SOCKET)
+            connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            return response.status, json.loads(response.read())
+
+    def ask(self, path, **body):
+        """Waits while the model loads."""
+        for _ in range(6000):
+            assert self.process.poll() is None, "llama-server has ended"
+            with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
+                status, reply = self.request(path, body)
+                if status != http.HTTPStatus.SERVICE_UNAVAILABLE:
+                    assert status == http.HTTPStatus.OK, reply
+                    return reply
+            time.sleep(0.1)
+        pytest.fail("llama-server did not start")
+
+    def greedy(self, prompt):
+        options = {"n_predict": 64, "temperature": 0, "return_tokens": True}
+        return self.ask("/completion", prompt=prompt, **options)["tokens"]
 
 
-def complete(prompt, *arguments):
-    exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
-    plain = ["--temp", "0", "--threads", "1", "--no-warmup", "--no-display-prompt", "--simple-io"]
-    options = ["--prompt", prompt, "--predict", "64", "--ctx-size", "256", *exact, *plain]
-    return llama_cpp("llama-completion", *options, *arguments).removesuffix(b"\n\n")
+@pytest.fixture
+def serve(octet):
+    """Exports a model, and starts the test's one server."""
+    own = os.environ.get("OCTET_LLAMA_CPP", f"{sys.prefix}/llama.cpp/bin")
+    program = shutil.which("llama-server", path=own) or shutil.which("llama-server")
+    if program is None:
+        pytest.skip("llama-server is not in OCTET_LLAMA_CPP or on the PATH")
+    with contextlib.ExitStack() as cleanup:
+
+        def start(model, *options):
+            octet.run("export", model, "out.gguf", *options)
+            cleanup.callback(Path("out.gguf").unlink)  # it may be half a gigabyte
+            server = Server(program)
+            cleanup.enter_context(server.process)
+            cleanup.callback(server.process.kill)
+            return server
+
+        yield start
 
 
 def greedy(octet, model, prompt):
     flags = ["--prompt", prompt, "--temperature=0", "--tokens=64", *runs.FP32, *CPU]
-    return octet.json("generate", model, *flags)
+    return octet.json("generate", model, *flags)["ids"]
 
 
-def assert_same_ids(octet, tokenizer):
-    ours = samples.octet_ids(octet, tokenizer)
-    assert json.loads(llama_cpp("llama-tokenize", "--ids", "--file", "awkward.txt")) == ours
+def assert_same_ids(octet, tokenizer, server):
+    theirs = server.ask("/tokenize", content=AWKWARD, add_special=True)["tokens"]
+    assert theirs == samples.octet_ids(octet, tokenizer)
 
 
 @pytest.mark.parametrize("tokenizer", ["bytes", "bpe"])
-def test_our_tokenizers_give_the_same_ids(octet, tokenizer):
+def test_our_tokenizers_give_the_same_ids(octet, serve, tokenizer):
     vocab = samples.learn_tokenizer(octet, samples.CHAT_TOKENS["chatml"])
     write_random_llama("llama", vocab_size=vocab + 3)
-    octet.run("export", "llama", "out.gguf", f"data.tokenizer={tokenizer}")
-    assert_same_ids(octet, tokenizer)
+    assert_same_ids(octet, tokenizer, serve("llama", f"data.tokenizer={tokenizer}"))
 
 
 @pytest.mark.parametrize("ignore_merges", [False, True])
-def test_the_pattern_of_llama_3_gives_the_same_ids(octet, ignore_merges):
+def test_the_pattern_of_llama_3_gives_the_same_ids(octet, serve, ignore_merges):
     write_random_llama("llama", vocab_size=samples.learn_tokenizer(octet))
-    tokenizer = Tokenizer.from_file("bpe/tokenizer.json")
-    split = pre_tokenizers.Split(Regex(LLAMA3_PATTERN), "isolated")
-    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, spell])
-    document = json.loads(tokenizer.to_str())
+    document = samples.split_as_llama3()
     # Words that no merge now reaches show whether a whole word is looked up first.
     document["model"] |= {
         "ignore_merges": ignore_merges,
         "merges": document["model"]["merges"][:30],
     }
     write_json("llama/tokenizer.json", document)
-    octet.run("export", "llama", "out.gguf")
-    assert_same_ids(octet, "llama")
+    assert_same_ids(octet, "llama", serve("llama"))
 
 
 @pytest.mark.parametrize("name", samples.LLAMAS)
-def test_the_same_64_greedy_tokens(octet, name):
-    write_random_llama("llama", **samples.LLAMAS[name] | {"vocab_size": 256})
+def test_the_same_64_greedy_tokens(octet, serve, name):
+    # The server holds back bytes that are not UTF-8, so the model keeps to ASCII.
+    weights = write_random_llama("llama", **samples.LLAMAS[name])
+    weights.get("lm_head.weight", weights["model.embed_tokens.weight"])[128:] = 0
+    save_file(weights, "llama/model.safetensors")
     octet.run("export", "llama", "folder", "data.tokenizer=bytes")
-    octet.run("export", "folder", "out.gguf")
-    ids = greedy(octet, "folder", PROMPT)["ids"]
-    assert len(ids) == 64
-    assert len(set(ids)) > 16
-    assert complete(PROMPT, "--no-conversation") == bytes(ids)
+    ours = greedy(octet, "folder", PROMPT)
+    assert len(ours) == 64
+    assert len(set(ours)) > 12
+    assert serve("folder").greedy(PROMPT) == ours
 
 
 @pytest.mark.parametrize(
     ("layout", "dtype"),
     [("chatml", "f32"), ("chatml", "q8_0"), ("llama3", "f16"), ("llama3", "bf16")],
 )
-def test_a_chat_tuned_export_answers_and_stops(octet, tiny, layout, dtype):
+def test_a_chat_tuned_export_answers_and_stops(octet, serve, tiny, layout, dtype):
     samples.tune_for_chat(octet, tiny, layout)
-    octet.run("export", "run", "out.gguf", "--dtype", dtype)
+    server = serve("run", "--dtype", dtype)
     for question, answer in samples.ANSWERS.items():
-        reply = complete(question, "--conversation", "--single-turn", "--jinja").decode()
-        assert reply.strip() == f"{answer} [end of text]"
+        chat = [{"role": "user", "content": question}]
+        reply = server.ask("/v1/chat/completions", messages=chat, temperature=0, max_tokens=20)
+        (choice,) = reply["choices"]
+        assert (choice["message"]["content"], choice["finish_reason"]) == (answer, "stop")
 
 
-def test_smollm2(octet):
+def test_smollm2(octet, serve):
     folder = samples.smollm2()
-    octet.run("export", folder, "out.gguf")
-    assert_same_ids(octet, folder)
-    ours = greedy(octet, folder, "Once upon a time")
-    assert len(ours["ids"]) == 64
-    assert complete("Once upon a time", "--no-conversation").decode() == ours["text"]
-    Path("out.gguf").unlink()  # half a gigabyte
+    server, ours = serve(folder), greedy(octet, folder, "Once upon a time")
+    assert_same_ids(octet, folder, server)
+    assert len(ours) == 64
+    assert server.greedy("Once upon a time") == ours

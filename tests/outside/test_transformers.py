@@ -196,7 +196,8 @@ def test_lm_evaluation_harness_scores_an_export(octet, tiny, model):
 
 def test_the_loss_of_smollm2(octet):
     folder = samples.smollm2()
-    text = "The lighthouse keeper climbed the stairs each evening, and lit the lamp. " + AWKWARD
+    text = "The lighthouse keeper climbed the stairs each evening, and lit the lamp. "
+    text += AWKWARD.replace("<|endoftext|>", "")  # at which octet would start afresh
     Path("val.txt").write_bytes(text.encode())
     ids = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
     ours = octet.json("eval", folder, "--data=val.txt", "--length=256", *runs.FP32, *CPU)

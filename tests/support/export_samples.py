@@ -19,6 +19,10 @@ LLAMAS = {
     "wide heads": {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1},
 }
 
+LLAMA3_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 CHAT_TOKENS = {
     "chatml": ["<|im_start|>", "<|im_end|>"],
     "llama3": ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
@@ -44,6 +48,16 @@ def learn_tokenizer(octet, special=()):
     return added[-1]["id"] + 1
 
 
+def split_as_llama3():
+    """Gives bpe/tokenizer.json the pre-tokenizer of Llama 3, and returns its contents."""
+    tokenizer = read_json("bpe/tokenizer.json")
+    split = {"pattern": {"Regex": LLAMA3_PATTERN}, "behavior": "Isolated", "invert": False}
+    steps = [{"type": "Split"} | split, tokenizer["pre_tokenizer"] | {"use_regex": False}]
+    tokenizer["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    write_json("bpe/tokenizer.json", tokenizer)
+    return tokenizer
+
+
 def octet_ids(octet, tokenizer):
     Path("awkward.txt").write_bytes(AWKWARD.encode())
     return octet.json("tokenize", "awkward.txt", "--tokenizer", tokenizer)["ids"]
@@ -52,6 +66,8 @@ def octet_ids(octet, tokenizer):
 def tune_for_chat(octet, config, layout):
     """Trains run/, a llama, until it knows the ANSWERS."""
     learn_tokenizer(octet, CHAT_TOKENS[layout])
+    if layout == "llama3":
+        split_as_llama3()
     chats = [
         [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         for question, answer in ANSWERS.items()
