@@ -87,6 +87,10 @@ static Status read_and_write(const SavedModel *saved, ExportedModel *model,
     if (same_file(saved->folder, target->path)) {
         return BAD_INPUT("%s is the model itself; choose another name", target->path);
     }
+    // The export takes the folder's place, which would leave the user's shell in a deleted one.
+    if (same_file(".", target->path)) {
+        return BAD_INPUT("%s is the working folder; name a new one inside it", target->path);
+    }
     TRY(export_check(model, target));
     float *weights;
     TRY(saved_model_read_weights(saved, &weights));
@@ -137,6 +141,10 @@ static Status run_command(Invocation *call) {
         log_line("exported %s to %s: %s, %s", saved.folder, target.path, KINDS[target.kind], dtype);
     }
     saved_model_close(&saved);
+    if (status != STATUS_OK && interrupt_signal() != 0) {
+        log_line("%s", error_message());
+        return STATUS_OK; // so that the exit status is the signal's
+    }
     TRY(status);
     TRY(result_text(call, "out", target.path));
     TRY(result_text(call, "format", KINDS[target.kind]));

@@ -3,6 +3,7 @@
 import resource
 import shutil
 import signal
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -223,6 +224,7 @@ def test_force_replaces_nothing_else(octet, weights):
         return octet.refuses("export", "llama", out, BYTES, "--force", *flags)
 
     assert "the model itself" in refusal("./llama/")
+    assert "the working folder" in refusal(".")
     shutil.copytree("llama", "copy")
     Path("copy/notes.txt").write_text("mine")
     assert "notes.txt" in refusal("copy")
@@ -245,3 +247,16 @@ def test_a_full_disk_leaves_the_earlier_export(octet, weights, out):
     assert "cannot write" in done.stderr
     assert contents(out) == before
     assert {path.name for path in Path().iterdir()} == {"llama", out}
+
+
+def test_a_signal_leaves_all_of_an_export_or_none(octet, weights):
+    command = octet.command("export", "llama", "out", BYTES)
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None and not any(Path().glob("out.partial-*")):
+            pass
+        process.send_signal(signal.SIGINT)
+    assert not any(Path().glob("out.partial-*"))
+    if Path("out").exists():
+        assert read_safetensors("out/model.safetensors").keys() == weights.keys()
+    else:
+        assert process.returncode == 128 + signal.SIGINT
