@@ -60,8 +60,9 @@ add_test(NAME test_emulator_attention COMMAND test_emulator_attention)
 set(mutant ${PROJECT_BINARY_DIR}/mutant)
 add_emulated_library(emulated_mutant ${mutant}/cuda/attention_mma.cu)
 target_include_directories(emulated_mutant BEFORE PRIVATE ${mutant})
-add_executable(test_mutant)
-target_link_libraries(test_mutant PRIVATE attention_tests emulated_mutant emulated_attention)
+# As an object, since the linker would pass over an archive and take the original.
+add_executable(test_mutant $<TARGET_OBJECTS:emulated_mutant>)
+target_link_libraries(test_mutant PRIVATE attention_tests emulated_attention)
 set_target_properties(emulated_mutant test_mutant PROPERTIES
     EXCLUDE_FROM_ALL ON RUNTIME_OUTPUT_DIRECTORY ${mutant})
 
