@@ -144,7 +144,7 @@ START_TEST(the_kernels_agree_with_the_cpu_around_tile_edges) {
     for (int turn = 0; turn < COUNT_OF(LENGTHS) * options; turn++) {
         const int round = turn / (int)COUNT_OF(LENGTHS);
         const int mix = _i + turn + round;
-        AttentionCase given = new_case(&VARIANTS[_i], mix % COUNT_OF(OPTIONS),
+        AttentionCase given = new_case(&VARIANTS[_i], mix % (int)COUNT_OF(OPTIONS),
                                        LENGTHS[turn % COUNT_OF(LENGTHS)], mix % 2 == 0 ? 64 : 128);
         given.operands = turn % 4 == 3 ? FORMAT_FP32 : given.operands;
         emulator_settings.order = (EmulatorOrder)(mix % EMULATOR_ORDERS);

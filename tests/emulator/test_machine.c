@@ -53,7 +53,7 @@ END_TEST
 START_TEST(bank_conflicts_are_counted) {
     const int strides[] = {0, 1, 2, 3, 32};
     const int extra_turns[] = {0, 0, 1, 0, 31};
-    const int warps = EXAMPLE_THREADS / 32;
+    const int64_t warps = EXAMPLE_THREADS / 32;
     emulator_settings.count_bank_conflicts = true;
     example_strided_store(strides[_i]);
     ck_assert_int_eq(emulator_counts.shared_accesses, warps);
