@@ -50,16 +50,16 @@ static Status choose_vocab(const DataOptions *options, const Evidence *evidence,
                            Encoding *encoding) {
     const Tokenizer *tokenizer = encoding->tokenizer;
     encoding->vocab = options->vocab_size;
-    if (tokenizer != NULL && encoding->vocab == 0) {
-        encoding->vocab = tokenizer_vocab(tokenizer);
-    } else if (tokenizer != NULL && encoding->vocab < tokenizer_vocab(tokenizer)) {
-        return BAD_INPUT("data.vocab_size is %lld, but %s has %lld tokens",
-                         (long long)encoding->vocab, tokenizer_name(tokenizer),
-                         (long long)tokenizer_vocab(tokenizer));
-    } else if (evidence->llmc != NULL && encoding->vocab == 0) {
-        encoding->vocab = evidence->llmc->vocab;
-    }
+    const int64_t needed = tokenizer != NULL ? tokenizer_vocab(tokenizer) : 0;
     if (encoding->vocab == 0) {
+        encoding->vocab =
+            tokenizer == NULL && evidence->llmc != NULL ? evidence->llmc->vocab : needed;
+    }
+    if (encoding->vocab < needed) {
+        return BAD_INPUT("data.vocab_size is %lld, but %s has %lld tokens",
+                         (long long)encoding->vocab, tokenizer_name(tokenizer), (long long)needed);
+    }
+    if (encoding->vocab == 0 && evidence->bin != NULL) {
         return BAD_INPUT("%s does not say how large its vocabulary is; set data.tokenizer or "
                          "data.vocab_size",
                          evidence->bin->path);

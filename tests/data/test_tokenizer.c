@@ -88,7 +88,7 @@ START_TEST(a_cut_never_changes_the_pieces) {
     int cuts = 0;
     for (size_t start = 0, cut; start < text.size; start += cut, cuts++) {
         // The search sees only a little of what follows, as when a file is being read.
-        const Text seen = text_slice(text, start, (size_t)min_i64(start + 40, text.size));
+        const Text seen = text_slice(text, start, start + 40 < text.size ? start + 40 : text.size);
         ASSERT_OK(splitter_find_cut(splitter, seen, 0, &cut));
         if (cut == 0) {
             ASSERT_OK(splitter_find_cut(splitter, text_slice(text, start, text.size), 0, &cut));
