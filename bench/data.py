@@ -9,6 +9,7 @@ import json
 import math
 import os
 import random
+import resource
 import string
 import subprocess
 import sys
@@ -56,6 +57,11 @@ def run_json(*command: object) -> dict[str, float]:
     return result
 
 
+def child_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def best_of_three(measure: Callable[[], float]) -> float:
     return min(measure() for _ in range(3))
 
@@ -100,13 +106,15 @@ def time_long_lines(bench: Bench) -> None:
 
     def seconds(size: int) -> float:
         path.write_text(line[:size])
-        return bench.tokenize([path], "--threads=1")[2]
+        before = child_cpu_seconds()
+        bench.tokenize([path], "--threads=1")
+        return child_cpu_seconds() - before
 
     start_up = best_of_three(lambda: seconds(1))
     short = best_of_three(lambda: seconds(len(line) // 10)) - start_up
     long = seconds(len(line)) - start_up
     power = math.log10(long / short)
-    figures = f"1 MB in {short:.2f} s, 10 MB in {long:.2f} s: size^{power:.2f}"
+    figures = f"1 MB in {short:.2f} s, 10 MB in {long:.2f} s of CPU: size^{power:.2f}"
     bench.report("line without a space", figures, "under size^1.3", power < 1.3)
 
 

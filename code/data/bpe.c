@@ -1,5 +1,6 @@
 #include "data/bpe.h"
 
+#include "base/size.h"
 #include "data/hash.h"
 
 enum { NO_PLACE = -1, NO_RANK = -1 };
@@ -25,6 +26,11 @@ void bpe_scratch_free(BpeScratch *scratch) {
     free(scratch->queue.keys);
 }
 
+static Status enqueue(BpeScratch *scratch, int32_t place) {
+    const uint64_t rank = (uint64_t)scratch->symbols[place].rank;
+    return heap_push(&scratch->queue, rank << 32 | (uint32_t)place);
+}
+
 // Ranks the merge of a symbol with the next, and queues it if there is one.
 static Status offer(const Bpe *bpe, BpeScratch *scratch, int32_t place) {
     Symbol *symbol = &scratch->symbols[place];
@@ -38,7 +44,9 @@ static Status offer(const Bpe *bpe, BpeScratch *scratch, int32_t place) {
         return STATUS_OK;
     }
     symbol->rank = (int32_t)merge->value;
-    return heap_push(&scratch->queue, (uint64_t)symbol->rank << 32 | (uint32_t)place);
+    return symbol->rank <= scratch->horizon
+               ? enqueue(scratch, place)
+               : tokens_append(&scratch->waiting[symbol->rank], &place, 1);
 }
 
 static Status join_with_next(const Bpe *bpe, BpeScratch *scratch, int32_t place) {
@@ -54,12 +62,7 @@ static Status join_with_next(const Bpe *bpe, BpeScratch *scratch, int32_t place)
     return symbol->previous != NO_PLACE ? offer(bpe, scratch, symbol->previous) : STATUS_OK;
 }
 
-static Status merge_all(const Bpe *bpe, BpeScratch *scratch, int32_t count, TokenList *tokens) {
-    scratch->symbols[count - 1].next = NO_PLACE;
-    scratch->queue.count = 0;
-    for (int32_t place = 0; place < count; place++) {
-        TRY(offer(bpe, scratch, place));
-    }
+static Status empty_queue(const Bpe *bpe, BpeScratch *scratch) {
     while (scratch->queue.count > 0) {
         const uint64_t key = heap_pop(&scratch->queue);
         const int32_t place = (int32_t)(key & INT32_MAX);
@@ -67,6 +70,47 @@ static Status merge_all(const Bpe *bpe, BpeScratch *scratch, int32_t count, Toke
             TRY(join_with_next(bpe, scratch, place));
         }
     }
+    return STATUS_OK;
+}
+
+static Status merge_all(const Bpe *bpe, BpeScratch *scratch, int32_t count) {
+    scratch->queue.count = 0;
+    for (int32_t place = 0; place < count; place++) {
+        TRY(offer(bpe, scratch, place));
+    }
+    TRY(empty_queue(bpe, scratch));
+    while (scratch->waiting != NULL && ++scratch->horizon < bpe->merged.count) {
+        const TokenList *places = &scratch->waiting[scratch->horizon];
+        for (int64_t i = 0; i < places->count; i++) {
+            __builtin_prefetch(&scratch->symbols[places->ids[min_i64(i + 16, places->count - 1)]]);
+            if (scratch->symbols[places->ids[i]].rank == scratch->horizon) {
+                TRY(enqueue(scratch, places->ids[i]));
+            }
+        }
+        TRY(empty_queue(bpe, scratch));
+    }
+    return STATUS_OK;
+}
+
+// The queue of a long word would not fit the cache, so it is fed one rank at a time.
+static Status merge_long_word(const Bpe *bpe, BpeScratch *scratch, int32_t count) {
+    TRY(ALLOCATE(&scratch->waiting, bpe->merged.count));
+    scratch->horizon = 0;
+    const Status status = merge_all(bpe, scratch, count);
+    for (int64_t rank = 0; rank < bpe->merged.count; rank++) {
+        free(scratch->waiting[rank].ids);
+    }
+    free(scratch->waiting);
+    scratch->waiting = NULL;
+    return status;
+}
+
+static Status encode_symbols(const Bpe *bpe, BpeScratch *scratch, int32_t count,
+                             TokenList *tokens) {
+    scratch->symbols[count - 1].next = NO_PLACE;
+    scratch->horizon = INT32_MAX;
+    TRY(count > bpe->merged.count ? merge_long_word(bpe, scratch, count)
+                                  : merge_all(bpe, scratch, count));
     for (int32_t place = 0; place != NO_PLACE; place = scratch->symbols[place].next) {
         TRY(tokens_append(tokens, &scratch->symbols[place].id, 1));
     }
@@ -92,5 +136,5 @@ Status bpe_encode(const Bpe *bpe, BpeScratch *scratch, Text word, TokenList *tok
             count++;
         }
     }
-    return count > 0 ? merge_all(bpe, scratch, count, tokens) : STATUS_OK;
+    return count > 0 ? encode_symbols(bpe, scratch, count, tokens) : STATUS_OK;
 }

@@ -38,7 +38,9 @@ typedef struct {
 typedef struct {
     Symbol *symbols;
     int64_t capacity;
-    Heap queue;
+    Heap queue;         // of the merges up to the rank `horizon`
+    TokenList *waiting; // by rank, the places of those beyond it; only during a long word
+    int64_t horizon;
     int64_t skipped_bytes; // which have no token
 } BpeScratch;
 

@@ -201,7 +201,15 @@ START_TEST(learning_and_encoding_agree_with_plain_loops) {
     }
     BpeScratch scratch = {0};
     TokenList tokens = {0};
-    ASSERT_OK(bpe_encode(&bpe, &scratch, (Text){text, original_count}, &tokens));
+    ASSERT_OK(bpe_encode(&bpe, &scratch, (Text){text, original_count}, &tokens)); // as a long word
+    ck_assert(tokens.count == count && memcmp(tokens.ids, ids, count * sizeof *ids) == 0);
+    tokens.count = 0;
+    for (int64_t start = 0, end = 1; start < original_count; start = end++) {
+        while (text[end - 1] != '|') {
+            end++;
+        }
+        ASSERT_OK(bpe_encode(&bpe, &scratch, (Text){text + start, end - start}, &tokens));
+    }
     ck_assert(tokens.count == count && memcmp(tokens.ids, ids, count * sizeof *ids) == 0);
     free(tokens.ids);
     bpe_scratch_free(&scratch);

@@ -106,7 +106,8 @@ def test_published_on_scripts_emoji_digits_and_white_space(octet, published):
 
 
 def test_published_on_long_runs(octet, published):
-    runs = [run * 20_000 for run in ["a", " ", "\n", "7", "=", "ab", "語", " \n"]]
+    runs = [run * 60_000 for run in ["a", " ", "\n", "7", "=", "ab", "語", " \n"]]
+    runs.append("".join(random.Random(1).choices("etaoinshrdlu", k=60_000)))
     assert_same_ids(octet, published, "x".join(runs))
 
 
