@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times the tokenizer against Hugging Face's, and the loader on two sizes of data.
 
-Takes about a minute and 400 MB of temporary files. Exits with 1 if a target is missed.
+Takes about 90 s of CPU time and 400 MB of temporary files. Exits with 1 if a target is missed.
 """
 
 import argparse
