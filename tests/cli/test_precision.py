@@ -64,7 +64,8 @@ def test_a_config_marks_its_row_or_adds_it(octet, config):
 
     Path(config).write_text(Path(config).read_text() + "[precision]\ndither = false\n")
     table = octet.run("precision", config, *SMALL).stdout.splitlines()
-    assert table[10].startswith("* int8") and table[10].endswith("dither=false")
+    assert table[10].startswith("* int8")
+    assert table[10].endswith("dither=false")
 
 
 def test_a_trained_model_is_measured_on_its_own_weights(octet, config):
