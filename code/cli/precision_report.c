@@ -1,6 +1,7 @@
 #include "cli/precision_report.h"
 
 #include "base/json.h"
+#include "base/size.h"
 
 #include <inttypes.h>
 
@@ -86,8 +87,8 @@ static void print_rows(const Probe *probe, const ProbeTable *table) {
     }
 }
 
-static void print_parameter(const Parameter *item, const ParameterDetail *detail) {
-    printf("%-20s %11.1f", item->name, deviation_bp(detail->gradient));
+static void print_parameter(int name_width, const Parameter *item, const ParameterDetail *detail) {
+    printf("%-*s %11.1f", name_width, item->name, deviation_bp(detail->gradient));
     const Tally tallies[] = {detail->weights, detail->inputs, detail->gradients};
     for (int i = 0; i < 3 && tallies[i].values > 0; i++) {
         printf("  %7.3f /%6.3f", 100 * share(tallies[i].flushed, tallies[i]),
@@ -97,16 +98,21 @@ static void print_parameter(const Parameter *item, const ParameterDetail *detail
 }
 
 static void print_breakdown(const Probe *probe, const ProbeTable *table) {
+    int name_width = 0;
+    for (int64_t i = 0; i < table->parameters.count; i++) {
+        name_width = (int)max_i64(name_width, (int64_t)strlen(table->parameters.items[i].name));
+    }
     printf("\nlayer  output_bp\n");
     for (int64_t layer = 0; layer < probe->shape.layers; layer++) {
         printf("%5" PRId64 " %10.1f\n", layer, deviation_bp(table->breakdown.layer_outputs[layer]));
     }
-    printf("\n%-32s  %s\n", "", "% flushed to zero / % clipped, of its matmul's");
-    printf("%-20s %11s  %15s  %15s  %15s\n", "matrix", "gradient_bp", "weights", "inputs",
-           "gradients");
+    printf("\n%*s  %s\n", name_width + 12, "", "% flushed to zero / % clipped, of its matmul's");
+    printf("%-*s %11s  %15s  %15s  %15s\n", name_width, "matrix", "gradient_bp", "weights",
+           "inputs", "gradients");
     for (int64_t i = 0; i < table->parameters.count; i++) {
         if (table->parameters.items[i].trained) {
-            print_parameter(&table->parameters.items[i], &table->breakdown.parameters[i]);
+            print_parameter(name_width, &table->parameters.items[i],
+                            &table->breakdown.parameters[i]);
         }
     }
     printf("\nThe output's error grows most in layer %" PRId64
