@@ -5,7 +5,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { TOKEN_BLOCK = 16 }; // tokens that share one trip through a matrix
+enum { TOKEN_BLOCK = 16, COLUMN_BLOCK = 128 }; // what shares one trip through a matrix
 
 static float dot(const float *a, const float *b, int64_t count) {
     float sum = 0;
@@ -34,15 +34,33 @@ void plain_linear(PlainLinear linear, int64_t tokens, const float *x, float *y) 
     }
 }
 
+// One run of dx's columns for a block of tokens. The sums are double: over a vocabulary, fp32 would
+// drop the many tiny terms that follow a large one.
+static void add_input_gradient(PlainLinear linear, int64_t tokens, int64_t columns, const float *w,
+                               const float *dy, float *dx) {
+    double sums[TOKEN_BLOCK][COLUMN_BLOCK] = {0};
+    for (int64_t o = 0; o < linear.out; o++) {
+        for (int64_t t = 0; t < tokens; t++) {
+            for (int64_t i = 0; i < columns; i++) {
+                sums[t][i] += dy[t * linear.out + o] * w[o * linear.in + i];
+            }
+        }
+    }
+    for (int64_t t = 0; t < tokens; t++) {
+        for (int64_t i = 0; i < columns; i++) {
+            dx[t * linear.in + i] += (float)(linear.alpha * sums[t][i]);
+        }
+    }
+}
+
 void plain_linear_backward(PlainLinear linear, int64_t tokens, const float *x, const float *dy,
                            float *dx) {
-#pragma omp parallel for
-    for (int64_t first = 0; first < tokens; first += TOKEN_BLOCK) {
-        for (int64_t o = 0; o < linear.out; o++) {
-            for (int64_t t = first; t < min_i64(first + TOKEN_BLOCK, tokens); t++) {
-                add_scaled(dx + t * linear.in, linear.alpha * dy[t * linear.out + o],
-                           linear.w + o * linear.in, linear.in);
-            }
+#pragma omp parallel for collapse(2)
+    for (int64_t t = 0; t < tokens; t += TOKEN_BLOCK) {
+        for (int64_t i = 0; i < linear.in; i += COLUMN_BLOCK) {
+            add_input_gradient(linear, min_i64(TOKEN_BLOCK, tokens - t),
+                               min_i64(COLUMN_BLOCK, linear.in - i), linear.w + i,
+                               dy + t * linear.out, dx + t * linear.in + i);
         }
     }
 #pragma omp parallel for
