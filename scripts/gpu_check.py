@@ -57,7 +57,7 @@ class Sizes:
 TINY = "model.dims=e128h1d1w16 train.batch=1 train.length=16"
 REHEARSAL = Sizes(
     selftest="--filter copy",
-    precision="--samples 1 --tokens 16 precision.matmul=int8",
+    precision="precision.matmul=int8 precision.attention=bf16",
     training=f"{TINY} train.steps=3 data.val_fraction=0.0001",
     matmuls=f"{TINY} data.vocab_size=256",
     step=f"{TINY} data.vocab_size=256",
@@ -160,8 +160,10 @@ class Checks:
             rows = self._octet(f"precision {self.sizes.precision}", device=device)["rows"]
             return {row_name(row): row for row in rows}
 
-        gpu, cpu = table("cuda"), table("cpu")
-        print(f"{'params state matmul attention':32} {'forward_bp':>10} {'step_bp':>10} {'gradient_bp':>12} {'on the CPU':>12}")
+        # The row of a device's own default formats may be in its table alone.
+        cpu = table("cpu")
+        gpu = {name: row for name, row in table("cuda").items() if name in cpu}
+        print("params state matmul attention    forward_bp    step_bp  gradient_bp   on the CPU")
         worst = 0.0
         for name, row in gpu.items():
             ours, theirs = row["gradient_bp"], cpu[name]["gradient_bp"]
@@ -171,7 +173,7 @@ class Checks:
             print(f"{name:32} {figures} {theirs:12.4g}")
             worst = max(worst, (ours - theirs) / max(theirs, PRECISION_FLOOR_BP))
         summary = f"{len(gpu)} rows; gradient_bp at most {worst:.0%} over the CPU's"
-        if worst > PRECISION_TOLERANCE:
+        if worst > PRECISION_TOLERANCE or not gpu:
             raise FailedError(summary)
         return summary
 

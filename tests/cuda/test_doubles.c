@@ -93,7 +93,7 @@ END_TEST
 static const struct {
     int capability;
     Format operands, out;
-    int64_t size;
+    int size;
     bool transposed, supported;
 } MATMULS[] = {
     {89, FORMAT_INT8, FORMAT_INT32, 4, false, true},
