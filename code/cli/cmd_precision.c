@@ -114,7 +114,8 @@ static bool overrides_precision(const Invocation *call) {
 static Status choose_rows(Job *job, const ProbeRow **configured) {
     const Invocation *call = job->call;
     Precision precision;
-    TRY(backend_resolve_precision(job->backend, &job->settings->precision, &precision));
+    TRY(model_resolve_precision(job->backend, job->blueprint.shape.arch, &job->settings->precision,
+                                &precision));
     if (!overrides_precision(call)) {
         probe_add_standard_rows(&job->table, job->backend);
     }

@@ -17,6 +17,16 @@ static const Architecture *architecture_of(const ModelPlan *plan) {
     return plan->shape.arch == ARCH_LLAMA ? &llama_architecture : &tscale_architecture;
 }
 
+// A llama's queries and keys are not normalised, and a pretrained one's are too uneven for fp8.
+Status model_resolve_precision(const Backend *backend, Arch arch, PrecisionChoice *choice,
+                               Precision *precision) {
+    if (arch == ARCH_LLAMA && choice->attention == PRECISION_AUTO &&
+        format_is_scaled(backend->default_attention)) {
+        choice->attention = FORMAT_BF16;
+    }
+    return backend_resolve_precision(backend, choice, precision);
+}
+
 static int64_t pass_tokens(const ModelPlan *plan) {
     return plan->micro_batch * plan->length;
 }

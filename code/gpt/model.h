@@ -28,6 +28,10 @@ typedef struct {
 
 typedef struct Model Model;
 
+// backend_resolve_precision, with defaults that are safe for the architecture too.
+Status model_resolve_precision(const Backend *backend, Arch arch, PrecisionChoice *choice,
+                               Precision *precision);
+
 // The device memory that model_create would take, without taking it.
 Status model_bytes(const Backend *backend, const ModelPlan *plan, size_t *bytes);
 

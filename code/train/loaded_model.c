@@ -25,8 +25,8 @@ void loaded_model_close(LoadedModel *loaded) {
 
 static Status start_plan(LoadedModel *loaded, int64_t sequences, int64_t length, ModelPlan *plan) {
     *plan = (ModelPlan){.shape = loaded->saved.shape, .sequences = sequences, .length = length};
-    return backend_resolve_precision(loaded->backend, &loaded->saved.settings.precision,
-                                     &plan->precision);
+    return model_resolve_precision(loaded->backend, plan->shape.arch,
+                                   &loaded->saved.settings.precision, &plan->precision);
 }
 
 static Status place(LoadedModel *loaded, const ModelPlan *plan) {

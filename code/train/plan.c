@@ -45,7 +45,8 @@ Status plan_training(const Backend *backend, const ModelShape *shape, Settings *
                     .channel_drop = settings->train.channel_drop},
         .seed = seed,
     };
-    TRY(backend_resolve_precision(backend, &settings->precision, &plan->model.precision));
+    TRY(model_resolve_precision(backend, shape->arch, &settings->precision,
+                                &plan->model.precision));
     return measure(backend, plan);
 }
 

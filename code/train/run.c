@@ -113,7 +113,8 @@ Status run_plan(Settings *settings, const RunOptions *options, Run *run) {
     device.plan_only = options->dry;
     TRY(device_open(&device, &run->backend));
     // The formats are checked before the data, which may take a while to read.
-    TRY(backend_resolve_precision(run->backend, &settings->precision, &run->plan.model.precision));
+    TRY(model_resolve_precision(run->backend, run->blueprint.shape.arch, &settings->precision,
+                                &run->plan.model.precision));
     if (options->dry && !run->resumed && settings->data.train.count == 0) {
         log_line("warning: data.train is not set, so this plan leaves the data unchecked");
     } else {
