@@ -15,7 +15,5 @@ if(CUDAToolkit_FOUND)
 endif()
 
 foreach(folder device store library cli)
-    if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-        add_subdirectory(${folder})
-    endif()
+    add_subdirectory(${folder})
 endforeach()

@@ -22,8 +22,6 @@ foreach(isa avx512_bf16 avx_vnni)
 endforeach()
 
 # These folders build programs of their own.
-foreach(folder emulator cuda cli library)
-    if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-        add_subdirectory(${folder})
-    endif()
+foreach(folder emulator cuda library)
+    add_subdirectory(${folder})
 endforeach()
