@@ -11,7 +11,9 @@ enum {
     BLOCK_ROWS = 16 * TILE_ROWS,
     BLOCK_COLS = 256,
     SUMS_STRIDE = BLOCK_COLS + 16,
-    EXACT_INT32_TERMS = 65536,
+    // A long sum is taken in spans: an int32 one would overflow, and a float one lose small terms.
+    INT32_SPAN_TERMS = 65536,
+    FLOAT_SPAN_TERMS = 2048,
     FP16_SUM_TERMS = 16, // what a tensor core adds up before it rounds an fp16 accumulator
 };
 
@@ -26,10 +28,9 @@ typedef struct {
 
 typedef struct {
     int64_t first_row, rows, first_col, cols;
-    Word *sums;    // [BLOCK_ROWS][SUMS_STRIDE]
-    Word *offsets; // [BLOCK_COLS]: what PACKING_INT8's offset has added to each row of the sums
-    float
-        *carried; // [BLOCK_ROWS][BLOCK_COLS]: earlier integer sums, moved out before they overflow
+    Word *sums;     // [BLOCK_ROWS][SUMS_STRIDE]
+    Word *offsets;  // [BLOCK_COLS]: what PACKING_INT8's offset has added to each row of the sums
+    float *carried; // [BLOCK_ROWS][BLOCK_COLS]: the total of the earlier spans
 } Block;
 
 static void block_take(Arena *arena, Block *block) {
@@ -90,7 +91,7 @@ static void scale_sums(float *restrict values, const Gemm *gemm, const Block *bl
     const int64_t cols = block->cols;
     if (gemm->left->packing == INT8_PACKING) {
         for (int64_t col = 0; col < cols; col++) {
-            const uint32_t offset = INT8_PACKING == PACKING_INT8 ? block->offsets[col] : 0;
+            const uint32_t offset = word_terms(INT8_PACKING) == 4 ? block->offsets[col] : 0;
             values[col] = (float)(int32_t)(sums[col] - offset) * row_scale * col_scales[col];
         }
     } else {
@@ -100,9 +101,16 @@ static void scale_sums(float *restrict values, const Gemm *gemm, const Block *bl
     }
 }
 
+// fp16 sums stay in one span, as a tensor core's do.
+static int64_t span_words(const Gemm *gemm) {
+    const Packing packing = gemm->left->packing;
+    const int64_t terms = packing == INT8_PACKING ? INT32_SPAN_TERMS : FLOAT_SPAN_TERMS;
+    return gemm->fp16_sums ? gemm->left->words : terms / word_terms(packing);
+}
+
 static void multiply_block(const Cpu *cpu, const Gemm *gemm, const Block *block) {
     const int64_t words = gemm->left->words;
-    const int64_t span = EXACT_INT32_TERMS / word_terms(gemm->left->packing);
+    const int64_t span = span_words(gemm);
     const Tensor out = tensor_cols(gemm->out, block->first_col, block->cols);
     float *values = row_buffer(cpu, 0);
     for (int64_t first = 0; first < words; first += span) {
