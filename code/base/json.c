@@ -1,5 +1,6 @@
 #include "base/json.h"
 
+#include "base/file.h"
 #include "base/memory.h"
 #include "base/utf8.h"
 
@@ -36,6 +37,21 @@ Status json_parse_object(const char *bytes, size_t size, const char *name, json_
         return BAD_INPUT("%s is not a JSON object", name);
     }
     return STATUS_OK;
+}
+
+Status json_read_object(const char *path, size_t most_bytes, json_t **object) {
+    static const char mark[] = "\xef\xbb\xbf";
+    const size_t mark_bytes = sizeof mark - 1;
+    MappedFile file;
+    TRY(file_map(path, &file));
+    const size_t start =
+        file.size >= mark_bytes && memcmp(file.bytes, mark, mark_bytes) == 0 ? mark_bytes : 0;
+    const Status status =
+        file.size > most_bytes
+            ? BAD_INPUT("%s is over the limit of %zu MiB", path, most_bytes >> 20)
+            : json_parse_object(file.bytes + start, file.size - start, path, object);
+    file_unmap(&file);
+    return status;
 }
 
 Status json_line(const json_t *value, size_t flags, char **text) {

@@ -17,5 +17,8 @@ json_t *json_of_bytes(const char *bytes, size_t size);
 // Parses an object. Refuses repeated keys. `name` is what an error calls the text.
 Status json_parse_object(const char *bytes, size_t size, const char *name, json_t **object);
 
+// The same for a file of at most `most_bytes`, which may start with a byte-order mark.
+Status json_read_object(const char *path, size_t most_bytes, json_t **object);
+
 // The text of a value and a newline, which the caller frees. `flags` are Jansson's.
 Status json_line(const json_t *value, size_t flags, char **text);

@@ -174,19 +174,6 @@ Status checkpoint_save(const char *folder, const CheckpointContents *contents) {
     return status;
 }
 
-static Status read_document(const char *path, json_t **document) {
-    MappedFile file;
-    TRY(file_map(path, &file));
-    Status status;
-    if (file.size > MOST_STATE_BYTES) {
-        status = BAD_INPUT("%s is over the limit of %d MiB", path, MOST_STATE_BYTES >> 20);
-    } else {
-        status = json_parse_object(file.bytes, file.size, path, document);
-    }
-    file_unmap(&file);
-    return status;
-}
-
 static Status check_version(Checkpoint *checkpoint) {
     const char *format;
     json_int_t version;
@@ -274,7 +261,7 @@ Status checkpoint_open(const char *folder, CheckpointNeed need, Checkpoint *chec
     TRY(text_format(&checkpoint->folder, "%s", folder));
     char *path;
     TRY(path_join(folder, CHECKPOINT_STATE, &path));
-    Status status = read_document(path, &checkpoint->document);
+    Status status = json_read_object(path, MOST_STATE_BYTES, &checkpoint->document);
     if (status == STATUS_OK) {
         status = read_state(checkpoint);
         if (status != STATUS_OK) {

@@ -43,24 +43,10 @@ bool hf_folder_exists(const char *path) {
     return path_is_folder(path) && folder_has(path, HF_CONFIG);
 }
 
-static Status parse_file(const char *path, json_t **object) {
-    MappedFile file;
-    TRY(file_map(path, &file));
-    const Text text = text_without_byte_order_mark((Text){file.bytes, file.size});
-    Status status;
-    if (text.size > MOST_JSON_BYTES) {
-        status = BAD_INPUT("%s is over the limit of %d MiB", path, MOST_JSON_BYTES >> 20);
-    } else {
-        status = json_parse_object(text.bytes, text.size, path, object);
-    }
-    file_unmap(&file);
-    return status;
-}
-
 static Status read_json(const HfFolder *folder, const char *name, json_t **object) {
     char *path;
     TRY(path_join(folder->path, name, &path));
-    const Status status = parse_file(path, object);
+    const Status status = json_read_object(path, MOST_JSON_BYTES, object);
     free(path);
     return status;
 }
