@@ -17,7 +17,8 @@ add_compile_options(
 
 if(OCTET_SANITIZE)
     set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${sanitizers};-g1;-fno-omit-frame-pointer>")
+    # Instrumented loops do not vectorise, and take minutes to compile at a higher level.
+    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${sanitizers};-O1;-g1;-fno-omit-frame-pointer>")
     add_compile_definitions(OCTET_SANITIZE)
     add_link_options(${sanitizers})
 endif()

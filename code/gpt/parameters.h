@@ -9,9 +9,9 @@ enum { NO_LAYER = -1 };
 typedef struct {
     char name[64];      // as in checkpoints
     int64_t rows, cols; // [out, in]; a vector has one row
+    int64_t offset;     // in floats
+    int64_t layer;      // or NO_LAYER
     bool is_vector;
-    int64_t offset; // in floats
-    int64_t layer;  // or NO_LAYER
     bool trained;
     bool row_per_token; // a row for each token of the vocabulary, as in `embed` and `head`
     float initial_mean, initial_scale; // of the normal distribution of its initial values

@@ -37,8 +37,8 @@ function(add_emulated_library name)
     target_include_directories(${name} BEFORE PRIVATE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/twins)
     target_link_libraries(${name} PUBLIC emulator)
     # A device faults on a misaligned access, and kernels read memory through any type.
-    target_compile_options(${name} PRIVATE
-        -O2 -fsanitize=alignment -fno-sanitize-recover=alignment -fno-strict-aliasing)
+    target_compile_options(${name} PRIVATE $<IF:$<BOOL:${OCTET_SANITIZE}>,-O1,-O2>
+        -fsanitize=alignment -fno-sanitize-recover=alignment -fno-strict-aliasing)
     target_link_options(${name} INTERFACE -fsanitize=alignment)
 endfunction()
 
