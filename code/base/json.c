@@ -5,6 +5,7 @@
 #include "base/utf8.h"
 
 #include <math.h>
+#include <string.h>
 
 Status json_put(json_t *object, const char *key, json_t *value) {
     return json_object_set_new(object, key, value) == 0 ? STATUS_OK : FAILED("out of memory");
@@ -46,10 +47,12 @@ Status json_read_object(const char *path, size_t most_bytes, json_t **object) {
     TRY(file_map(path, &file));
     const size_t start =
         file.size >= mark_bytes && memcmp(file.bytes, mark, mark_bytes) == 0 ? mark_bytes : 0;
-    const Status status =
-        file.size > most_bytes
-            ? BAD_INPUT("%s is over the limit of %zu MiB", path, most_bytes >> 20)
-            : json_parse_object(file.bytes + start, file.size - start, path, object);
+    Status status;
+    if (file.size > most_bytes) {
+        status = BAD_INPUT("%s is over the limit of %zu MiB", path, most_bytes >> 20);
+    } else {
+        status = json_parse_object(file.bytes + start, file.size - start, path, object);
+    }
     file_unmap(&file);
     return status;
 }
