@@ -1,29 +1,41 @@
-// The speed of the micro-kernel on operands that stay in the L1 cache, which no matmul can beat.
+// The speed of the multiply-add instruction alone, on registers, which no matmul can beat.
 #pragma once
 
 #include "base/clock.h"
 #include "cpu/kernels/tile.h"
 
-enum { PEAK_WORDS = BLOCK_WORDS / 2, PEAK_TILES = 20000, PEAK_TRIALS = 12 };
+enum { PEAK_CHAINS = TILE_ROWS * TILE_VECTORS, PEAK_ROUNDS = 2000000, PEAK_TRIALS = 16 };
 
-static void multiply_in_cache(Packing packing) {
-    _Alignas(64) Word left[TILE_ROWS * PEAK_WORDS] = {0};
-    _Alignas(64) Word panel[PEAK_WORDS * PANEL_COLS] = {0};
-    _Alignas(64) Word sums[TILE_ROWS * PANEL_COLS];
-    const PanelProduct product = {
-        .left = left,
-        .left_stride = PEAK_WORDS,
-        .panel = panel,
-        .panel_stride = PANEL_COLS,
-        .sums = sums,
-        .sums_stride = PANEL_COLS,
-        .rows = TILE_ROWS,
-        .words = PEAK_WORDS,
-    };
-    for (int tile = 0; tile < PEAK_TILES; tile++) {
-        multiply_panel(packing, product);
-        __asm__ volatile("" : : "r"(sums) : "memory"); // the sums count as used
+// Each sum is its own operand, so the compiler can neither share nor hoist a product. Integer and
+// float sums each have their own type, or it would copy every sum between the two in each round.
+ALWAYS_INLINE void multiply_in_registers(Packing packing, int rounds) {
+    static _Thread_local volatile uint32_t opaque_zero;
+    const bool integer = packing == PACKING_INT8 || packing == PACKING_INT8_AS_INT16;
+    const Words factor = (Words){0} + opaque_zero;
+    Words words[PEAK_CHAINS];
+    Floats floats[PEAK_CHAINS];
+#pragma GCC unroll 32
+    for (int i = 0; i < PEAK_CHAINS; i++) {
+        words[i] = (Words){0} + opaque_zero;
+        floats[i] = (Floats){0} + (float)opaque_zero;
     }
+    for (int round = 0; round < rounds; round++) {
+#pragma GCC unroll 32
+        for (int i = 0; i < PEAK_CHAINS; i++) {
+            if (integer) {
+                words[i] = multiply_add(packing, words[i], words[i], factor);
+            } else {
+                floats[i] =
+                    (Floats)multiply_add(packing, (Words)floats[i], (Words)floats[i], factor);
+            }
+        }
+    }
+#pragma GCC unroll 32
+    for (int i = 1; i < PEAK_CHAINS; i++) {
+        words[0] += words[i];
+        floats[0] += floats[i];
+    }
+    opaque_zero = (uint32_t)(integer ? sum_of_lanes((Floats)words[0]) : sum_of_lanes(floats[0]));
 }
 
 // The best of several trials, since whatever else the machine does can only slow one.
@@ -33,10 +45,9 @@ static double measure_peak(Backend *backend, Format matmul) {
     double seconds = INFINITY;
     for (int trial = 0; trial < PEAK_TRIALS; trial++) {
         const double start = clock_seconds();
-        PARALLEL(cpu)
-        multiply_in_cache(packing);
-        seconds = fmin(seconds, clock_seconds() - start);
+        PARALLEL(cpu){WITH_PACKING(multiply_in_registers, packing, PEAK_ROUNDS)} seconds =
+            fmin(seconds, clock_seconds() - start);
     }
-    const double terms = (double)(word_terms(packing) * PEAK_WORDS);
-    return 2 * terms * TILE_ROWS * PANEL_COLS * PEAK_TILES * cpu->threads / seconds;
+    const double terms = (double)(word_terms(packing) * VECTOR_LANES);
+    return 2 * terms * PEAK_CHAINS * PEAK_ROUNDS * cpu->threads / seconds;
 }
