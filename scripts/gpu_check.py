@@ -52,6 +52,7 @@ class Sizes:
     training: str = "model.dims=e128h1d4w64 train.batch=16 train.length=64 train.steps=150"
     matmuls: str = "model.dims=e1280h20d2w1024 train.batch=8 data.vocab_size=256"
     step: str = ""
+    patience: int = 1  # multiplies every time limit
 
 
 TINY = "model.dims=e128h1d1w16 train.batch=1 train.length=16"
@@ -61,6 +62,7 @@ REHEARSAL = Sizes(
     training=f"{TINY} train.steps=3 data.val_fraction=0.0001",
     matmuls=f"{TINY} data.vocab_size=256",
     step=f"{TINY} data.vocab_size=256",
+    patience=100,  # an emulated GPU can be very slow
 )
 
 
@@ -263,12 +265,12 @@ def attempt(check: Callable[[], str], seconds: float) -> tuple[str, str]:
 
 
 def run_all(checks: Checks, wanted: list[Check]) -> bool:
-    end = time.monotonic() + TOTAL_SECONDS
+    end = time.monotonic() + TOTAL_SECONDS * checks.sizes.patience
     rows = []
     for name, most_seconds, check in wanted:
         print(f"\n== {name}", flush=True)
         start = time.monotonic()
-        checks.deadline = min(start + most_seconds, end)
+        checks.deadline = min(start + most_seconds * checks.sizes.patience, end)
         outcome, words = attempt(check, checks.deadline - start)
         rows.append((name, outcome, time.monotonic() - start, words))
     print(f"\n{'check':20} {'outcome':8} {'seconds':>7}")
