@@ -35,6 +35,12 @@ static Status check_precision(const Backend *backend, const Precision *precision
     return card_check_precision(&as_cuda(backend)->card, precision);
 }
 
+// A card refuses the formats that it lacks.
+static bool is_native(const Backend *backend, Format matmul) {
+    (void)backend, (void)matmul;
+    return true;
+}
+
 static bool use_plain_attention(Backend *backend) {
     CudaBackend *cuda = as_cuda(backend);
     const bool was_fast = !cuda->plain_attention;
@@ -167,6 +173,7 @@ static void attention_backward(Backend *backend, const AttentionBackward *op) {
 static const BackendOps OPS = {
     .close = close_backend,
     .check_precision = check_precision,
+    .is_native = is_native,
     .use_plain_attention = use_plain_attention,
     .free_bytes = free_bytes,
     .allocate = allocate,

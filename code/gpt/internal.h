@@ -120,7 +120,8 @@ struct Model {
     LayerCache *caches; // [layers], if there is a context
     LayerCache widened; // one layer's fp8 cache in bf16, as attention takes it
     int64_t position;   // how many tokens the caches have been given
-    Arena activations;  // carved anew for each pass
+    GradientWatcher watcher;
+    Arena activations; // carved anew for each pass
     Pass pass;
 };
 

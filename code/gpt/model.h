@@ -72,6 +72,15 @@ void model_forward(Model *model);
 // The calls depend only on the batch's shape and `first_token`, so a back end may `repeat` them.
 void model_backward(Model *model);
 
+// Is told, while model_backward enqueues, that no later operation will touch the gradients from the
+// float `first` on. `first` falls with each call, and is 0 in the last.
+typedef struct {
+    void (*finished)(void *context, int64_t first);
+    void *context;
+} GradientWatcher;
+
+void model_watch_gradients(Model *model, GradientWatcher watcher);
+
 // Waits, and gives each prediction's unweighted loss: [sequences, length].
 Status model_read_losses(Model *model, float *losses);
 

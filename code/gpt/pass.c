@@ -127,17 +127,35 @@ static int64_t lowest_trained_layer(const Model *model) {
     return model->plan.shape.layers;
 }
 
+// In a batch's last pass, the gradients of `layer` and of all that comes after it are finished.
+static void announce_finished(const Pass *pass, int64_t layer) {
+    const Model *model = pass->model;
+    const bool last_pass =
+        pass->first_token + pass->tokens == model->batch.sequences * model->batch.length;
+    if (model->watcher.finished == NULL || !last_pass) {
+        return;
+    }
+    const Parameter *first = model->parameters.items + model->parameters.count;
+    while (first - 1 != model->parameters.embedding &&
+           (first[-1].layer == NO_LAYER || first[-1].layer >= layer)) {
+        first--;
+    }
+    model->watcher.finished(model->watcher.context, first->offset);
+}
+
 static void pass_backward(const Pass *pass) {
     const Model *model = pass->model;
     const int64_t last = model->plan.shape.layers - 1;
     const int64_t lowest = lowest_trained_layer(model);
     output_backward(pass);
+    announce_finished(pass, last + 1);
     for (int64_t layer = last; layer >= lowest; layer--) {
         if (model->plan.recompute && layer < last) {
             model->architecture->layers->forward(pass, layer, (Residual){.x = pass->inputs[layer]},
                                                  true);
         }
         model->architecture->layers->backward(pass, layer);
+        announce_finished(pass, layer);
     }
     const Scatter embed = {
         .table = parameter_gradient(model, model->parameters.embedding),
@@ -177,4 +195,11 @@ void model_backward(Model *model) {
         }
     }
     run_micro_batches(model, true);
+    if (model->watcher.finished != NULL) {
+        model->watcher.finished(model->watcher.context, 0);
+    }
+}
+
+void model_watch_gradients(Model *model, GradientWatcher watcher) {
+    model->watcher = watcher;
 }

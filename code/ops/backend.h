@@ -31,6 +31,10 @@ typedef struct {
     // Refuses formats that the device lacks, and lists the ones that it has.
     Status (*check_precision)(const Backend *backend, const Precision *precision);
 
+    // Whether a matmul's format has multipliers of its own. Otherwise it is rounded in software and
+    // multiplied in a wider one, which gives the right numbers and no speed.
+    bool (*is_native)(const Backend *backend, Format matmul);
+
     // Optional: gives up the fast attention kernels for plain ones. False if they were not in use.
     bool (*use_plain_attention)(Backend *backend);
 

@@ -43,9 +43,16 @@ static Status bind_scratch(Backend *backend, const Workload *workload, void *mem
     return STATUS_OK;
 }
 
+static bool is_native(const Backend *backend, Format matmul) {
+    (void)backend;
+    return matmul == FORMAT_FP32 || (matmul == FORMAT_BF16 && HAS_BF16) ||
+           (matmul == FORMAT_INT8 && INT8_PACKING != PACKING_INT8_AS_FP32);
+}
+
 static const BackendOps operations = {
     .close = cpu_close,
     .check_precision = cpu_check_precision,
+    .is_native = is_native,
     .measure_peak = measure_peak,
     .free_bytes = cpu_free_bytes,
     .allocate = cpu_allocate,
