@@ -65,7 +65,7 @@ OctetStatus octet_generate(OctetModel *model, const char *prompt, const OctetSam
 
 // Later versions may add fields at the end.
 typedef struct {
-    int64_t step, steps;   // finished, and planned
+    int64_t step, steps;   // finished, and planned; a run timed by run.seconds plans 0
     double loss, val_loss; // at this step; NaN where not measured
     double tokens_per_s;
     const char *folder; // of the run, which octet_open takes; it lasts until the callback returns

@@ -64,7 +64,7 @@ static Status time_steps(Bench *bench, int64_t steps, double seconds, Timing *ti
     *timing = (Timing){.fastest_step = INFINITY};
     do {
         const int64_t step = bench->next_step++;
-        const double lr = schedule_rate(&settings->schedule, step, INT64_MAX);
+        const double lr = schedule_rate(&settings->schedule, step, 0);
         const double start = clock_seconds();
         StepOutcome outcome;
         TRY(trainer_step(bench->trainer, step, lr, &outcome));

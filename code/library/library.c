@@ -173,8 +173,9 @@ typedef struct {
 
 static bool pass_step(void *observer, const RunProgress *progress) {
     const StepObserver *caller = observer;
+    const bool timed = caller->settings->run.seconds > 0;
     const OctetProgress shown = {.step = progress->step,
-                                 .steps = caller->settings->train.steps,
+                                 .steps = timed ? 0 : caller->settings->train.steps,
                                  .loss = progress->loss,
                                  .val_loss = progress->val_loss,
                                  .tokens_per_s = progress->tokens_per_s,

@@ -24,6 +24,7 @@ typedef struct {
     double saved_at;
     int64_t saved_step;
     int64_t skips_in_a_row;
+    bool complete;
     Pace sitting, since_line;
 } Loop;
 
@@ -52,10 +53,14 @@ static bool is_multiple(int64_t step, int64_t interval) {
     return interval > 0 && step % interval == 0;
 }
 
-// Where this sitting ends.
-static int64_t final_step(const Settings *settings) {
-    const int64_t stop = settings->run.stop_after;
-    return stop > 0 ? min_i64(stop, settings->train.steps) : settings->train.steps;
+// The part of the run that is done, by its steps or by its time budget.
+static double part_done(const Run *run) {
+    return settings_progress(run->settings, run->progress.step, run->progress.seconds);
+}
+
+static bool has_reached_stop(const Run *run) {
+    const int64_t stop = run->settings->run.stop_after;
+    return stop > 0 && run->progress.step >= stop;
 }
 
 // Leaves the first tensor that went wrong in the error message: a weight, or else a gradient.
@@ -92,7 +97,7 @@ static Status take_step(Loop *loop, MetricsLine *line) {
     Run *run = loop->run;
     const Settings *settings = run->settings;
     RunProgress *progress = &run->progress;
-    const double lr = schedule_rate(&settings->schedule, progress->step, settings->train.steps);
+    const double lr = schedule_rate(&settings->schedule, progress->step, part_done(run));
     const double start = clock_seconds();
     StepOutcome outcome;
     TRY(trainer_step(run->trainer, progress->step, lr, &outcome));
@@ -102,6 +107,7 @@ static Status take_step(Loop *loop, MetricsLine *line) {
     loop->since_line = (Pace){loop->since_line.steps + 1, loop->since_line.seconds + seconds};
     loop->skips_in_a_row = outcome.skipped ? loop->skips_in_a_row + 1 : 0;
     progress->step++;
+    progress->seconds = start + seconds - loop->began;
     progress->loss = outcome.loss;
     progress->val_loss = NAN;
     progress->tokens_per_s = tokens_per_s(settings, loop->sitting);
@@ -120,16 +126,23 @@ static Status take_step(Loop *loop, MetricsLine *line) {
 static void show_progress(const Loop *loop) {
     const Settings *settings = loop->run->settings;
     const RunProgress *progress = &loop->run->progress;
-    const double step_seconds = loop->sitting.seconds / (double)loop->sitting.steps;
-    log_progress("step %" PRId64 "/%" PRId64 "  loss %.4f  %.0f tokens/s  %s left", progress->step,
-                 settings->train.steps, progress->loss, progress->tokens_per_s,
-                 duration(step_seconds * (double)(final_step(settings) - progress->step)).text);
+    char steps[24] = "";
+    double seconds_left = fmax(0, settings->run.seconds - progress->seconds);
+    if (settings->run.seconds == 0) {
+        const int64_t stop = settings->run.stop_after;
+        const int64_t end = stop > 0 ? min_i64(stop, settings->train.steps) : settings->train.steps;
+        snprintf(steps, sizeof steps, "/%" PRId64, settings->train.steps);
+        seconds_left =
+            loop->sitting.seconds / (double)loop->sitting.steps * (double)(end - progress->step);
+    }
+    log_progress("step %" PRId64 "%s  loss %.4f  %.0f tokens/s  %s left", progress->step, steps,
+                 progress->loss, progress->tokens_per_s, duration(seconds_left).text);
 }
 
 static Status validate_if_due(Run *run, bool *validated) {
     const Settings *settings = run->settings;
     const int64_t step = run->progress.step;
-    const bool last = step == settings->train.steps;
+    const bool last = part_done(run) == 1;
     Dataset *dataset = run->blueprint.dataset;
     *validated = false;
     if (dataset_facts(dataset)->val_windows == 0 ||
@@ -195,6 +208,7 @@ static Status advance(Loop *loop, bool *ending) {
     MetricsLine line;
     TRY(take_step(loop, &line));
     show_progress(loop);
+    loop->complete = part_done(run) == 1;
     TRY(validate_if_due(run, &line.validated));
     line.val_loss = run->progress.val_loss;
     line.seconds = run->progress.seconds = clock_seconds() - loop->began;
@@ -202,7 +216,7 @@ static Status advance(Loop *loop, bool *ending) {
     const RunOptions *options = &run->options;
     const bool wanted =
         options->observe == NULL || options->observe(options->observer, &run->progress);
-    *ending = line.step == final_step(settings) || !wanted || interrupt_signal() != 0;
+    *ending = loop->complete || has_reached_stop(run) || !wanted || interrupt_signal() != 0;
     if (*ending || line.validated || line.skipped ||
         is_multiple(line.step, settings->run.log_every)) {
         TRY(metrics_append(&run->metrics, &line));
@@ -217,18 +231,19 @@ static Status advance(Loop *loop, bool *ending) {
 // A finished run is validated again, since a signal may have cut that short.
 static Status report_nothing_to_do(Run *run) {
     const int64_t step = run->progress.step;
-    if (step < run->settings->train.steps) {
+    if (part_done(run) < 1) {
         log_line("step %" PRId64 " is not before run.stop_after, so there is nothing to do", step);
         return STATUS_OK;
     }
-    log_line("the run is complete; raise train.steps to train further");
+    log_line("the run is complete; raise %s to train further",
+             run->settings->run.seconds > 0 ? "run.seconds" : "train.steps");
     bool validated;
     return validate_if_due(run, &validated);
 }
 
 Status run_train(Run *run) {
     const RunProgress *progress = &run->progress;
-    if (progress->step >= final_step(run->settings)) {
+    if (part_done(run) == 1 || has_reached_stop(run)) {
         return report_nothing_to_do(run);
     }
     const double now = clock_seconds();
@@ -239,9 +254,9 @@ Status run_train(Run *run) {
     for (bool ending = false; !ending;) {
         TRY(save_before_failing(&loop, advance(&loop, &ending)));
     }
-    const bool complete = progress->step == run->settings->train.steps;
     log_line("%s step %" PRId64 " after %s, at %.0f tokens/s%s",
-             complete ? "finished" : "stopped at", progress->step, duration(progress->seconds).text,
-             progress->tokens_per_s, complete ? "" : "; add --resume to go on");
+             loop.complete ? "finished" : "stopped at", progress->step,
+             duration(progress->seconds).text, progress->tokens_per_s,
+             loop.complete ? "" : "; add --resume to go on");
     return STATUS_OK;
 }

@@ -2,7 +2,6 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "base/size.h"
 #include "train/settings_table.h"
 
 #include <inttypes.h>
@@ -31,7 +30,7 @@ Status resume_adopt(const SavedModel *saved, Settings *settings) {
     if (strcmp(or_nothing(settings->train.freeze), or_nothing(before->train.freeze)) != 0) {
         return needs_other_moments("train.freeze", checkpoint);
     }
-    if (settings->train.steps < checkpoint->state.step) {
+    if (settings->run.seconds == 0 && settings->train.steps < checkpoint->state.step) {
         return BAD_INPUT("train.steps is %" PRId64 ", and %s is already past that; raise it",
                          settings->train.steps, checkpoint->folder);
     }
@@ -56,13 +55,19 @@ static Status report_setting(const Setting *setting, const json_t *stored,
     return STATUS_OK;
 }
 
-// Both curves are read at the same step, or at the last that the old one had.
-static void report_rate(const Settings *before, const Settings *now, int64_t step) {
-    const double old_rate = schedule_rate(&before->schedule, min_i64(step, before->train.steps - 1),
-                                          before->train.steps);
-    const double new_rate = schedule_rate(&now->schedule, step, now->train.steps);
+// The rate of the step after a checkpoint, or of the last one if the run ends there.
+static double rate_at(const Settings *settings, const CheckpointState *state) {
+    const bool ended = settings_progress(settings, state->step, state->seconds) == 1;
+    const int64_t step = state->step - ended;
+    const double seconds = state->seconds * (double)step / (double)state->step;
+    return schedule_rate(&settings->schedule, step, settings_progress(settings, step, seconds));
+}
+
+static void report_rate(const Settings *before, const Settings *now, const CheckpointState *state) {
+    const double old_rate = rate_at(before, state);
+    const double new_rate = rate_at(now, state);
     const bool jumps = new_rate > old_rate * NOTABLE_JUMP || old_rate > new_rate * NOTABLE_JUMP;
-    if (jumps && step < now->train.steps) {
+    if (jumps && settings_progress(now, state->step, state->seconds) < 1) {
         log_line("warning: the learning rate jumps from %.3g to %.3g", old_rate, new_rate);
     }
 }
@@ -76,7 +81,7 @@ Status resume_report(const SavedModel *saved, const Settings *settings, const Da
             TRY(report_setting(setting, state->settings, settings));
         }
     }
-    report_rate(before, settings, state->step);
+    report_rate(before, settings, state);
     if (data->fingerprint != state->data_fingerprint) {
         log_line("warning: the data has changed since that checkpoint");
     }

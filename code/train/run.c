@@ -87,8 +87,12 @@ static void log_plan(const Run *run) {
     if (run->blueprint.dataset != NULL) {
         const DataFacts *data = dataset_facts(run->blueprint.dataset);
         const double sequences = (double)settings->train.steps * (double)settings->train.batch;
-        log_line("data    %" PRId64 " tokens to train on (%.2f epochs), %" PRId64 " to validate",
-                 data->train_tokens, sequences / (double)data->epoch_sequences, data->val_tokens);
+        char extent[48];
+        snprintf(extent, sizeof extent, settings->run.seconds > 0 ? "for %g s" : "%.2f epochs",
+                 settings->run.seconds > 0 ? settings->run.seconds
+                                           : sequences / (double)data->epoch_sequences);
+        log_line("data    %" PRId64 " tokens to train on (%s), %" PRId64 " to validate",
+                 data->train_tokens, extent, data->val_tokens);
     }
 }
 

@@ -44,7 +44,7 @@ Status run_plan(Settings *settings, const RunOptions *options, Run *run);
 Status run_start(Run *run);
 void run_close(Run *run);
 
-// Trains until the last step, run.stop_after or a signal, and saves.
+// Trains until the last step or run.seconds, run.stop_after or a signal, and saves.
 Status run_train(Run *run);
 
 // Writes the checkpoint of the current step, then prunes the old ones.

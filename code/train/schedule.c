@@ -12,7 +12,7 @@ static double decay(const Schedule *schedule, double progress) {
     }
 }
 
-double schedule_rate(const Schedule *schedule, int64_t step, int64_t steps) {
+double schedule_rate(const Schedule *schedule, int64_t step, double progress) {
     const double warm = step < schedule->warmup ? (double)(step + 1) / (double)schedule->warmup : 1;
-    return schedule->lr * warm * decay(schedule, (double)step / (double)steps);
+    return schedule->lr * warm * decay(schedule, progress);
 }

@@ -13,5 +13,5 @@ typedef struct {
     double final_fraction; // of the peak, where `cosine` ends
 } Schedule;
 
-// The rate for `step` of `steps`, counted from 0.
-double schedule_rate(const Schedule *schedule, int64_t step, int64_t steps);
+// The rate for a step, counted from 0, that begins with a part `progress` of the run behind it.
+double schedule_rate(const Schedule *schedule, int64_t step, double progress);

@@ -154,3 +154,8 @@ DataOptions settings_data(const Settings *settings, const Tokenizer *tokenizer) 
         .threads = settings_device(settings).threads,
     };
 }
+
+double settings_progress(const Settings *settings, int64_t steps, double seconds) {
+    const double budget = settings->run.seconds;
+    return fmin(1, budget > 0 ? seconds / budget : (double)steps / (double)settings->train.steps);
+}

@@ -4,6 +4,7 @@
 
 #include "data/dataset.h"
 #include "device/device.h"
+#include "dist/options.h"
 #include "gpt/model.h"
 #include "train/optimizer.h"
 #include "train/schedule.h"
@@ -51,11 +52,16 @@ typedef struct {
     OptimizerSettings optimizer;
     Schedule schedule; // the rest of [optimizer]
     PrecisionChoice precision;
+    // The rest is local to a sitting; see setting_is_local.
     struct {
         char *dir, *device, *isa;
         int64_t threads, log_every, save_every, keep, stop_after;
-        double save_minutes;
+        double seconds, save_minutes;
+        bool tensorboard;
+        char *sample_prompt;
+        int64_t sample_tokens;
     } run;
+    DistributedOptions distributed;
 } Settings;
 
 // The defaults, then the config file unless `path` is NULL, then the overrides, a list that ends
@@ -70,6 +76,9 @@ Status settings_override(Settings *settings, const char *const *overrides);
 // Writes down a model's shape, and chooses the settings that follow from it and are left to the
 // program. Refuses those that do not go with it.
 Status settings_settle(Settings *settings, const ModelShape *shape);
+
+// The part of a run that lies behind it after so many steps and seconds; it is complete at 1.
+double settings_progress(const Settings *settings, int64_t steps, double seconds);
 
 // The same settings in the forms that other modules take. The results borrow the strings.
 DeviceChoice settings_device(const Settings *settings);

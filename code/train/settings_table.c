@@ -32,6 +32,11 @@ static const Choice FP8_FORMATS[] = {{"e4m3", FORMAT_E4M3}, {"e5m2", FORMAT_E5M2
 static const Choice FP32_OR_FP16[] = {{"fp32", FORMAT_FP32}, {"fp16", FORMAT_FP16}, {0}};
 static const Choice FP32_OR_BF16[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {0}};
 static const Choice PASSES[] = {{"1", 1}, {"2", 2}, {0}};
+static const Choice COMPRESSIONS[] = {{"none", COMPRESS_NONE},
+                                      {"bf16", COMPRESS_BF16},
+                                      {"int8", COMPRESS_INT8},
+                                      {"sign", COMPRESS_SIGN},
+                                      {0}};
 static const Choice SCALINGS[] = {{"token", false}, {"tensor", true}, {0}};
 
 #define MOST_STEPS 1e9
@@ -107,7 +112,7 @@ const Setting SETTINGS[] = {
      .help = "Keep attention inside each document"},
 
     {SETTING(train.batch, COUNT, "16"), .range = {1, MOST_TOKENS},
-     .help = "Sequences per optimizer step"},
+     .help = "Sequences per optimizer step, over all ranks"},
     {SETTING(train.length, COUNT, "128"), .range = {1, MOST_TOKENS},
      .help = "Predictions per sequence"},
     {SETTING(train.steps, COUNT, "1000"), .range = {1, MOST_STEPS}, .help = "Optimizer steps"},
@@ -205,5 +210,22 @@ const Setting SETTINGS[] = {
              "0 for all"},
     {SETTING(run.stop_after, COUNT, "0"), .range = {0, MOST_STEPS},
      .help = "Save and exit at this step, with the schedule unchanged; 0 for never"},
+    {SETTING(run.seconds, NUMBER, "0"), .range = {0, 1e9},
+     .help = "Train for this long in place of train.steps, with the schedule following the clock; "
+             "such a run does not repeat exactly. 0 for no budget"},
+    {SETTING(run.tensorboard, SWITCH, "true"), .choices = BOOLEANS,
+     .help = "Write the metrics as TensorBoard events too"},
+    {SETTING(run.sample_tokens, COUNT, "0"), .range = {0, 1e6},
+     .help = "Tokens of sample text to generate at each validation; 0 for none"},
+    {SETTING(run.sample_prompt, TEXT, ""), .help = "The text that each sample continues"},
+
+    {SETTING(distributed.compress, CHOICE, "none"), .choices = COMPRESSIONS,
+     .help = "How ranks send their gradients: in fp32, bf16, dithered int8, or one bit a weight"},
+    {SETTING(distributed.sync_every, COUNT, "1"), .range = {1, MOST_STEPS},
+     .help = "Steps that each rank takes alone before all average their changes"},
+    {SETTING(distributed.shard_optimizer, SWITCH, "false"), .choices = BOOLEANS,
+     .help = "Each rank keeps only its share of the optimizer's moments"},
+    {SETTING(distributed.timeout, NUMBER, "600"), .range = {0.1, 1e6},
+     .help = "Seconds to wait for another rank before the job is ended"},
     {0},
 };

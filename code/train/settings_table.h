@@ -67,7 +67,9 @@ static inline bool setting_starts_section(const Setting *setting) {
            strncmp(setting[-1].key, setting->key, (size_t)setting_section_length(setting) + 1) != 0;
 }
 
-// [run] is about one machine and one sitting, so a saved model does not bring it along.
+// [run] and [distributed] are about the machines of one sitting, so a saved model does not bring
+// them along. Its time budget is part of its schedule, though.
 static inline bool setting_is_local(const Setting *setting) {
-    return strncmp(setting->key, "run.", strlen("run.")) == 0;
+    return setting->offset >= offsetof(Settings, run) &&
+           setting->offset != offsetof(Settings, run.seconds);
 }

@@ -123,8 +123,9 @@ START_TEST(the_schedules_have_their_shapes) {
     };
     for (int i = 0; i < COUNT_OF(points); i++) {
         const Schedule schedule = {2, points[i].warmup, points[i].shape, 0.4, 0.1};
-        ck_assert_double_eq_tol(schedule_rate(&schedule, points[i].step, 100), points[i].rate,
-                                1e-9);
+        ck_assert_double_eq_tol(
+            schedule_rate(&schedule, points[i].step, (double)points[i].step / 100), points[i].rate,
+            1e-9);
     }
 }
 END_TEST

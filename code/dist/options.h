@@ -1,0 +1,14 @@
+// How the ranks of a job keep their weights together.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef enum { COMPRESS_NONE, COMPRESS_BF16, COMPRESS_INT8, COMPRESS_SIGN } Compression;
+
+typedef struct {
+    int compress;       // a Compression
+    int64_t sync_every; // steps that each rank takes alone; 1 reduces every step's gradient
+    bool shard_optimizer;
+    double timeout; // seconds
+} DistributedOptions;
