@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.20)
-project(octet VERSION 0.1.0 LANGUAGES C)
+project(octet VERSION 0.1.0 LANGUAGES C
+    DESCRIPTION "Trains transformer language models in 8-bit arithmetic")
 
 set(OCTET_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
 set_property(CACHE OCTET_CUDA PROPERTY STRINGS AUTO ON OFF)
@@ -14,12 +15,15 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+include(GNUInstallDirs)
 include(cmake/compiler.cmake)
 include(cmake/libraries.cmake)
 include(cmake/cuda.cmake)
 include(cmake/mpi.cmake)
 add_subdirectory(code)
 add_subdirectory(bench)
+include(cmake/install.cmake)
+include(cmake/package.cmake)
 
 if(OCTET_TESTS)
     enable_testing()

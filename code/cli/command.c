@@ -2,12 +2,15 @@
 
 #include "base/json.h"
 #include "base/memory.h"
+#include "base/size.h"
 
 #include <ctype.h>
 #include <string.h>
 
-static const Flag JSON_FLAG = {.name = "json", .help = "print one JSON object on standard output"};
-static const Flag HELP_FLAG = {.name = "help", .help = "show this help"};
+const Flag COMMON_FLAGS[MOST_FLAGS] = {
+    {.name = "json", .help = "print one JSON object on standard output"},
+    {.name = "help", .help = "show the command's help"},
+};
 
 static int flag_count(const Command *command) {
     int count = 0;
@@ -37,8 +40,9 @@ static Status unknown_flag(const Command *command, const char *argument) {
     for (int i = 0; i < flag_count(command); i++) {
         suggestion_offer(&suggestion, command->flags[i].name);
     }
-    suggestion_offer(&suggestion, JSON_FLAG.name);
-    suggestion_offer(&suggestion, HELP_FLAG.name);
+    for (const Flag *flag = COMMON_FLAGS; flag->name != NULL; flag++) {
+        suggestion_offer(&suggestion, flag->name);
+    }
     if (command->takes_overrides && strchr(name, '.') != NULL) {
         return BAD_INPUT("unknown option %s; a setting has no dashes: %s=VALUE", argument, name);
     }
@@ -72,8 +76,11 @@ static Status read_flag(const Command *command, int argc, char **argv, int *next
     const Flag *flag = &command->flags[index];
     FlagValue *value = &call->flags[index];
     const char *equals = strchr(argv[*next], '=');
-    if (value->given) {
+    if (value->given && !flag->repeats) {
         return BAD_INPUT("--%s is given twice", flag->name);
+    }
+    if (value->text_count == MOST_REPEATS) {
+        return BAD_INPUT("--%s is given more than %d times", flag->name, MOST_REPEATS);
     }
     value->given = true;
     if (flag->kind == FLAG_SWITCH) {
@@ -82,7 +89,9 @@ static Status read_flag(const Command *command, int argc, char **argv, int *next
     if (equals == NULL && *next + 1 == argc) {
         return BAD_INPUT("--%s needs a value: --%s %s", flag->name, flag->name, flag->placeholder);
     }
-    return set_flag(flag, equals != NULL ? equals + 1 : argv[++*next], value);
+    const char *text = equals != NULL ? equals + 1 : argv[++*next];
+    value->texts[value->text_count++] = text;
+    return set_flag(flag, text, value);
 }
 
 // "name=value" is a setting, even a misspelt one; a file of such a name can be given as ./name.
@@ -159,34 +168,53 @@ bool command_wants_help(const Command *command, int argc, char **argv) {
     return false;
 }
 
-static void print_flag(const Flag *flag, FILE *stream) {
-    char spelling[64];
-    snprintf(spelling, sizeof spelling, "--%s %s", flag->name,
-             flag->kind == FLAG_SWITCH ? "" : flag->placeholder);
-    fprintf(stream, "  %-20s %s", spelling, flag->help);
-    if (flag->fallback != NULL && flag->fallback[0] != '\0') {
-        fprintf(stream, " (default %s)", flag->fallback);
+// Adds nothing for an empty `text`. What `help` has yet to use is zeros.
+static void append(HelpText *help, const char *before, const char *text, const char *after) {
+    const char *const pieces[] = {before, text, after};
+    for (int64_t i = 0; text != NULL && text[0] != '\0' && i < COUNT_OF(pieces); i++) {
+        const size_t used = strlen(help->text);
+        memcpy(help->text + used, pieces[i], strnlen(pieces[i], sizeof help->text - 1 - used));
     }
-    fputc('\n', stream);
+}
+
+HelpText flag_spelling(const Flag *flag) {
+    HelpText spelling = {""};
+    append(&spelling, "--", flag->name, "");
+    append(&spelling, " ", flag->placeholder, "");
+    return spelling;
+}
+
+HelpText flag_meaning(const Flag *flag) {
+    HelpText meaning = {""};
+    append(&meaning, "", flag->help, "");
+    append(&meaning, " (default ", flag->fallback, ")");
+    return meaning;
+}
+
+HelpText command_synopsis(const Command *command) {
+    HelpText synopsis = {"octet"};
+    append(&synopsis, " ", command->name, "");
+    append(&synopsis, " ", command->usage, "");
+    for (int i = 0; i < flag_count(command); i++) {
+        if (command->flags[i].required) {
+            append(&synopsis, " ", flag_spelling(&command->flags[i]).text, "");
+        }
+    }
+    append(&synopsis, " ", "[options]", command->takes_overrides ? " [section.key=value...]" : "");
+    return synopsis;
+}
+
+static void print_flags(const Flag *flags, FILE *stream) {
+    for (const Flag *flag = flags; flag < flags + MOST_FLAGS && flag->name != NULL; flag++) {
+        fprintf(stream, "  %-20s %s\n", flag_spelling(flag).text, flag_meaning(flag).text);
+    }
 }
 
 void command_print_help(const Command *command, FILE *stream) {
-    fprintf(stream, "usage: octet %s", command->name);
-    if (command->usage != NULL && command->usage[0] != '\0') {
-        fprintf(stream, " %s", command->usage);
-    }
-    for (int i = 0; i < flag_count(command); i++) {
-        if (command->flags[i].required) {
-            fprintf(stream, " --%s %s", command->flags[i].name, command->flags[i].placeholder);
-        }
-    }
-    fprintf(stream, " [options]%s\n\n", command->takes_overrides ? " [section.key=value...]" : "");
-    fprintf(stream, "%s\noptions:\n", command->description);
-    for (int i = 0; i < flag_count(command); i++) {
-        print_flag(&command->flags[i], stream);
-    }
-    print_flag(&JSON_FLAG, stream);
-    print_flag(&HELP_FLAG, stream);
+    fprintf(stream, "usage: %s\n\n%s\noptions:\n", command_synopsis(command).text,
+            command->description);
+    print_flags(command->flags, stream);
+    print_flags(COMMON_FLAGS, stream);
 }
 
 Status result_set(Invocation *call, const char *key, json_t *value) {

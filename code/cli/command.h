@@ -1,4 +1,4 @@
-// A command describes itself once, and its parsing and its --help both follow from that.
+// A command describes itself once, and its parsing, its --help and the man page follow from that.
 //
 // To add `octet NAME`, write cli/cmd_NAME.c and define `const Command NAME_command` in it. The
 // build finds the file. Every command gets --help and --json.
@@ -10,7 +10,7 @@
 #include <jansson.h>
 #include <stdio.h>
 
-enum { MOST_FLAGS = 16, ANY_NUMBER = INT32_MAX };
+enum { MOST_FLAGS = 16, MOST_REPEATS = 8, ANY_NUMBER = INT32_MAX };
 
 typedef enum { FLAG_SWITCH, FLAG_TEXT, FLAG_COUNT, FLAG_NUMBER } FlagKind;
 
@@ -23,6 +23,7 @@ typedef struct {
     const char *fallback; // the default, as it would be typed; NULL for none
     Range range;          // of a count or a number
     bool required;
+    bool repeats; // may be given up to MOST_REPEATS times
 } Flag;
 
 // A flag's value, or else its fallback, or else zeros.
@@ -31,6 +32,8 @@ typedef struct {
     const char *text;
     int64_t count;
     double number;
+    const char *texts[MOST_REPEATS]; // of each time that it was given
+    int text_count;
 } FlagValue;
 
 // A parsed command line. The strings are main's own.
@@ -54,7 +57,8 @@ typedef struct {
     Status (*run)(Invocation *call);
 } Command;
 
-extern const Command *const commands[]; // NULL after the last
+extern const Command *const commands[];     // NULL after the last
+extern const Flag COMMON_FLAGS[MOST_FLAGS]; // those of every command
 
 // Reads the arguments after the command's name. Release `call` even if this fails.
 Status command_parse(const Command *command, int argc, char **argv, Invocation *call);
@@ -63,6 +67,15 @@ void invocation_release(Invocation *call);
 // Whether the arguments ask for --help, whatever else is wrong with them.
 bool command_wants_help(const Command *command, int argc, char **argv);
 void command_print_help(const Command *command, FILE *stream);
+
+// The pieces of that help.
+typedef struct {
+    char text[256];
+} HelpText;
+
+HelpText command_synopsis(const Command *command); // "octet eval MODEL --data FILE [options]"
+HelpText flag_spelling(const Flag *flag);          // "--data FILE"
+HelpText flag_meaning(const Flag *flag);           // with its default
 
 // Add a key to the result. A number that is not finite becomes null. result_set takes over `value`.
 Status result_set(Invocation *call, const char *key, json_t *value);

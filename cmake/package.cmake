@@ -1,0 +1,29 @@
+# `cpack` in the build folder makes octet_VERSION_ARCH.deb, which holds what install.cmake installs.
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_PACKAGE_CONTACT "the octet authors" CACHE STRING "The package's Maintainer field")
+set(CPACK_STRIP_FILES ON)
+set(CPACK_VERBATIM_VARIABLES ON)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
+"octet trains language models in int8 or fp8, measures what each number format
+costs in precision, and exports models to transformers and llama.cpp. This
+package holds the program, the C library and the manual.")
+set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
+set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")
+
+# Whatever the umask of the one who builds it.
+set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)
+set(CPACK_INSTALL_DEFAULT_DIRECTORY_PERMISSIONS
+    OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
+
+# Depends follows from the libraries that the programs link. cuBLAS is not among them: it is loaded
+# only once a GPU is found.
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+if(TARGET octet_cuda)
+    set(nvidias libcublas-${CUDAToolkit_VERSION_MAJOR}-${CUDAToolkit_VERSION_MINOR})
+    set(CPACK_DEBIAN_PACKAGE_SUGGESTS "${nvidias} | libcublaslt${CUDAToolkit_VERSION_MAJOR}")
+endif()
+
+include(CPack)

@@ -1,0 +1,18 @@
+// The example configs that come with the program, and can stand as CONFIG by their bare names.
+#pragma once
+
+#include "train/settings.h"
+
+// settings_load for a CONFIG operand, which is the first there is of: the file `config`, that name
+// with ".cfg", and the example of that name. NULL stands for no config.
+Status config_load(const char *config, const char *const *overrides, Settings *settings);
+
+// Whether config_load would take an example.
+bool config_is_example(const char *config);
+
+typedef struct {
+    char text[512];
+} ExampleNames;
+
+// Such as "llama, quickstart"; empty if the program has been moved away from them.
+ExampleNames example_names(void);
