@@ -179,7 +179,11 @@ const Command precision_command = {
         "fresh model. With precision.* overrides it measures only that row.\n"
         "\n"
         "  octet precision\n"
-        "  octet precision runs/quickstart --by-layer precision.matmul=fp8\n",
+        "  octet precision runs/quickstart --by-layer precision.matmul=fp8\n"
+        "\n"
+        "`octet report` charts a run's layers if its folder holds them as precision.json:\n"
+        "\n"
+        "  octet precision runs/quickstart --by-layer --json > runs/quickstart/precision.json\n",
     .most_operands = 1,
     .takes_overrides = true,
     .flags =

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/random.h"
+#include "base/size.h"
 #include "base/utf8.h"
 
 typedef struct {
@@ -10,7 +11,8 @@ typedef struct {
     Model *model;
     float *logits;
     Candidate *candidates;
-    char *held; // bytes that are not yet shown: the start of a character
+    int32_t *window; // [reread]
+    char *held;      // bytes that are not yet shown: the start of a character
     int64_t held_count, held_capacity;
     bool enough;
 } Generator;
@@ -86,13 +88,28 @@ static bool is_end(const EndTokens *ends, int32_t id) {
     return false;
 }
 
+// Leaves the logits of the token to follow. The last `fresh` tokens are new to the model.
+static Status read_tokens(Generator *generator, const TokenList *tokens, int64_t fresh) {
+    enum { LENGTH_STEP = 32 }; // a GPU plans its matmuls anew for each length
+    const int64_t most = generator->generation->reread;
+    const int32_t *end = tokens->ids + tokens->count;
+    if (most == 0) {
+        return model_extend(generator->model, end - fresh, fresh, generator->logits);
+    }
+    const int64_t count = min_i64(tokens->count, most);
+    memcpy(generator->window, end - count, (size_t)count * sizeof *end);
+    const Batch batch = {1, min_i64(round_up(count, LENGTH_STEP), most),
+                         .tokens = generator->window};
+    model_set_batch(generator->model, &batch, 0);
+    return model_read_logits(generator->model, count - 1, 1, generator->logits);
+}
+
 // Starts with the prompt's logits at hand, and counts the model's passes.
 static Status decode(Generator *generator, TokenList *tokens, int64_t *passes) {
     const Generation *generation = generator->generation;
     for (int64_t made = 0; made < generation->most_tokens && !generator->enough; made++) {
         if (made > 0) {
-            TRY(model_extend(generator->model, &tokens->ids[tokens->count - 1], 1,
-                             generator->logits));
+            TRY(read_tokens(generator, tokens, 1));
             ++*passes;
         }
         int32_t id;
@@ -109,9 +126,10 @@ static Status decode(Generator *generator, TokenList *tokens, int64_t *passes) {
 static Status continue_text(Generator *generator, TokenList *tokens, GenerationSpeed *speed) {
     TRY(ALLOCATE(&generator->logits, generator->generation->vocab));
     TRY(ALLOCATE(&generator->candidates, generator->generation->vocab));
+    TRY(ALLOCATE(&generator->window, generator->generation->reread));
     const double start = clock_seconds();
     model_rewind(generator->model);
-    TRY(model_extend(generator->model, tokens->ids, tokens->count, generator->logits));
+    TRY(read_tokens(generator, tokens, tokens->count));
     const double prompt_read = clock_seconds();
     speed->prompt = (double)tokens->count / (prompt_read - start);
     int64_t passes = 0;
@@ -126,6 +144,7 @@ Status generate(Model *model, const Generation *generation, TokenList *tokens,
     const Status status = continue_text(&generator, tokens, speed);
     free(generator.logits);
     free(generator.candidates);
+    free(generator.window);
     free(generator.held);
     return status;
 }
