@@ -206,12 +206,13 @@ static Tensor linear_backward(Backend *backend, const LinearBackward *op) {
     const Balancing balancing = balancing_take(&arena, weight, op->dy.rows);
     Arena rest = {.base = arena.base + arena.used};
 
-    const Operand dy = gradients_take(&rest, weight, op->dy.rows);
-    pack_gradients(cpu, op, &dy, &balancing);
-    multiply(cpu, &(Gemm){&dy, &packed.backward, weight->alpha, weight->recipe.fp16_sums,
-                          .out = op->dx});
-    arena_reset(&rest);
-
+    if (op->dx.data != NULL) {
+        const Operand dy = gradients_take(&rest, weight, op->dy.rows);
+        pack_gradients(cpu, op, &dy, &balancing);
+        multiply(cpu, &(Gemm){&dy, &packed.backward, weight->alpha, weight->recipe.fp16_sums,
+                              .out = op->dx});
+        arena_reset(&rest);
+    }
     if (op->dw.data != NULL) {
         Operand operands[2];
         columns_take(&rest, weight, op->dy.rows, operands);
