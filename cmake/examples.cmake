@@ -1,6 +1,8 @@
 # A script: copies the configs in FROM to TO/cfg, in a form that needs no checkout. The files that
 # the quick start trains on become one, TO/quickstart.txt. Other data is for the user to name.
 
+cmake_minimum_required(VERSION 3.20)
+
 set(data_line "\ntrain = ([^\n]*)")
 file(READ ${FROM}/quickstart.cfg quickstart)
 string(REGEX MATCH "${data_line}" own_text "${quickstart}")

@@ -1,14 +1,15 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "cli/command.h"
+#include "cli/examples.h"
+#include "cli/train_settings.h"
 #include "train/config.h"
-#include "train/run.h"
+#include "train/sizing.h"
 
 #include <inttypes.h>
-#include <limits.h>
 #include <signal.h>
 
-enum { RESUME, RESUME_FROM, DRY_RUN };
+enum { DATA, RESUME, RESUME_FROM, DRY_RUN };
 
 static Status report(const Run *run, Invocation *call) {
     const RunProgress *progress = &run->progress;
@@ -39,42 +40,64 @@ static Status dry_run(const Run *run, Invocation *call) {
     return STATUS_OK;
 }
 
+// Whoever starts without a config may not have read the manual.
+static void warn_of_dead_end(const Run *run) {
+    if (!run->resumed && run->plan.model.shape.arch != ARCH_LLAMA) {
+        log_line("note    llama.cpp cannot run this architecture; if the model is meant for it, "
+                 "stop and add model.arch=llama");
+    }
+}
+
+static void suggest_next(const Run *run) {
+    const char *folder = run->settings->run.dir;
+    const char *quote = strpbrk(folder, " ()&;'") != NULL ? "\"" : "";
+    log_line("next    octet generate %s%s%s --prompt \"The \"", quote, folder, quote);
+    if (run->plan.model.shape.arch == ARCH_LLAMA) {
+        log_line("        octet export %s%s%s model.gguf --dtype q8_0    # for llama.cpp", quote,
+                 folder, quote);
+    }
+}
+
 static Status train(Run *run, Invocation *call) {
+    const bool has_config = call->operand_count > 0;
     TRY(run_start(run));
+    if (!has_config && !overrides_hold(call->overrides, "model.arch")) {
+        warn_of_dead_end(run);
+    }
     interrupt_catch();
     // Neither the death of the log's reader nor a limit on file size is to end the run unsaved.
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     TRY(run_train(run));
+    if (!call->json && (!has_config || config_is_example(call->operands[0])) &&
+        settings_progress(run->settings, run->progress.step, run->progress.seconds) == 1) {
+        suggest_next(run);
+    }
     return report(run, call);
 }
 
-static Status plan_and_train(Settings *settings, Invocation *call) {
-    // The config's name without its folder and its extension.
-    char name[NAME_MAX - 15];
-    snprintf(name, sizeof name, "%s", basename(call->operands[0]));
-    char *dot = strrchr(name, '.');
-    if (dot != NULL && dot != name) {
-        *dot = '\0';
-    }
-    const RunOptions options = {.name = name,
-                                .resume = call->flags[RESUME].given,
-                                .resume_from = call->flags[RESUME_FROM].count,
-                                .dry = call->flags[DRY_RUN].given};
+static Status plan_and_train(Settings *settings, const RunOptions *options, Invocation *call) {
     Run run;
-    Status status = run_plan(settings, &options, &run);
+    Status status = run_plan(settings, options, &run);
     if (status == STATUS_OK) {
-        status = options.dry ? dry_run(&run, call) : train(&run, call);
+        status = options->dry ? dry_run(&run, call) : train(&run, call);
     }
     run_close(&run);
     return status;
 }
 
 static Status run_command(Invocation *call) {
+    const TrainRequest request = {
+        .config = call->operands[0], .data = call->flags[DATA].text, .overrides = call->overrides};
+    RunName name;
+    const RunOptions options = {.name = name.text,
+                                .resume = call->flags[RESUME].given,
+                                .resume_from = call->flags[RESUME_FROM].count,
+                                .dry = call->flags[DRY_RUN].given};
     Settings settings;
-    Status status = settings_load(call->operands[0], call->overrides, &settings);
+    Status status = train_settings_load(&request, &options, &name, &settings);
     if (status == STATUS_OK) {
-        status = plan_and_train(&settings, call);
+        status = plan_and_train(&settings, &options, call);
     }
     settings_destroy(&settings);
     return status;
@@ -82,19 +105,29 @@ static Status run_command(Invocation *call) {
 
 const Command train_command = {
     .name = "train",
-    .summary = "train a model from a config file",
-    .usage = "CONFIG",
+    .summary = "train a model on a text, or from a config file",
+    .usage = "[CONFIG]",
     .description =
-        "Trains the model that CONFIG describes, and keeps its checkpoints and metrics in a run\n"
-        "folder. Only data.train must be set; `octet help settings` lists the rest. Ctrl-C\n"
-        "finishes the step and saves.\n"
+        "Trains a model, and keeps its checkpoints and metrics in a run folder. Ctrl-C finishes\n"
+        "the step and saves.\n"
         "\n"
-        "  octet train cfg/quickstart.cfg precision.matmul=fp8 train.steps=2k\n",
-    .least_operands = 1,
+        "With --data alone, the model and the number of steps suit the data's size and the\n"
+        "device. A model for llama.cpp needs model.arch=llama, and cannot be converted later.\n"
+        "\n"
+        "CONFIG is a file, or the name of an example that comes with octet; `octet info` lists\n"
+        "those. Only data.train must be set; `octet help settings` lists the rest.\n"
+        "\n"
+        "  octet train quickstart\n"
+        "  octet train --data book.txt model.arch=llama run.seconds=600\n"
+        "  octet train run.cfg precision.matmul=fp8 train.steps=2k\n",
     .most_operands = 1,
     .takes_overrides = true,
     .flags =
         {
+            [DATA] = {.name = "data",
+                      .kind = FLAG_TEXT,
+                      .placeholder = "FILE",
+                      .help = "what to train on: anything that data.train takes"},
             [RESUME] = {.name = "resume",
                         .help = "go on from the run folder's newest good checkpoint, if any"},
             [RESUME_FROM] = {.name = "resume-from",

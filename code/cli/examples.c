@@ -2,7 +2,7 @@
 
 #include "base/file.h"
 #include "base/log.h"
-#include "base/memory.h"
+#include "base/parse.h"
 #include "base/size.h"
 
 #include <dirent.h>
@@ -35,16 +35,14 @@ static int is_config(const struct dirent *entry) {
     return path_has_suffix(entry->d_name, SUFFIX);
 }
 
-ExampleNames example_names(void) {
-    ExampleNames names = {""};
+json_t *example_names(void) {
+    json_t *names = json_array();
     char folder[PATH_MAX];
     struct dirent **entries = NULL;
     const int count = find_folder(folder) ? scandir(folder, &entries, is_config, alphasort) : 0;
     for (int i = 0; i < count; i++) {
         const char *name = entries[i]->d_name;
-        const size_t used = strlen(names.text);
-        snprintf(names.text + used, sizeof names.text - used, "%s%.*s", i > 0 ? ", " : "",
-                 (int)(strlen(name) - strlen(SUFFIX)), name);
+        json_array_append_new(names, json_stringn(name, strlen(name) - strlen(SUFFIX)));
         free(entries[i]);
     }
     free(entries);
@@ -77,6 +75,24 @@ bool config_is_example(const char *config) {
     return locate(config, path) == EXAMPLE;
 }
 
+// Adds to the message that a config is missing.
+static Status offer_examples(const char *config) {
+    json_t *names = example_names();
+    Suggestion suggestion = {.typed = config};
+    for (size_t i = 0; i < json_array_size(names); i++) {
+        suggestion_offer(&suggestion, json_string_value(json_array_get(names, i)));
+    }
+    if (json_array_size(names) == 0) {
+        error_set("%s; the example configs are missing too, as the program was moved without "
+                  "`cmake --install`",
+                  error_message());
+    } else if (suggestion.nearest != NULL) {
+        error_set("%s; did you mean the example \"%s\"?", error_message(), suggestion.nearest);
+    }
+    json_decref(names);
+    return STATUS_BAD_INPUT;
+}
+
 Status config_load(const char *config, const char *const *overrides, Settings *settings) {
     char path[PATH_MAX];
     const Place place = locate(config, path);
@@ -85,12 +101,5 @@ Status config_load(const char *config, const char *const *overrides, Settings *s
         return settings_load(path, overrides, settings);
     }
     const Status status = settings_load(config, overrides, settings);
-    if (place == NOWHERE && !path_exists(config)) {
-        const ExampleNames names = example_names();
-        return BAD_INPUT("%s; the example configs are %s", error_message(),
-                         names.text[0] != '\0'
-                             ? names.text
-                             : "missing, as the program was copied without `cmake --install`");
-    }
-    return status;
+    return place == NOWHERE && !path_exists(config) ? offer_examples(config) : status;
 }

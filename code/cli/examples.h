@@ -3,6 +3,8 @@
 
 #include "train/settings.h"
 
+#include <jansson.h>
+
 // settings_load for a CONFIG operand, which is the first there is of: the file `config`, that name
 // with ".cfg", and the example of that name. NULL stands for no config.
 Status config_load(const char *config, const char *const *overrides, Settings *settings);
@@ -10,9 +12,5 @@ Status config_load(const char *config, const char *const *overrides, Settings *s
 // Whether config_load would take an example.
 bool config_is_example(const char *config);
 
-typedef struct {
-    char text[512];
-} ExampleNames;
-
-// Such as "llama, quickstart"; empty if the program has been moved away from them.
-ExampleNames example_names(void);
+// A new array of their names, which is empty if the program has been moved away from them.
+json_t *example_names(void);

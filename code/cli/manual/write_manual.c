@@ -14,7 +14,7 @@
 // As roff spells it, so that no part of it is a request and all of it can be pasted into a shell.
 static void put_text(Text text, FILE *page) {
     static const char *const ESCAPES[] = {
-        ['\\'] = "\\e",   ['-'] = "\\-",   ['\''] = "\\(aq", ['"'] = "\\(dq",
+        ['\\'] = "\\e",  ['-'] = "\\-",   ['\''] = "\\(aq", ['"'] = "\\(dq",
         ['`'] = "\\(ga", ['^'] = "\\(ha", ['~'] = "\\(ti",
     };
     fputs("\\&", page);

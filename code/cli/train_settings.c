@@ -1,0 +1,143 @@
+#include "cli/train_settings.h"
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "cli/examples.h"
+#include "store/run_folder.h"
+#include "train/run_name.h"
+#include "train/sizing.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+static void drop_extension(RunName *name) {
+    char *dot = strrchr(name->text, '.');
+    if (dot != NULL && dot != name->text) {
+        *dot = '\0';
+    }
+}
+
+// "book" for book.txt.zst, and "books" for books/ and for books/*.txt. `data` is absolute.
+static void name_after_data(const char *data, RunName *name) {
+    char path[PATH_MAX];
+    char real[PATH_MAX];
+    snprintf(path, sizeof path, "%s", data);
+    while (!path_exists(path) && strrchr(path, '/') > path) {
+        *strrchr(path, '/') = '\0';
+    }
+    const bool is_folder = path_is_folder(path) && realpath(path, real) != NULL;
+    const char *last = basename(is_folder ? real : path);
+    snprintf(name->text, sizeof name->text, "%s", last[0] != '\0' ? last : "data");
+    if (!is_folder && path_has_suffix(name->text, ".zst")) {
+        drop_extension(name);
+    }
+    if (!is_folder) {
+        drop_extension(name);
+    }
+}
+
+static bool lies_within(const char *inner, const char *outer) {
+    const size_t length = strlen(outer);
+    return strncmp(inner, outer, length) == 0 && (inner[length] == '\0' || inner[length] == '/');
+}
+
+// A folder is read to any depth, so the next sitting would train on this one's checkpoints.
+static Status check_runs_lie_outside(const Settings *settings) {
+    char working[PATH_MAX];
+    if (settings->run.dir != NULL || getcwd(working, sizeof working) == NULL) {
+        return STATUS_OK;
+    }
+    for (int64_t i = 0; i < settings->data.train.count; i++) {
+        char data[PATH_MAX];
+        if (realpath(settings->data.train.items[i], data) != NULL && lies_within(working, data)) {
+            return BAD_INPUT("the run would be kept inside its own data, %s; name the files, as in "
+                             "--data '*.txt', or set run.dir to a folder elsewhere",
+                             data);
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status set_data(const TrainRequest *request, Settings *settings) {
+    return request->data != NULL ? settings_set(settings, "data.train", request->data) : STATUS_OK;
+}
+
+static Status load_config(const TrainRequest *request, bool dry, Settings *settings) {
+    const char *config = request->config;
+    const Status status = config_load(config, NULL, settings);
+    if (status != STATUS_OK && path_exists(config) && !path_has_suffix(config, ".cfg")) {
+        return BAD_INPUT("%s; if %s is data, name it with --data%s", error_message(), config,
+                         request->data != NULL ? ", which takes a folder or a quoted glob" : "");
+    }
+    TRY(status);
+    TRY(settings_override(settings, request->overrides));
+    TRY(set_data(request, settings));
+    if (!dry && settings->data.train.count == 0 && config_is_example(config)) {
+        return BAD_INPUT("the example %s comes without its data; add --data FILE", config);
+    }
+    return STATUS_OK;
+}
+
+// The config.cfg of the run that is to go on; NULL if there is none. The caller frees it.
+static Status find_earlier_config(Settings *settings, const char *name, char **path) {
+    *path = NULL;
+    if (settings->run.dir == NULL) {
+        TRY(run_name_folder(name, false, &settings->run.dir));
+    }
+    int64_t last_step;
+    TRY(run_folder_last_step(settings->run.dir, &last_step));
+    return last_step > 0 ? path_join(settings->run.dir, "config.cfg", path) : STATUS_OK;
+}
+
+// Neither another device nor more data is to change what was chosen for a run.
+static Status take_earlier_settings(const TrainRequest *request, const char *path,
+                                    Settings *settings) {
+    log_line("config  %s", path);
+    Settings earlier;
+    const Status status = settings_load(path, request->overrides, &earlier);
+    char *folder = settings->run.dir; // which may have been moved since
+    settings->run.dir = earlier.run.dir;
+    earlier.run.dir = folder;
+    settings_destroy(settings);
+    *settings = earlier;
+    TRY(status);
+    return set_data(request, settings);
+}
+
+static Status load_for_data(const TrainRequest *request, const RunOptions *options, RunName *name,
+                            Settings *settings) {
+    TRY(settings_load(NULL, request->overrides, settings));
+    TRY(set_data(request, settings));
+    if (settings->data.train.count == 0) {
+        return BAD_INPUT("train needs CONFIG or --data FILE; for a first run, try `octet train "
+                         "quickstart`");
+    }
+    TRY(check_runs_lie_outside(settings));
+    name_after_data(settings->data.train.items[0], name);
+    char *earlier = NULL;
+    if (options->resume || options->resume_from > 0) {
+        TRY(find_earlier_config(settings, name->text, &earlier));
+    }
+    const Status status = earlier != NULL && path_exists(earlier)
+                              ? take_earlier_settings(request, earlier, settings)
+                              : settings_suit_data(settings, request->overrides, options->dry);
+    free(earlier);
+    return status;
+}
+
+Status train_settings_load(const TrainRequest *request, const RunOptions *options, RunName *name,
+                           Settings *settings) {
+    *settings = (Settings){0};
+    if (request->data != NULL && overrides_hold(request->overrides, "data.train")) {
+        return BAD_INPUT("--data and data.train say the same thing; give one of them");
+    }
+    if (request->config == NULL) {
+        return load_for_data(request, options, name, settings);
+    }
+    snprintf(name->text, sizeof name->text, "%s", basename(request->config));
+    if (!config_is_example(request->config)) {
+        drop_extension(name);
+    }
+    return load_config(request, options->dry, settings);
+}
