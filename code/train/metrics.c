@@ -3,13 +3,39 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/memory.h"
+#include "train/events.h"
 
 #include <errno.h>
 #include <string.h>
 #include <unistd.h>
 
-static Status cannot_write(const Metrics *metrics) {
-    return FAILED("cannot write %s: %s", metrics->path, strerror(errno));
+static Status cannot_write(const Journal *journal) {
+    return FAILED("cannot write %s: %s", journal->path, strerror(errno));
+}
+
+static Status journal_open(Journal *journal) {
+    if (journal->stream == NULL) {
+        journal->stream = fopen(journal->path, "ae");
+    }
+    return journal->stream != NULL ? STATUS_OK : cannot_write(journal);
+}
+
+static Status journal_flush(Journal *journal) {
+    const bool written = fflush(journal->stream) == 0 && !ferror(journal->stream);
+    return written ? STATUS_OK : cannot_write(journal);
+}
+
+static Status journal_sync(Journal *journal) {
+    const bool synced = journal->stream == NULL || fsync(fileno(journal->stream)) == 0;
+    return synced ? STATUS_OK : cannot_write(journal);
+}
+
+static void journal_close(Journal *journal) {
+    if (journal->stream != NULL) {
+        fclose(journal->stream);
+    }
+    free(journal->path);
+    *journal = (Journal){0};
 }
 
 // The size of the file up to its last whole line of a step no later than `step`.
@@ -18,7 +44,7 @@ static size_t size_through(MappedFile file, int64_t step) {
     while (end > 0) {
         const char *newline = memrchr(file.bytes, '\n', end - 1);
         const size_t start = newline != NULL ? (size_t)(newline + 1 - file.bytes) : 0;
-        json_t *line = json_loadb(file.bytes + start, end - start, 0, NULL);
+        json_t *line = json_loadb(file.bytes + start, end - start, JSON_ALLOW_NUL, NULL);
         const json_int_t its_step = json_integer_value(json_object_get(line, "step"));
         json_decref(line);
         if (file.bytes[end - 1] == '\n' && its_step > 0 && its_step <= step) {
@@ -29,26 +55,46 @@ static size_t size_through(MappedFile file, int64_t step) {
     return end;
 }
 
-Status metrics_open(const char *folder, int64_t step, Metrics *metrics) {
-    *metrics = (Metrics){0};
-    TRY(path_join(folder, "metrics.jsonl", &metrics->path));
-    metrics->stream = fopen(metrics->path, "ae");
-    if (metrics->stream == NULL) {
-        return cannot_write(metrics);
-    }
+static Status rewind_lines(Journal *journal, int64_t step) {
+    TRY(journal_open(journal));
     MappedFile file;
-    TRY(file_map(metrics->path, &file));
+    TRY(file_map(journal->path, &file));
     const off_t size = (off_t)size_through(file, step);
     file_unmap(&file);
-    return ftruncate(fileno(metrics->stream), size) == 0 ? STATUS_OK : cannot_write(metrics);
+    return ftruncate(fileno(journal->stream), size) == 0 ? STATUS_OK : cannot_write(journal);
+}
+
+Status metrics_open(const char *folder, int64_t step, Metrics *metrics) {
+    *metrics = (Metrics){0};
+    TRY(path_join(folder, METRICS_FILE, &metrics->lines.path));
+    TRY(path_join(folder, SAMPLES_FILE, &metrics->samples.path));
+    TRY(rewind_lines(&metrics->lines, step));
+    if (path_exists(metrics->samples.path)) {
+        TRY(rewind_lines(&metrics->samples, step));
+    }
+    return events_rewind(folder, step, &metrics->events.path);
 }
 
 void metrics_close(Metrics *metrics) {
-    if (metrics->stream != NULL) {
-        fclose(metrics->stream);
-    }
-    free(metrics->path);
-    *metrics = (Metrics){0};
+    journal_close(&metrics->lines);
+    journal_close(&metrics->samples);
+    journal_close(&metrics->events);
+}
+
+Status metrics_start_events(Metrics *metrics, int64_t step) {
+    TRY(journal_open(&metrics->events));
+    events_begin(metrics->events.stream, step);
+    return journal_flush(&metrics->events);
+}
+
+static Status append_object(Journal *journal, const json_t *object) {
+    TRY(journal_open(journal));
+    char *text;
+    TRY(json_line(object, JSON_REAL_PRECISION(10), &text));
+    fputs(text, journal->stream);
+    const Status status = journal_flush(journal);
+    free(text);
+    return status;
 }
 
 static Status describe(const MetricsLine *line, json_t *object) {
@@ -64,21 +110,45 @@ static Status describe(const MetricsLine *line, json_t *object) {
     return line->skipped ? json_put(object, "skipped", json_true()) : STATUS_OK;
 }
 
+static Status append_scalars(Journal *events, const MetricsLine *line) {
+    events_scalar(events->stream, line->step, "loss", line->loss);
+    events_scalar(events->stream, line->step, "lr", line->lr);
+    events_scalar(events->stream, line->step, "grad_norm", line->gradient_norm);
+    events_scalar(events->stream, line->step, "tokens_per_s", line->tokens_per_s);
+    if (line->validated) {
+        events_scalar(events->stream, line->step, "val_loss", line->val_loss);
+    }
+    return journal_flush(events);
+}
+
 Status metrics_append(Metrics *metrics, const MetricsLine *line) {
     json_t *object = json_object();
-    char *text = NULL;
     Status status = describe(line, object);
     if (status == STATUS_OK) {
-        status = json_line(object, JSON_REAL_PRECISION(10), &text);
+        status = append_object(&metrics->lines, object);
     }
-    if (status == STATUS_OK && (fputs(text, metrics->stream) < 0 || fflush(metrics->stream) != 0)) {
-        status = cannot_write(metrics);
-    }
-    free(text);
     json_decref(object);
-    return status;
+    TRY(status);
+    return metrics->events.stream != NULL ? append_scalars(&metrics->events, line) : STATUS_OK;
+}
+
+Status metrics_append_sample(Metrics *metrics, int64_t step, const char *text, size_t size) {
+    json_t *object = json_pack("{sI ss%}", "step", (json_int_t)step, "text", text, size);
+    if (object == NULL) {
+        return FAILED("out of memory");
+    }
+    const Status status = append_object(&metrics->samples, object);
+    json_decref(object);
+    TRY(status);
+    if (metrics->events.stream == NULL) {
+        return STATUS_OK;
+    }
+    TRY(events_text(metrics->events.stream, step, "sample", text, size));
+    return journal_flush(&metrics->events);
 }
 
 Status metrics_sync(Metrics *metrics) {
-    return fsync(fileno(metrics->stream)) == 0 ? STATUS_OK : cannot_write(metrics);
+    TRY(journal_sync(&metrics->lines));
+    TRY(journal_sync(&metrics->samples));
+    return journal_sync(&metrics->events);
 }

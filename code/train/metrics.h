@@ -1,4 +1,5 @@
-// metrics.jsonl: one JSON object a line, in the order of their steps.
+// What a run records as it goes. metrics.jsonl and samples.jsonl have one JSON object a line, in
+// the order of their steps; TensorBoard's events repeat them.
 #pragma once
 
 #include "base/error.h"
@@ -6,6 +7,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
+
+#define METRICS_FILE "metrics.jsonl"
+#define SAMPLES_FILE "samples.jsonl"
 
 typedef struct {
     int64_t step; // finished steps
@@ -16,15 +20,27 @@ typedef struct {
     double val_loss;
 } MetricsLine;
 
+// A file that only grows.
 typedef struct {
     char *path;
-    FILE *stream;
+    FILE *stream; // NULL until there is something to write
+} Journal;
+
+typedef struct {
+    Journal lines, samples, events;
 } Metrics;
 
-// Opens the file in a run folder to go on after `step`: later lines and a torn one are removed.
+// Opens the files in a run folder to go on after `step`: later records and torn ones are removed.
 // Close `metrics` even if this fails.
 Status metrics_open(const char *folder, int64_t step, Metrics *metrics);
 void metrics_close(Metrics *metrics); // accepts a zeroed one
 
+// Writes what comes after `step` as TensorBoard's events too.
+Status metrics_start_events(Metrics *metrics, int64_t step);
+
 Status metrics_append(Metrics *metrics, const MetricsLine *line);
+
+// `text` is UTF-8: the prompt, and what the model made of it.
+Status metrics_append_sample(Metrics *metrics, int64_t step, const char *text, size_t size);
+
 Status metrics_sync(Metrics *metrics);
