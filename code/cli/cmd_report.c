@@ -1,0 +1,123 @@
+#include "base/file.h"
+#include "base/log.h"
+#include "cli/command.h"
+#include "report/figures.h"
+#include "report/page.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum { OUT, CHART, TITLE };
+
+// `*figure` is the one chart of an SVG file, or NULL for a page.
+static Status choose_output(const FlagValue *flags, const Figure **figure) {
+    const char *path = flags[OUT].text;
+    *figure = NULL;
+    if (path_is_folder(path)) {
+        return BAD_INPUT("--out: %s is a folder; name a file", path);
+    }
+    if (path_has_suffix(path, ".html") || path_has_suffix(path, ".htm")) {
+        return flags[CHART].given ? BAD_INPUT("--chart needs --out FILE.svg; a page has them all")
+                                  : STATUS_OK;
+    }
+    if (!path_has_suffix(path, ".svg")) {
+        return BAD_INPUT("--out: %s must end in .html for a page, or .svg for one chart", path);
+    }
+    if (flags[TITLE].given) {
+        return BAD_INPUT("--title is for a page; a chart in an SVG file has none");
+    }
+    const Status status = figure_find(flags[CHART].text, figure);
+    if (status != STATUS_OK) {
+        error_prefix("--chart");
+    }
+    return status;
+}
+
+static Status compose(FILE *out, const FlagValue *flags, const Figure *figure,
+                      const Roster *roster) {
+    if (figure == NULL) {
+        const char *usual = roster->count == 1 ? roster->entries[0].name : "Training runs";
+        return page_write(out, roster, flags[TITLE].given ? flags[TITLE].text : usual);
+    }
+    if (!figure_has_points(figure, roster)) {
+        return BAD_INPUT("these runs have no points for the chart %s%s", figure->design.id,
+                         figure->series == SERIES_LAYERS ? "; see `octet report --help`" : "");
+    }
+    ChartNotes notes;
+    return figure_draw(out, figure, roster, true, &notes);
+}
+
+static Status publish(const char *path, const char *text, size_t size) {
+    char *folder;
+    TRY(path_parent(path, &folder));
+    const Status status = folder_make(folder);
+    free(folder);
+    TRY(status);
+    return file_write(path, text, size);
+}
+
+static Status write_report(const FlagValue *flags, const Figure *figure, const Roster *roster) {
+    char *text = NULL;
+    size_t size = 0;
+    FILE *out = open_memstream(&text, &size);
+    if (out == NULL) {
+        return FAILED("out of memory");
+    }
+    Status status = compose(out, flags, figure, roster);
+    const bool whole = !ferror(out);
+    if (fclose(out) != 0 || !whole) {
+        status = FAILED("out of memory");
+    }
+    if (status == STATUS_OK) {
+        status = publish(flags[OUT].text, text, size);
+    }
+    free(text);
+    return status;
+}
+
+static Status report(Invocation *call, Roster *roster) {
+    const Figure *figure;
+    TRY(choose_output(call->flags, &figure));
+    TRY(roster_open(call->operands, call->operand_count, roster));
+    TRY(write_report(call->flags, figure, roster));
+    log_line("wrote %s, of %" PRId64 " run%s", call->flags[OUT].text, roster->count,
+             roster->count == 1 ? "" : "s");
+    TRY(result_text(call, "out", call->flags[OUT].text));
+    return result_count(call, "run_count", roster->count);
+}
+
+static Status run_command(Invocation *call) {
+    Roster roster = {0};
+    const Status status = report(call, &roster);
+    roster_close(&roster);
+    return status;
+}
+
+const Command report_command = {
+    .name = "report",
+    .summary = "chart runs on one HTML page",
+    .usage = "RUN...",
+    .description =
+        "Writes one self-contained page of charts, settings and samples. A RUN is a run folder,\n"
+        "finished or not, or a folder of them. Precision by layer is charted from a run folder's\n"
+        "precision.json, or from such a file as a RUN.\n"
+        "\n"
+        "  octet precision runs/a --by-layer --json > runs/a/precision.json\n"
+        "  octet report runs/a runs/b --out report.html\n"
+        "\n"
+        "An SVG file holds one chart: loss, loss-time, val-loss, val-loss-time, lr, grad-norm,\n"
+        "speed, layer-output or layer-gradient.\n"
+        "\n"
+        "  octet report runs --out loss.svg --chart loss-time\n",
+    .least_operands = 1,
+    .most_operands = ANY_NUMBER,
+    .flags =
+        {
+            [OUT] = {"out", FLAG_TEXT, "FILE", .fallback = "report.html",
+                     .help = "an .html file for the page, or an .svg file for one chart"},
+            [CHART] = {"chart", FLAG_TEXT, "NAME", .fallback = "loss",
+                       .help = "the chart for an .svg file"},
+            [TITLE] = {"title", FLAG_TEXT, "TEXT", .help = "the page's heading"},
+        },
+    .run = run_command,
+};

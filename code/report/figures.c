@@ -1,0 +1,118 @@
+#include "report/figures.h"
+
+#include "base/memory.h"
+
+#include <string.h>
+#include <strings.h>
+
+#define BY_STEP .x_title = "Step", .x_kind = AXIS_COUNTED
+#define BY_TIME .x_title = "Time (s)", .x_kind = AXIS_ELAPSED
+#define BY_LAYER .x_title = "Layer", .x_kind = AXIS_COUNTED
+#define LOSS .y_title = "Training loss (nats per token)", .skips_start = true
+#define VAL_LOSS .y_title = "Validation loss (nats per token)", .skips_start = true
+
+static const char LAST_VALIDATION[] =
+    "A finished run's last point covers the whole validation set, and the others "
+    "train.eval_batches of it.";
+
+const Figure FIGURES[] = {
+    {{"loss", "Training loss by step", BY_STEP, LOSS}, SERIES_STEPS, AT_STEP, AT_LOSS, ""},
+    {{"loss-time", "Training loss by time", BY_TIME, LOSS}, SERIES_STEPS, AT_SECONDS, AT_LOSS, ""},
+    {{"val-loss", "Validation loss by step", BY_STEP, VAL_LOSS},
+     SERIES_VALIDATIONS,
+     AT_STEP,
+     AT_VAL_LOSS,
+     LAST_VALIDATION},
+    {{"val-loss-time", "Validation loss by time", BY_TIME, VAL_LOSS},
+     SERIES_VALIDATIONS,
+     AT_SECONDS,
+     AT_VAL_LOSS,
+     ""},
+    {{"lr", "Learning rate", BY_STEP, .y_title = "Learning rate", .y_kind = AXIS_FROM_ZERO},
+     SERIES_STEPS,
+     AT_STEP,
+     AT_LR,
+     ""},
+    {{"grad-norm", "Gradient norm", BY_STEP, .y_title = "Gradient norm"},
+     SERIES_STEPS,
+     AT_STEP,
+     AT_GRAD_NORM,
+     "Over all parameters, before clipping."},
+    {{"speed", "Speed", BY_STEP, .y_title = "Speed (tokens/s)", .y_kind = AXIS_FROM_ZERO},
+     SERIES_STEPS,
+     AT_STEP,
+     AT_SPEED,
+     "Of the steps alone, without validation and saving."},
+    {{"layer-output", "Error of each layer's output", BY_LAYER, .y_title = "Output error (bp)",
+      .y_kind = AXIS_FROM_ZERO},
+     SERIES_LAYERS,
+     AT_LAYER,
+     AT_OUTPUT_BP,
+     "Against fp32; 1 bp is 0.01%."},
+    {{"layer-gradient", "Error of each layer's gradient", BY_LAYER,
+      .y_title = "Gradient error (bp)", .y_kind = AXIS_FROM_ZERO},
+     SERIES_LAYERS,
+     AT_LAYER,
+     AT_GRADIENT_BP,
+     "Of the layer's worst matrix, against fp32."},
+    {.design.id = NULL},
+};
+
+Status figure_find(const char *name, const Figure **figure) {
+    char names[256] = "";
+    for (*figure = FIGURES; (*figure)->design.id != NULL; (*figure)++) {
+        const char *id = (*figure)->design.id;
+        if (strcasecmp(name, id) == 0) {
+            return STATUS_OK;
+        }
+        const size_t used = strlen(names);
+        snprintf(names + used, sizeof names - used, "%s%s", used > 0 ? ", " : "", id);
+    }
+    return BAD_INPUT("\"%s\" is not one of %s", name, names);
+}
+
+bool figure_has_points(const Figure *figure, const Roster *roster) {
+    for (int64_t i = 0; i < roster->count; i++) {
+        if (roster->entries[i].history.series[figure->series].count > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static Status gather_lines(const Figure *figure, const Roster *roster, Line *lines,
+                           int64_t *count) {
+    for (const Entry *entry = roster->entries; entry < roster->entries + roster->count; entry++) {
+        const Series *series = &entry->history.series[figure->series];
+        if (series->count == 0) {
+            continue;
+        }
+        Line *line = &lines[(*count)++];
+        *line = (Line){.name = entry->name,
+                       .style = entry->style,
+                       .x = series->cells + figure->x,
+                       .y = series->cells + figure->y,
+                       .count = series->count,
+                       .stride = SERIES_COLUMNS};
+        if (roster->count > 1) {
+            TRY(roster_legend(roster, entry, figure->series, &line->legend));
+        }
+    }
+    return STATUS_OK;
+}
+
+Status figure_draw(FILE *out, const Figure *figure, const Roster *roster, bool alone,
+                   ChartNotes *notes) {
+    Line *lines;
+    TRY(ALLOCATE(&lines, roster->count));
+    int64_t count = 0;
+    Status status = gather_lines(figure, roster, lines, &count);
+    if (status == STATUS_OK) {
+        status = chart_draw(out, &figure->design, lines, count, alone, notes);
+    }
+    for (int64_t i = 0; i < count; i++) {
+        free(lines[i].legend);
+    }
+    free(lines);
+    return status;
+}

@@ -1,0 +1,49 @@
+// What a run folder records, whether the run is finished, under way or broken.
+#pragma once
+
+#include "base/error.h"
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+// What `octet precision --by-layer --json` printed, if a user has put it in a run's folder.
+#define PRECISION_FILE "precision.json"
+
+enum { AT_STEP, AT_SECONDS, AT_LOSS, AT_VAL_LOSS, AT_LR, AT_GRAD_NORM, AT_SPEED, SERIES_COLUMNS };
+enum { AT_LAYER, AT_OUTPUT_BP, AT_GRADIENT_BP }; // of the layer's worst matrix
+
+// [count, SERIES_COLUMNS], in the order of the first column. NaN stands for what is not finite.
+typedef struct {
+    double *cells;
+    int64_t count, capacity;
+} Series;
+
+typedef enum { SERIES_STEPS, SERIES_VALIDATIONS, SERIES_LAYERS, SERIES_KINDS } SeriesKind;
+
+typedef struct {
+    Series series[SERIES_KINDS];
+    int64_t skipped; // steps
+    bool diverged;   // it ends in figures that are not finite
+    double progress; // 1 once it is finished; NaN if its settings are unknown
+
+    // Each is NULL where the folder has none.
+    json_t *settings;  // from "section.key" to the value's text
+    json_t *samples;   // objects with a step and a text
+    json_t *precision; // the whole of PRECISION_FILE
+} History;
+
+// `path` is a run folder, or a file like PRECISION_FILE. Damaged parts of a folder are left out
+// with a warning. Close `history` even if this fails.
+Status history_read(const char *path, History *history);
+void history_close(History *history); // accepts a zeroed one
+
+// Whether a run has begun in this folder.
+bool history_is_in(const char *folder);
+
+// NaN unless the key holds a number of a size that can be charted.
+double history_number(const json_t *object, const char *key);
+
+static inline double *series_row(const Series *series, int64_t row) {
+    return &series->cells[row * SERIES_COLUMNS];
+}
