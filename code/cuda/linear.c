@@ -328,6 +328,9 @@ Tensor cuda_linear_backward(Backend *backend, const LinearBackward *op) {
     } else if (op->dw.data != NULL) {
         wide_weight_gradient(backend, op, dy);
     }
+    if (op->dx.data == NULL) {
+        return op->dx;
+    }
     const Packed packed = packed_of(weight);
     const bool by_row = packed.by_column.data == NULL;
     return multiply_by_weight(backend, weight, dy, by_row ? packed.by_row : packed.by_column,
