@@ -7,6 +7,7 @@
 #include "base/size.h"
 #include "infer/score.h"
 #include "train/run.h"
+#include "train/sample_text.h"
 
 #include <inttypes.h>
 
@@ -210,6 +211,7 @@ static Status advance(Loop *loop, bool *ending) {
     show_progress(loop);
     loop->complete = part_done(run) == 1;
     TRY(validate_if_due(run, &line.validated));
+    TRY(sample_text_if_due(run, loop->complete));
     line.val_loss = run->progress.val_loss;
     line.seconds = run->progress.seconds = clock_seconds() - loop->began;
 

@@ -6,34 +6,19 @@
 #include "store/run_folder.h"
 #include "train/config.h"
 #include "train/resume.h"
+#include "train/run_name.h"
+#include "train/sample_text.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-static Status number_folder(Run *run, int number) {
-    char **folder = &run->settings->run.dir;
-    free(*folder);
-    *folder = NULL;
-    return number == 1 ? text_format(folder, "runs/%s", run->options.name)
-                       : text_format(folder, "runs/%s-%d", run->options.name, number);
-}
-
-// Sets run.dir to the first of runs/NAME, runs/NAME-2... that is unused, or to the one before it.
-static Status choose_folder(Run *run, bool unused) {
-    int number = 0;
-    do {
-        TRY(number_folder(run, ++number));
-    } while (path_exists(run->settings->run.dir));
-    return unused || number == 1 ? STATUS_OK : number_folder(run, number - 1);
-}
-
 static Status check_folder(Run *run, int64_t *last_step) {
     const bool resume = run->options.resume || run->options.resume_from > 0;
     if (run->settings->run.dir == NULL) {
         run->wants_new_folder = !resume;
-        TRY(choose_folder(run, !resume));
+        TRY(run_name_folder(run->options.name, !resume, &run->settings->run.dir));
     }
     const char *folder = run->settings->run.dir;
     if (!run->options.dry && !run->wants_new_folder && path_is_folder(folder)) {
@@ -125,6 +110,7 @@ Status run_plan(Settings *settings, const RunOptions *options, Run *run) {
         TRY(blueprint_open_data(&run->blueprint, settings));
     }
     TRY(plan_training(run->backend, &run->blueprint.shape, settings, &run->plan));
+    TRY(sample_text_check(run));
     log_plan(run);
     return run->resumed ? resume_report(&run->blueprint.origin, settings,
                                         dataset_facts(run->blueprint.dataset))
@@ -153,10 +139,10 @@ static Status create_trainer(Run *run) {
 
 // Another run may have made the folder since it was looked at.
 static Status claim_folder(Run *run) {
-    if (run->wants_new_folder && folder_make("runs") == STATUS_OK) {
+    if (run->wants_new_folder && folder_make(RUNS_FOLDER) == STATUS_OK) {
         while (mkdir(run->settings->run.dir, 0777) != 0 && errno == EEXIST &&
                path_exists(run->settings->run.dir)) {
-            TRY(choose_folder(run, true));
+            TRY(run_name_folder(run->options.name, true, &run->settings->run.dir));
         }
     }
     const char *folder = run->settings->run.dir;
@@ -189,7 +175,9 @@ Status run_start(Run *run) {
     TRY(run_folder_check_space(folder, (size_t)parameters->floats * sizeof(float) +
                                            optimizer_bytes(&run->plan.optimizer, parameters)));
     TRY(write_config(run));
-    return metrics_open(folder, run->progress.step, &run->metrics);
+    TRY(metrics_open(folder, run->progress.step, &run->metrics));
+    return run->settings->run.tensorboard ? metrics_start_events(&run->metrics, run->progress.step)
+                                          : STATUS_OK;
 }
 
 static CheckpointContents describe(const Run *run) {
