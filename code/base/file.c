@@ -17,8 +17,10 @@ static Status cannot(const char *verb, const char *path) {
     return FAILED("cannot %s %s: %s", verb, path, strerror(errno));
 }
 
-static Status cannot_read(const char *path, const char *reason) {
-    return BAD_INPUT("cannot read %s: %s", path, reason);
+Status path_unreadable(const char *path) {
+    const bool starved = errno == ENOMEM || errno == EMFILE || errno == ENFILE;
+    error_set("cannot read %s: %s", path, strerror(errno));
+    return starved ? STATUS_FAILED : STATUS_BAD_INPUT;
 }
 
 bool path_exists(const char *path) {
@@ -51,15 +53,20 @@ Status path_parent(const char *path, char **folder) {
     return status;
 }
 
-static Status map_descriptor(int descriptor, const char *path, MappedFile *file) {
+static Status map_descriptor(int descriptor, const char *path, size_t most_bytes,
+                             MappedFile *file) {
     struct stat info;
     if (fstat(descriptor, &info) != 0) {
-        return cannot_read(path, strerror(errno));
+        return path_unreadable(path);
     }
     if (!S_ISREG(info.st_mode)) {
-        return cannot_read(path, S_ISDIR(info.st_mode) ? "it is a folder" : "not a regular file");
+        return BAD_INPUT("cannot read %s: %s", path,
+                         S_ISDIR(info.st_mode) ? "it is a folder" : "not a regular file");
     }
     const size_t size = (size_t)info.st_size;
+    if (size > most_bytes) {
+        return BAD_INPUT("%s is over the limit of %zu MiB", path, most_bytes >> 20);
+    }
     const void *bytes = size > 0 ? mmap(NULL, size, PROT_READ, MAP_PRIVATE, descriptor, 0) : "";
     if (bytes == MAP_FAILED) {
         return cannot("map", path);
@@ -69,13 +76,17 @@ static Status map_descriptor(int descriptor, const char *path, MappedFile *file)
 }
 
 Status file_map(const char *path, MappedFile *file) {
+    return file_map_within(path, SIZE_MAX, file);
+}
+
+Status file_map_within(const char *path, size_t most_bytes, MappedFile *file) {
     *file = (MappedFile){0};
     // Without O_NONBLOCK, opening a named pipe would wait for a writer.
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0) {
-        return cannot_read(path, strerror(errno));
+        return path_unreadable(path);
     }
-    const Status status = map_descriptor(descriptor, path, file);
+    const Status status = map_descriptor(descriptor, path, most_bytes, file);
     close(descriptor);
     return status;
 }

@@ -11,6 +11,9 @@ bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 bool path_has_suffix(const char *path, const char *suffix); // ignoring case
 
+// The error that errno holds after a failure to read. A want of memory is not bad input.
+Status path_unreadable(const char *path);
+
 // The caller frees the results. An absolute `name` ignores `folder`.
 Status path_join(const char *folder, const char *name, char **path);
 Status path_parent(const char *path, char **folder);
@@ -22,6 +25,7 @@ typedef struct {
 } MappedFile;
 
 Status file_map(const char *path, MappedFile *file);
+Status file_map_within(const char *path, size_t most_bytes, MappedFile *file); // whole MiB
 void file_unmap(MappedFile *file); // accepts a zeroed MappedFile
 
 // A file that appears under its name whole and synced, or not at all.

@@ -4,6 +4,7 @@
 #include "base/error.h"
 
 #include <jansson.h>
+#include <stdint.h>
 
 // Sets a key, and takes over `value`, which may be the NULL of a constructor that failed.
 Status json_put(json_t *object, const char *key, json_t *value);
@@ -14,7 +15,15 @@ json_t *json_of_number(double number);
 // Any bytes as a string, with U+FFFD for those that are not UTF-8.
 json_t *json_of_bytes(const char *bytes, size_t size);
 
-// Parses an object. Refuses repeated keys. `name` is what an error calls the text.
+// A parsed value takes up to 250 bytes, so values are counted before any is built.
+enum { JSON_MOST_VALUES = 1000000, JSON_MOST_DATA_VALUES = 8000000 };
+
+// Parses an object or an array, with Jansson's `flags`. `name` is what an error calls the text.
+// Only the text's own faults are bad input.
+Status json_parse(const char *bytes, size_t size, size_t flags, int64_t most_values,
+                  const char *name, json_t **value);
+
+// Parses an object of at most JSON_MOST_VALUES. Refuses repeated keys.
 Status json_parse_object(const char *bytes, size_t size, const char *name, json_t **object);
 
 // The same for a file of at most `most_bytes`, which may start with a byte-order mark.

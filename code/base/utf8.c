@@ -2,8 +2,6 @@
 
 #include "base/memory.h"
 
-#include <string.h>
-
 static const char REPLACEMENT[] = "\xef\xbf\xbd";
 
 // The length of the character that starts with this byte; 0 if none does.

@@ -6,7 +6,10 @@
 
 #include <stdlib.h>
 
-enum { CUT_REACH = 4096 }; // text is cut this near the end of what has been read, if possible
+enum {
+    CUT_REACH = 4096,            // text is cut this near the end of what has been read, if possible
+    MOST_LINE_BYTES = 256 << 20, // in JSONL
+};
 
 #define MAGIC(bytes)                                                                               \
     { bytes, sizeof(bytes) - 1 }
@@ -69,11 +72,12 @@ static Status open_next(Chunker *chunker) {
     const Text start = text_without_byte_order_mark(buffer_text(pending));
     memmove(pending->bytes, start.bytes, start.size);
     pending->size = start.size;
-    chunker->is_jsonl = named_as_jsonl(path) ||
-                        (!path_has_suffix(path, ".txt") && !path_has_suffix(path, ".txt.zst") &&
-                         starts_like_jsonl(buffer_text(pending), chunker->field));
     chunker->line = 1;
-    return STATUS_OK;
+    chunker->is_jsonl = named_as_jsonl(path);
+    if (chunker->is_jsonl || path_has_suffix(path, ".txt") || path_has_suffix(path, ".txt.zst")) {
+        return STATUS_OK;
+    }
+    return starts_like_jsonl(buffer_text(pending), chunker->field, &chunker->is_jsonl);
 }
 
 // A cut after `from` that leaves something behind it, or 0.
@@ -106,6 +110,11 @@ static Status read_to_cut(Chunker *chunker, size_t *cut) {
             }
         }
         TRY(find_cut(chunker, searched, cut));
+        if (*cut == 0 && chunker->is_jsonl && pending->size > MOST_LINE_BYTES) {
+            return BAD_INPUT("%s:%lld: the line is over the limit of %d MiB",
+                             stream_name(chunker->stream), (long long)chunker->line,
+                             MOST_LINE_BYTES >> 20);
+        }
     }
     return STATUS_OK;
 }

@@ -12,7 +12,7 @@ Status disk_read(int descriptor, const char *path, int64_t offset, size_t size, 
                              (long long)offset + (long long)size);
         }
         if (got < 0 && errno != EINTR) {
-            return disk_error(path);
+            return path_unreadable(path);
         }
         done += got > 0 ? (size_t)got : 0;
     }
@@ -23,7 +23,7 @@ Status disk_read(int descriptor, const char *path, int64_t offset, size_t size, 
 Status disk_read_path(const char *path, int64_t offset, size_t size, void *bytes) {
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) {
-        return disk_error(path);
+        return path_unreadable(path);
     }
     const Status status = disk_read(descriptor, path, offset, size, bytes);
     close(descriptor);

@@ -2,15 +2,11 @@
 // that shrinks under its mapping kills the program.
 #pragma once
 
-#include "base/error.h"
+#include "base/file.h"
 
 #include <errno.h>
 #include <stdint.h>
 #include <string.h>
-
-static inline Status disk_error(const char *path) { // from errno
-    return BAD_INPUT("cannot read %s: %s", path, strerror(errno));
-}
 
 // Both read exactly `size` bytes.
 Status disk_read(int descriptor, const char *path, int64_t offset, size_t size, void *bytes);

@@ -182,8 +182,11 @@ Status documents_first_kind(const Documents *documents, LineKind *kind) {
         chunker.input_count++;
     }
     Chunk chunk = {0};
-    const Status status = chunker_next(&chunker, &chunk);
-    *kind = chunk.is_jsonl ? jsonl_first_kind(buffer_text(&chunk.text), field) : LINE_OTHER;
+    *kind = LINE_OTHER;
+    Status status = chunker_next(&chunker, &chunk);
+    if (status == STATUS_OK && chunk.is_jsonl) {
+        status = jsonl_first_kind(buffer_text(&chunk.text), field, kind);
+    }
     free(chunk.text.bytes);
     chunker_free(&chunker);
     return status;

@@ -65,7 +65,7 @@ static Status add_walked(InputList *list, FTS *walk) {
             TRY(add_file(list, entry->fts_path, entry->fts_statp->st_size));
         } else if (info == FTS_DNR || info == FTS_ERR || info == FTS_NS || info == FTS_SLNONE) {
             errno = info == FTS_SLNONE ? ENOENT : entry->fts_errno;
-            return disk_error(entry->fts_path);
+            return path_unreadable(entry->fts_path);
         }
     }
     return STATUS_OK;
@@ -98,14 +98,14 @@ static void keep_one_sort(InputList *list, int64_t first, const char *folder, bo
 static Status add_path(InputList *list, const char *path, bool documents_only) {
     struct stat info;
     if (stat(path, &info) != 0) {
-        return disk_error(path);
+        return path_unreadable(path);
     }
     if (!S_ISDIR(info.st_mode)) {
         return add_file(list, path, S_ISREG(info.st_mode) ? info.st_size : -1);
     }
     FTS *walk = fts_open((char *[]){(char *)path, NULL}, FTS_LOGICAL | FTS_NOCHDIR, by_name);
     if (walk == NULL) {
-        return disk_error(path);
+        return path_unreadable(path);
     }
     const int64_t first = list->count;
     const Status status = add_walked(list, walk);

@@ -1,10 +1,13 @@
 #include "data/jsonl.h"
 
+#include "base/json.h"
+
 #include <stdio.h>
 
 // Other fields may hold integers of any size, such as 64-bit hashes.
-static json_t *parse(Text line, json_error_t *error) {
-    return json_loadb(line.bytes, line.size, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, error);
+static Status parse(Text line, json_t **value) {
+    return json_parse(line.bytes, line.size, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL,
+                      JSON_MOST_DATA_VALUES, "the line", value);
 }
 
 // Takes the first line off the text. A byte-order mark may start any line of files joined by `cat`.
@@ -54,11 +57,8 @@ Status jsonl_text(json_t *object, const char *field, Text *text) {
 }
 
 static Status read_line(Text line, const LineSink *sink) {
-    json_error_t error;
-    json_t *object = parse(line, &error);
-    if (object == NULL) {
-        return BAD_INPUT("bad JSON at column %d: %s", error.column, error.text);
-    }
+    json_t *object;
+    TRY(parse(line, &object));
     if (!json_is_object(object)) {
         json_decref(object);
         return BAD_INPUT("the line is a JSON array; each line must be one object");
@@ -93,27 +93,30 @@ LineKind jsonl_kind(const json_t *object, const char *field) {
     return json_is_string(prompt) && json_is_string(completion) ? LINE_COMPLETION : LINE_OTHER;
 }
 
-// Takes the first line that is not blank. NULL if that is not JSON.
-static json_t *take_value(Text *lines) {
+// Takes the first line that is not blank. The value is NULL if that is not JSON.
+static Status take_value(Text *lines, json_t **value) {
     Text line = take_line(lines);
     while (is_blank(line) && lines->size > 0) {
         line = take_line(lines);
     }
-    return parse(line, NULL);
+    return parse(line, value) == STATUS_FAILED ? STATUS_FAILED : STATUS_OK;
 }
 
-LineKind jsonl_first_kind(Text lines, const char *field) {
-    json_t *object = take_value(&lines);
-    const LineKind kind = jsonl_kind(object, field);
+Status jsonl_first_kind(Text lines, const char *field, LineKind *kind) {
+    json_t *object;
+    TRY(take_value(&lines, &object));
+    *kind = jsonl_kind(object, field);
     json_decref(object);
-    return kind;
+    return STATUS_OK;
 }
 
-bool starts_like_jsonl(Text start, const char *field) {
-    json_t *first = take_value(&start);
-    json_t *second = json_is_object(first) ? take_value(&start) : NULL;
-    const bool alike = jsonl_kind(first, field) != LINE_OTHER || json_is_object(second);
+Status starts_like_jsonl(Text start, const char *field, bool *alike) {
+    json_t *first;
+    json_t *second = NULL;
+    TRY(take_value(&start, &first));
+    const Status status = json_is_object(first) ? take_value(&start, &second) : STATUS_OK;
+    *alike = jsonl_kind(first, field) != LINE_OTHER || json_is_object(second);
     json_decref(first);
     json_decref(second);
-    return alike;
+    return status;
 }

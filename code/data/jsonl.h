@@ -29,7 +29,7 @@ static inline bool is_example(LineKind kind) {
 }
 
 LineKind jsonl_kind(const json_t *object, const char *field);
-LineKind jsonl_first_kind(Text lines, const char *field);
+Status jsonl_first_kind(Text lines, const char *field, LineKind *kind);
 
 // Whether the first line is of a known kind, or the first two are objects.
-bool starts_like_jsonl(Text start, const char *field);
+Status starts_like_jsonl(Text start, const char *field, bool *alike);

@@ -1,11 +1,14 @@
 #include "data/pattern.h"
 
 #include "base/memory.h"
+#include "base/size.h"
 
 #include <ctype.h>
 
 // Oniguruma's \s. PCRE2's own also takes U+180E.
 #define WHITE_SPACE "\\t-\\r\\x{85}\\p{Z}"
+
+enum { LEAST_EFFORT = 100000, EFFORT_PER_BYTE = 64 }; // in PCRE2's steps
 
 typedef struct {
     char text[128];
@@ -65,6 +68,9 @@ static Status compile(Text translated, const char *pattern, pcre2_code **code) {
     size_t offset;
     *code = pcre2_compile((PCRE2_SPTR)translated.bytes, translated.size, PCRE2_UTF | PCRE2_UCP,
                           &error, &offset, NULL);
+    if (*code == NULL && error == PCRE2_ERROR_HEAP_FAILED) {
+        return FAILED("out of memory");
+    }
     if (*code == NULL) {
         return BAD_INPUT("the split pattern %s is not valid: %s", pattern, explain(error).text);
     }
@@ -96,7 +102,6 @@ Status matcher_create(Matcher *matcher) {
         matcher_destroy(matcher);
         return FAILED("out of memory");
     }
-    pcre2_set_match_limit(matcher->context, UINT32_MAX); // a word may be megabytes long
     return STATUS_OK;
 }
 
@@ -107,12 +112,19 @@ void matcher_destroy(Matcher *matcher) {
 
 Status matcher_find(const Matcher *matcher, const pcre2_code *code, Text text, size_t from,
                     Match *match) {
+    // A word may be megabytes long, but a pattern that backtracks without end must not hang a run.
+    const int64_t effort = LEAST_EFFORT + EFFORT_PER_BYTE * (int64_t)(text.size - from);
+    pcre2_set_match_limit(matcher->context, (uint32_t)min_i64(effort, UINT32_MAX));
     const PCRE2_SPTR subject = (PCRE2_SPTR)text.bytes;
     int result =
         pcre2_jit_match(code, subject, text.size, from, 0, matcher->data, matcher->context);
-    if (result < PCRE2_ERROR_NOMATCH) { // there is no compiled code, or its stack is too small
+    // Either there is no compiled code, or its stack is too small.
+    if (result < PCRE2_ERROR_NOMATCH && result != PCRE2_ERROR_MATCHLIMIT) {
         result = pcre2_match(code, subject, text.size, from, PCRE2_NO_UTF_CHECK | PCRE2_NO_JIT,
                              matcher->data, matcher->context);
+    }
+    if (result == PCRE2_ERROR_MATCHLIMIT) {
+        return BAD_INPUT("the tokenizer's split pattern backtracks too much on this text");
     }
     if (result < PCRE2_ERROR_NOMATCH) {
         return FAILED("cannot split the text into words: %s", explain(result).text);

@@ -1,9 +1,8 @@
 #include "data/rules.h"
 
+#include "base/json.h"
 #include "base/size.h"
 #include "data/alphabet.h"
-
-#include <jansson.h>
 
 // A tokenizer.json does not say which token ends a text, so we go by name, the earliest first.
 static const char *const END_OF_TEXT_NAMES[] = {
@@ -267,11 +266,8 @@ static Status read_root(const json_t *root, Rules *rules, Buffer *scratch) {
 }
 
 Status rules_parse(Text json, Rules *rules) {
-    json_error_t error;
-    json_t *root = json_loadb(json.bytes, json.size, 0, &error);
-    if (root == NULL) {
-        return BAD_INPUT("line %d is not valid JSON: %s", error.line, error.text);
-    }
+    json_t *root;
+    TRY(json_parse(json.bytes, json.size, 0, JSON_MOST_DATA_VALUES, "it", &root));
     Buffer scratch = {0};
     const Status status = read_root(root, rules, &scratch);
     free(scratch.bytes);

@@ -6,7 +6,10 @@
 #include "data/disk.h"
 #include "data/hash.h"
 
-enum { MAX_FRAME_TOKENS = 1 << 24, MAX_TOKENIZER_BYTES = 1 << 30 };
+enum {
+    MAX_FRAME_TOKENS = 1 << 24,
+    MAX_BLOCK_BYTES = 2 * TOKENIZER_MOST_BYTES, // stored or unpacked
+};
 
 bool starts_like_shard(Text start) {
     const size_t place = offsetof(ShardHeader, signature);
@@ -66,7 +69,7 @@ Status shard_read_header(const Input *input, ShardHeader *header) {
 // `sound` tells whether the block lies within the file and has its checksum.
 static Status read_block(const char *path, const ShardHeader *header, const ShardBlock *block,
                          uint64_t seed, Buffer *stored, bool *sound) {
-    *sound = block->offset <= header->index_offset &&
+    *sound = block->size <= MAX_BLOCK_BYTES && block->offset <= header->index_offset &&
              block->size <= header->index_offset - block->offset;
     stored->size = 0;
     if (*sound) {
@@ -89,15 +92,22 @@ static Status read_stored_tokenizer(const char *path, const ShardHeader *header,
     return sound ? STATUS_OK : corrupt_tokenizer(path, header);
 }
 
+static Status prepare(FrameReader *reader) {
+    reader->zstd = reader->zstd != NULL ? reader->zstd : ZSTD_createDCtx();
+    return reader->zstd != NULL ? STATUS_OK : FAILED("out of memory");
+}
+
 static Status unpack_tokenizer(const char *path, const ShardHeader *header, FrameReader *reader) {
     const Buffer *stored = &reader->stored;
+    TRY(prepare(reader));
     TRY(read_stored_tokenizer(path, header, &reader->stored));
     const unsigned long long size = ZSTD_getFrameContentSize(stored->bytes, stored->size);
-    if (size > MAX_TOKENIZER_BYTES) {
+    if (size > MAX_BLOCK_BYTES) {
         return corrupt_tokenizer(path, header);
     }
     TRY(buffer_reserve(&reader->packed, size));
-    reader->packed.size = ZSTD_decompress(reader->packed.bytes, size, stored->bytes, stored->size);
+    reader->packed.size =
+        ZSTD_decompressDCtx(reader->zstd, reader->packed.bytes, size, stored->bytes, stored->size);
     return reader->packed.size == size ? STATUS_OK : corrupt_tokenizer(path, header);
 }
 
@@ -133,10 +143,7 @@ void frame_reader_free(FrameReader *reader) {
 static Status load_frame(const char *path, const ShardHeader *header, FrameReader *reader,
                          int64_t frame) {
     reader->shard = NULL;
-    reader->zstd = reader->zstd != NULL ? reader->zstd : ZSTD_createDCtx();
-    if (reader->zstd == NULL) {
-        return FAILED("out of memory");
-    }
+    TRY(prepare(reader));
     if (frame == 0) { // so that a pass over all tokens checks the whole file
         TRY(read_stored_tokenizer(path, header, &reader->stored));
     }

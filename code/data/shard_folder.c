@@ -37,7 +37,7 @@ static Status lock_and_mark(ShardFolder *folder) {
     TRY(folder_make(path));
     folder->lock = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (folder->lock < 0) {
-        return disk_error(path);
+        return path_unreadable(path);
     }
     // A file system without locks fails with another error, and goes unprotected.
     if (flock(folder->lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {

@@ -24,12 +24,12 @@ static Status refill(Stream *stream) {
     const size_t size = fread(stream->stored, 1, sizeof stream->stored, stream->file);
     stream->unread = (ZSTD_inBuffer){stream->stored, size, 0};
     stream->position += (int64_t)size;
-    return ferror(stream->file) ? disk_error(stream->name) : STATUS_OK;
+    return ferror(stream->file) ? path_unreadable(stream->name) : STATUS_OK;
 }
 
 static Status start(Stream *stream) {
     if (stream->file == NULL) {
-        return disk_error(stream->name);
+        return path_unreadable(stream->name);
     }
     TRY(refill(stream));
     uint32_t magic;

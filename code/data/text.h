@@ -1,7 +1,7 @@
 // Runs of bytes, borrowed or growing.
 #pragma once
 
-#include "base/error.h"
+#include "base/utf8.h"
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -31,8 +31,8 @@ static inline bool text_equal(Text a, Text b) {
 }
 
 static inline Text text_without_byte_order_mark(Text text) {
-    const Text mark = text_of("\xef\xbb\xbf");
-    return text_starts_with(text, mark) ? text_slice(text, mark.size, text.size) : text;
+    const size_t mark = utf8_mark_size(text.bytes, text.size);
+    return mark > 0 ? text_slice(text, mark, text.size) : text;
 }
 
 // The size of the valid UTF-8 character that starts a text that is not empty, or 0.

@@ -45,13 +45,15 @@ static Status map_beside(const char *path, const char *name, MappedFile *file) {
     }
     char *beside;
     TRY(text_format(&beside, "%.*s%s", (int)(own_name - path), path, name));
-    const Status status = path_exists(beside) ? file_map(beside, file) : STATUS_OK;
+    const Status status = path_exists(beside)
+                              ? file_map_within(beside, TOKENIZER_MOST_CONFIG_BYTES, file)
+                              : STATUS_OK;
     free(beside);
     return status;
 }
 
 static Status map_and_parse(const char *path, MappedFile mapped[3], Tokenizer **tokenizer) {
-    TRY(file_map(path, &mapped[0]));
+    TRY(file_map_within(path, TOKENIZER_MOST_BYTES, &mapped[0]));
     if (mapped[0].size == 0) {
         return BAD_INPUT("the tokenizer %s is empty", path);
     }

@@ -4,6 +4,9 @@
 
 #include "data/usage.h"
 
+// Limits on tokenizer.json, and on each file beside it.
+enum { TOKENIZER_MOST_BYTES = 128 << 20, TOKENIZER_MOST_CONFIG_BYTES = 16 << 20 };
+
 typedef struct Tokenizer Tokenizer;
 
 // `name` is "bytes", a tokenizer.json or its folder. Beside a file of that very name, a

@@ -201,6 +201,15 @@ const HfConfig *hf_folder_config(const HfFolder *folder) {
     return &folder->config;
 }
 
+Format hf_folder_format(const HfFolder *folder) {
+    const Parameter *parameters = folder->parameters.items;
+    int64_t i = 0;
+    while (parameters[i].layer == NO_LAYER || parameters[i].is_vector) {
+        i++;
+    }
+    return folder->sources[i].values->format;
+}
+
 // Reads whole rows, and returns their largest magnitude, which is not finite if a value is not.
 static float read_rows(const Source *source, int64_t first, int64_t rows, int64_t cols,
                        float *values) {

@@ -18,6 +18,9 @@ bool hf_folder_exists(const char *path);
 Status hf_folder_open(const char *path, HfFolder **folder);
 void hf_folder_close(HfFolder *folder); // accepts NULL
 
+// The format in which the layers' matrices are stored.
+Format hf_folder_format(const HfFolder *folder);
+
 const HfConfig *hf_folder_config(const HfFolder *folder);
 
 // Fills a flat array of weights, laid out as the shape's parameter list says: in the back end's

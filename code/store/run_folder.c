@@ -16,11 +16,6 @@
 #define STEP_PREFIX "step-"
 
 typedef struct {
-    int64_t *items; // newest first
-    int64_t count, capacity;
-} Steps;
-
-typedef struct {
     char text[48];
 } StepName;
 
@@ -60,8 +55,7 @@ static Status list_steps(const char *folder, const char *suffix, Steps *steps) {
     *steps = (Steps){0};
     DIR *listing = opendir(folder);
     if (listing == NULL) {
-        return errno == ENOENT ? STATUS_OK
-                               : BAD_INPUT("cannot read %s: %s", folder, strerror(errno));
+        return errno == ENOENT ? STATUS_OK : path_unreadable(folder);
     }
     Status status = STATUS_OK;
     for (struct dirent *entry; status == STATUS_OK && (entry = readdir(listing)) != NULL;) {
@@ -74,9 +68,13 @@ static Status list_steps(const char *folder, const char *suffix, Steps *steps) {
     return status;
 }
 
+Status run_folder_steps(const char *folder, Steps *steps) {
+    return list_steps(folder, "", steps);
+}
+
 Status run_folder_last_step(const char *folder, int64_t *step) {
     Steps steps;
-    const Status status = list_steps(folder, "", &steps);
+    const Status status = run_folder_steps(folder, &steps);
     *step = steps.count > 0 ? steps.items[0] : 0;
     free(steps.items);
     return status;
@@ -95,7 +93,7 @@ static Status open_step(const char *folder, int64_t step, CheckpointNeed need,
 Status run_folder_open_newest(const char *folder, CheckpointNeed need, Checkpoint *checkpoint) {
     *checkpoint = (Checkpoint){0};
     Steps steps;
-    Status status = list_steps(folder, "", &steps);
+    Status status = run_folder_steps(folder, &steps);
     if (status == STATUS_OK && steps.count == 0) {
         status = BAD_INPUT("%s holds no checkpoint", folder);
     } else if (status == STATUS_OK) {
@@ -235,7 +233,7 @@ static Status remove_step(const char *folder, int64_t step) {
 
 Status run_folder_prune(const char *folder, int64_t keep) {
     Steps steps;
-    Status status = list_steps(folder, "", &steps);
+    Status status = run_folder_steps(folder, &steps);
     const int64_t best = steps.count > keep ? best_step(folder, steps) : 0;
     for (int64_t i = 0; i < steps.count && status == STATUS_OK; i++) {
         const bool kept = i < keep || steps.items[i] == best;

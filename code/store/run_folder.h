@@ -6,6 +6,14 @@
 // The caller frees the path.
 Status run_folder_checkpoint_path(const char *folder, int64_t step, char **path);
 
+typedef struct {
+    int64_t *items; // newest first
+    int64_t count, capacity;
+} Steps;
+
+// The steps that have a checkpoint, good or not. The caller frees the items even if this fails.
+Status run_folder_steps(const char *folder, Steps *steps);
+
 // The step of the newest checkpoint, good or not; 0 if there is none, or no folder.
 Status run_folder_last_step(const char *folder, int64_t *step);
 

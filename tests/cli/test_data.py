@@ -91,7 +91,7 @@ def test_folders_and_globs_are_read_in_the_order_of_names(octet):
 
 
 FAULTS = [
-    ("a.jsonl", JSONL + b'\n{"text": "x\n', "a.jsonl:5: bad JSON at column"),
+    ("a.jsonl", JSONL + b'\n{"text": "x\n', "a.jsonl:5: the line is not valid JSON: column"),
     ("a.jsonl", b'{"id": 1, "body": "x"}', 'a.jsonl:1: there is no field "text" among {id, body}'),
     ("a.json", b'{"body": "x"}\n{"body": "y"}', 'a.json:1: there is no field "text"'),
     ("a.jsonl", b'{"text": null}', 'a.jsonl:1: the field "text" is not a string'),

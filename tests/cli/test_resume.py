@@ -116,7 +116,7 @@ def test_a_run_with_no_good_checkpoint_is_not_started_over(octet, tiny):
 
 def test_a_newer_format_is_not_taken_for_damage(octet, tiny):
     octet.run("train", tiny, "run.save_every=4")
-    runs.edit_state(version=2)
+    runs.edit_state(version=99)
     assert "use a newer octet" in octet.refuses("train", tiny, "--resume")
 
 
