@@ -7,7 +7,6 @@
 #include "train/settings_table.h"
 
 #include <ctype.h>
-#include <errno.h>
 #include <ini.h>
 
 static const char MARK[] = "# Every setting of this run, as octet wrote it.";
@@ -23,7 +22,7 @@ typedef struct {
 
 // Text pasted from a web page has no-break spaces. One inside a name is left alone.
 static void blank_no_break_spaces(char *line) {
-    static const char SPACE[] = "\xc2\xa0";
+    static const char SPACE[] = NO_BREAK_SPACE;
     static const char BORDERS[] = " \t\n=,#;";
     for (char *at = strstr(line, SPACE); at != NULL; at = strstr(at + 1, SPACE)) {
         const char *after = at + strspn(at, SPACE);
@@ -59,7 +58,7 @@ static size_t length_before_comment(const char *value, bool is_text) {
     bool may_end = true;
     const char *c = value;
     for (; *c != '\0' && !((*c == '#' || *c == ';') && may_end); c++) {
-        const char *closing = item_starts && (*c == '"' || *c == '\'') ? strchr(c + 1, *c) : NULL;
+        const char *closing = item_starts ? closing_quote(c) : NULL;
         may_end = !is_text || closing != NULL || isspace((uint8_t)*c);
         item_starts = *c == ',' || (item_starts && isspace((uint8_t)*c));
         c = closing != NULL ? closing : c;
@@ -133,8 +132,7 @@ static Status absolute_parent(const char *path, char **folder) {
     char *parent;
     TRY(path_parent(path, &parent));
     *folder = realpath(parent, NULL);
-    const Status status =
-        *folder != NULL ? STATUS_OK : BAD_INPUT("cannot read %s: %s", path, strerror(errno));
+    const Status status = *folder != NULL ? STATUS_OK : path_unreadable(path);
     free(parent);
     return status;
 }

@@ -8,6 +8,12 @@
 
 enum { MOST_CONFIG_BYTES = 1 << 20 };
 
+#define NO_BREAK_SPACE "\xc2\xa0"
+
+// The quote that closes the one that starts `text`, or NULL. Inside, a doubled one stands for
+// itself.
+const char *closing_quote(const char *text);
+
 // Sets what the file sets. An error gives the file and the line.
 Status config_read(const char *path, Settings *settings);
 

@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "train/config.h"
 #include "train/settings_table.h"
 
 #include <ctype.h>
@@ -28,18 +29,30 @@ static char *trim(char *text) {
     return text + strspn(text, " \t");
 }
 
-static bool is_quote(char c) {
-    return c == '"' || c == '\'';
+const char *closing_quote(const char *text) {
+    if (text[0] != '"' && text[0] != '\'') {
+        return NULL;
+    }
+    const char *quote = strchr(text + 1, text[0]);
+    while (quote != NULL && quote[1] == text[0]) {
+        quote = strchr(quote + 2, text[0]);
+    }
+    return quote;
 }
 
 // Works in place.
 static char *unquote(char *text) {
     text = trim(text);
-    const size_t length = strlen(text);
-    if (is_quote(text[0]) && strchr(text + 1, text[0]) == text + length - 1) {
-        text[length - 1] = '\0';
-        return text + 1;
+    const char *closing = closing_quote(text);
+    if (closing == NULL || closing[1] != '\0') {
+        return text;
     }
+    const char quote = *closing;
+    char *end = text;
+    for (const char *c = text + 1; c < closing; c += 1 + (*c == quote)) {
+        *end++ = *c;
+    }
+    *end = '\0';
     return text;
 }
 
@@ -130,7 +143,7 @@ static Status parse_text(const Setting *setting, char *value, const char *folder
 // Cuts the first item off a comma-separated list, in place. Leaves `*list` NULL after the last.
 static char *take_item(char **list) {
     char *item = *list + strspn(*list, " \t");
-    char *closing = is_quote(item[0]) ? strchr(item + 1, item[0]) : NULL;
+    const char *closing = closing_quote(item);
     char *comma = strchr(closing != NULL ? closing : item, ',');
     if (comma != NULL) {
         *comma = '\0';
@@ -216,29 +229,50 @@ void setting_release(const Setting *setting, Settings *settings) {
     }
 }
 
-// The quotes, if any, that text needs to be read back as one value.
-static const char *quote_for(const char *text) {
+static bool needs_quotes(const char *text) {
     const size_t length = strlen(text);
-    const bool padded = length > 0 && (text[0] == ' ' || text[length - 1] == ' ');
-    if (!padded && strpbrk(text, "#;,'\"") == NULL) {
-        return "";
-    }
-    return strchr(text, '"') == NULL ? "\"" : "'";
+    const bool padded =
+        length > 0 && (isspace((uint8_t)text[0]) || isspace((uint8_t)text[length - 1]));
+    return padded || strpbrk(text, "#;,'\"") != NULL || strstr(text, NO_BREAK_SPACE) != NULL;
 }
 
-static Status format_list(char *const *items, int64_t count, char **text) {
-    size_t size = 1;
+// Writes the text so that it is read back as one value, and returns the end of what it wrote.
+static char *write_item(char *end, const char *text) {
+    if (!needs_quotes(text)) {
+        return stpcpy(end, text);
+    }
+    const char quote = strchr(text, '"') == NULL ? '"' : '\'';
+    *end++ = quote;
+    for (; *text != '\0'; text++) {
+        if (*text == quote) {
+            *end++ = quote;
+        }
+        *end++ = *text;
+    }
+    *end++ = quote;
+    return end;
+}
+
+static Status format_list(char *const *items, int64_t count, const char *ending, char **text) {
+    size_t size = strlen(ending) + 1;
     for (int64_t i = 0; i < count; i++) {
-        size += strlen(items[i]) + strlen(", \"\"");
+        size += 2 * strlen(items[i]) + strlen(", \"\"");
     }
     TRY(ALLOCATE(text, (int64_t)size));
-    size_t used = 0;
+    char *end = *text;
     for (int64_t i = 0; i < count; i++) {
-        const char *quote = quote_for(items[i]);
-        used += (size_t)snprintf(*text + used, size - used, "%s%s%s%s", i > 0 ? ", " : "", quote,
-                                 items[i], quote);
+        end = write_item(stpcpy(end, i > 0 ? ", " : ""), items[i]);
     }
+    stpcpy(end, ending);
     return STATUS_OK;
+}
+
+// The quotes of a lone path go round the whole list, so a comma after them must keep it in one
+// piece.
+static Status format_paths(const PathList *paths, char **text) {
+    const bool at_risk =
+        paths->count == 1 && needs_quotes(paths->items[0]) && !path_exists(paths->items[0]);
+    return format_list(paths->items, paths->count, at_risk ? "," : "", text);
 }
 
 // Briefly where that reads back as the same number.
@@ -253,10 +287,7 @@ Status setting_format(const Setting *setting, const Settings *settings, char **t
     switch (setting->kind) {
     case SETTING_CHOICE: return text_format(text, "%s", choice_name(setting, *(const int *)field));
     case SETTING_SWITCH: return text_format(text, "%s", choice_name(setting, *(const bool *)field));
-    case SETTING_INPUTS: {
-        const PathList *paths = field;
-        return format_list(paths->items, paths->count, text);
-    }
+    case SETTING_INPUTS: return format_paths(field, text);
     case SETTING_COUNT:
         if (*(const int64_t *)field != SETTING_AUTO) {
             return text_format(text, "%" PRId64, *(const int64_t *)field);
@@ -269,7 +300,7 @@ Status setting_format(const Setting *setting, const Settings *settings, char **t
         break;
     default:
         if (*(char *const *)field != NULL) {
-            return format_list(field, 1, text);
+            return format_list(field, 1, "", text);
         }
     }
     return text_format(text, "%s", setting->fallback);
