@@ -15,6 +15,8 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 add_compile_options(
     "$<$<COMPILE_LANGUAGE:C,CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
 
+option(OCTET_FUZZ "Build the fuzz targets, which need clang and OCTET_SANITIZE" OFF)
+
 if(OCTET_SANITIZE)
     set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
     # Instrumented loops do not vectorise, and take minutes to compile at a higher level.

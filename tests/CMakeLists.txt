@@ -22,6 +22,6 @@ foreach(isa avx512_bf16 avx_vnni)
 endforeach()
 
 # These folders build programs of their own.
-foreach(folder emulator cuda library)
+foreach(folder emulator cuda library fuzz)
     add_subdirectory(${folder})
 endforeach()
