@@ -40,7 +40,7 @@ static void add_tick(Axis *axis, double value, double interval, double largest) 
     if (value == 0) {
         return;
     }
-    if (largest >= 1e12 || largest < 1e-3) {
+    if (largest >= 1e12 || largest < 1e-4) {
         label_scientific(tick);
         return;
     }

@@ -10,7 +10,8 @@
 enum { WIDTH = 480, PLOT_HEIGHT = 230, RIGHT = WIDTH - 14, BELOW_PLOT = 42, ABOVE_PLOT = 12 };
 enum { KEY_WIDTH = 24, LEGEND_ROW = 17, LEGEND_GAP = 14, LONGEST_LEGEND = 380 };
 
-enum { MOST_BINS = 300, MOST_MARKED = 16 }; // points of a line: to draw, and to give markers
+enum { MOST_BINS = 200, MOST_MARKED = 16 }; // points of a line: to draw, and to give markers
+enum { SMALLEST_BIN = 4 };                  // points, where a line has too many to draw
 
 static const double START = 0.05; // the part of a line that `skips_start` is about
 
@@ -68,8 +69,11 @@ static Bin bin_of(const Line *line, int64_t first, int64_t end) {
 
 static void trace_line(const Line *line, Trace *trace, ChartNotes *notes) {
     trace->line = line;
-    trace->count = min_i64(line->count, MOST_BINS);
-    notes->averaged |= line->count > MOST_BINS;
+    trace->count = line->count;
+    if (line->count > MOST_BINS) {
+        trace->count = min_i64(line->count / SMALLEST_BIN, MOST_BINS);
+        notes->averaged = true;
+    }
     for (int64_t i = 0; i < trace->count; i++) {
         trace->bins[i] =
             bin_of(line, i * line->count / trace->count, (i + 1) * line->count / trace->count);
@@ -316,7 +320,7 @@ static void draw(Chart *chart, bool alone) {
     fputs("<svg ", out);
     if (alone) {
         fprintf(out,
-                "xmlns=\"http://www.w3.org/2000/svg\" color=\"#787878\" width=\"%g\" "
+                "xmlns=\"http://www.w3.org/2000/svg\" color=\"#7d7d7d\" width=\"%g\" "
                 "height=\"%g\" ",
                 1.25 * WIDTH, 1.25 * height);
     }

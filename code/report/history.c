@@ -48,8 +48,11 @@ static Status take_metrics(json_t *line, History *history) {
         }
     }
     const bool validated = json_object_get(line, "val_loss") != NULL;
-    history->skipped += json_is_true(json_object_get(line, "skipped"));
-    history->diverged = isnan(row[AT_LOSS]) || (validated && isnan(row[AT_VAL_LOSS]));
+    const bool skipped = json_is_true(json_object_get(line, "skipped"));
+    history->skipped += skipped;
+    history->skips_in_a_row = skipped ? history->skips_in_a_row + 1 : 0;
+    history->diverged =
+        history->skips_in_a_row > 1 || isnan(row[validated ? AT_VAL_LOSS : AT_LOSS]);
     TRY(append_row(&history->series[SERIES_STEPS], row));
     return validated ? append_row(&history->series[SERIES_VALIDATIONS], row) : STATUS_OK;
 }

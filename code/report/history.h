@@ -23,9 +23,9 @@ typedef enum { SERIES_STEPS, SERIES_VALIDATIONS, SERIES_LAYERS, SERIES_KINDS } S
 
 typedef struct {
     Series series[SERIES_KINDS];
-    int64_t skipped; // steps
-    bool diverged;   // it ends in figures that are not finite
-    double progress; // 1 once it is finished; NaN if its settings are unknown
+    int64_t skipped, skips_in_a_row; // steps: in all, and at the end
+    bool diverged;                   // it ends in figures that are not finite
+    double progress;                 // 1 once it is finished; NaN if its settings are unknown
 
     // Each is NULL where the folder has none.
     json_t *settings;  // from "section.key" to the value's text
