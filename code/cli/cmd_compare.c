@@ -5,6 +5,7 @@
 #include "base/size.h"
 #include "cli/compare_report.h"
 #include "cli/examples.h"
+#include "train/run_name.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -126,24 +127,22 @@ static Status check_variant(Comparison *comparison, int64_t variant) {
     return status;
 }
 
-// Makes the first of runs/NAME-compare, runs/NAME-compare-2... that is unused.
+// Makes runs/NAME-compare, or the like. Another comparison may take a name first.
 static Status make_new_folder(const char *config, char **folder) {
-    const char *name = basename(config);
-    const char *dot = strrchr(name, '.');
-    const int length = (int)min_i64(dot != NULL && dot != name ? dot - name : INT32_MAX, 200);
-    TRY(folder_make("runs"));
-    for (int number = 1;; number++) {
-        free(*folder);
-        *folder = NULL;
-        TRY(number == 1 ? text_format(folder, "runs/%.*s-compare", length, name)
-                        : text_format(folder, "runs/%.*s-compare-%d", length, name, number));
+    enum { LONGEST_STEM = 200 };
+    const char *stem = basename(config);
+    const char *dot = strrchr(stem, '.');
+    const int64_t length = dot != NULL && dot != stem ? dot - stem : LONGEST_STEM;
+    char name[LONGEST_STEM + sizeof "-compare"];
+    snprintf(name, sizeof name, "%.*s-compare", (int)min_i64(length, LONGEST_STEM), stem);
+    TRY(folder_make(RUNS_FOLDER));
+    do {
+        TRY(run_name_folder(name, true, folder));
         if (mkdir(*folder, 0777) == 0) {
             return STATUS_OK;
         }
-        if (errno != EEXIST) {
-            return BAD_INPUT("cannot create the folder %s: %s", *folder, strerror(errno));
-        }
-    }
+    } while (errno == EEXIST && path_exists(*folder));
+    return BAD_INPUT("cannot create the folder %s: %s", *folder, strerror(errno));
 }
 
 static Status name_trial_folder(Comparison *comparison, int64_t index) {

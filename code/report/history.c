@@ -26,7 +26,7 @@ static Status append_row(Series *series, const double row[SERIES_COLUMNS]) {
     return STATUS_OK;
 }
 
-// Takes one line of a file, which may be NULL. Bad input means that the line is to be left out.
+// Takes one line of a file. Bad input means that the line is to be left out.
 typedef Status LineReader(json_t *line, History *history);
 
 static Status take_metrics(json_t *line, History *history) {
@@ -74,8 +74,9 @@ static Status take_lines(FILE *stream, const char *path, LineReader *take, Histo
     for (ssize_t size;
          status != STATUS_FAILED && (size = getline(&bytes, &capacity, stream)) > 0;) {
         const Text text = text_without_byte_order_mark((Text){bytes, (size_t)size});
-        json_t *line = json_loadb(text.bytes, text.size, JSON_ALLOW_NUL, NULL);
-        status = take(line, history);
+        json_t *line;
+        status = json_parse(text.bytes, text.size, JSON_ALLOW_NUL, JSON_MOST_VALUES, path, &line);
+        status = status == STATUS_OK ? take(line, history) : status;
         json_decref(line);
         const bool blank = strspn(text.bytes, " \t\r\n") == text.size;
         damaged += status == STATUS_BAD_INPUT && bytes[size - 1] == '\n' && !blank;
@@ -85,10 +86,10 @@ static Status take_lines(FILE *stream, const char *path, LineReader *take, Histo
         log_line("warning: %s has %" PRId64 " damaged line%s, left out", path, damaged,
                  damaged == 1 ? "" : "s");
     }
-    if (ferror(stream)) {
-        return BAD_INPUT("cannot read %s: %s", path, strerror(errno));
+    if (status == STATUS_FAILED) {
+        return status;
     }
-    return status == STATUS_FAILED ? status : STATUS_OK;
+    return feof(stream) ? STATUS_OK : BAD_INPUT("cannot read %s: %s", path, strerror(errno));
 }
 
 // Not mapped, since a run that resumes cuts its files short.

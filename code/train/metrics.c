@@ -38,30 +38,40 @@ static void journal_close(Journal *journal) {
     *journal = (Journal){0};
 }
 
-// The size of the file up to its last whole line of a step no later than `step`.
-static size_t size_through(MappedFile file, int64_t step) {
-    size_t end = file.size;
-    while (end > 0) {
-        const char *newline = memrchr(file.bytes, '\n', end - 1);
+// 0 for a line that is damaged.
+static Status step_of_line(const char *bytes, size_t size, int64_t *step) {
+    json_t *line;
+    const Status status =
+        json_parse(bytes, size, JSON_ALLOW_NUL, JSON_MOST_VALUES, "a line", &line);
+    *step = json_integer_value(json_object_get(line, "step"));
+    json_decref(line);
+    return status == STATUS_FAILED ? status : STATUS_OK;
+}
+
+// Finds the end of the file's last whole line of a step no later than `step`.
+static Status find_end(MappedFile file, int64_t step, size_t *end) {
+    for (*end = file.size; *end > 0;) {
+        const char *newline = memrchr(file.bytes, '\n', *end - 1);
         const size_t start = newline != NULL ? (size_t)(newline + 1 - file.bytes) : 0;
-        json_t *line = json_loadb(file.bytes + start, end - start, JSON_ALLOW_NUL, NULL);
-        const json_int_t its_step = json_integer_value(json_object_get(line, "step"));
-        json_decref(line);
-        if (file.bytes[end - 1] == '\n' && its_step > 0 && its_step <= step) {
+        int64_t its_step;
+        TRY(step_of_line(file.bytes + start, *end - start, &its_step));
+        if (file.bytes[*end - 1] == '\n' && its_step > 0 && its_step <= step) {
             break;
         }
-        end = start;
+        *end = start;
     }
-    return end;
+    return STATUS_OK;
 }
 
 static Status rewind_lines(Journal *journal, int64_t step) {
     TRY(journal_open(journal));
     MappedFile file;
     TRY(file_map(journal->path, &file));
-    const off_t size = (off_t)size_through(file, step);
+    size_t end;
+    const Status status = find_end(file, step, &end);
     file_unmap(&file);
-    return ftruncate(fileno(journal->stream), size) == 0 ? STATUS_OK : cannot_write(journal);
+    TRY(status);
+    return ftruncate(fileno(journal->stream), (off_t)end) == 0 ? STATUS_OK : cannot_write(journal);
 }
 
 Status metrics_open(const char *folder, int64_t step, Metrics *metrics) {
