@@ -50,6 +50,28 @@ ALWAYS_INLINE void encode_as(Format format, void *restrict data, const float *re
     }
 }
 
+// The two formats that most rows are stored in have shortcuts for ordinary values. Each gives
+// encode_as's bits, or returns false.
+static bool encode_ordinary_bf16(uint16_t *restrict data, const float *restrict values,
+                                 int64_t count) {
+    uint32_t peak = 0;
+    for (int64_t i = 0; i < count; i++) {
+        const uint32_t bits = float_to_bits(values[i]);
+        peak = magnitude_bits(values[i]) > peak ? magnitude_bits(values[i]) : peak;
+        data[i] = (uint16_t)((bits + 0x7fffU + (bits >> 16 & 1)) >> 16);
+    }
+    return peak <= float_to_bits(format_traits(FORMAT_BF16).largest);
+}
+
+// A finite scale fits the row, so nothing saturates. The sum's low bits are the rounded integer.
+static bool encode_ordinary_int8(uint8_t *restrict data, const float *restrict values, Scale scale,
+                                 int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        data[i] = (uint8_t)float_to_bits(values[i] * scale.to_code + 0x1.8p23F);
+    }
+    return is_finite(scale.to_value);
+}
+
 // How to round a row: code[i] = round(value[i] * factor * col_factors[i]).
 typedef struct {
     Format format;
@@ -167,5 +189,10 @@ static void store_row(const Tensor *tensor, int64_t row, const float *values) {
     }
     prefetch_ahead(tensor, row);
     void *data = tensor_row_data(tensor, row);
+    if ((tensor->format == FORMAT_BF16 && encode_ordinary_bf16(data, values, tensor->cols)) ||
+        (tensor->format == FORMAT_INT8 &&
+         encode_ordinary_int8(data, values, scale, tensor->cols))) {
+        return;
+    }
     WITH_FORMAT(encode_as, tensor->format, data, values, scale.to_code, tensor->cols)
 }

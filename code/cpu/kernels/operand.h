@@ -60,13 +60,19 @@ static void pack_left_line(const Operand *operand, int64_t line, float *codes, c
     pack_line(operand, operand->data + line * operand->stride, codes, count);
 }
 
-// Makes the rows of a tensor that is already rounded into a left operand.
+// Makes the rows of a matmul's input, which is already rounded and a whole number of words wide,
+// into a left operand.
 static void pack_stored_rows(const Cpu *cpu, const Operand *operand, const Tensor *tensor) {
     PARALLEL_FOR (cpu, row, tensor->rows, ROWS_PER_TASK) {
-        float *codes = row_buffer(cpu, 0);
+        Word *line = operand->data + row * operand->stride;
         prefetch_ahead(tensor, row);
-        decode(tensor->format, codes, tensor_row_data(tensor, row), 1, tensor->cols);
-        pack_line(operand, operand->data + row * operand->stride, codes, tensor->cols);
+        if (tensor->format == FORMAT_INT8 && operand->packing == INT8_PACKING) {
+            pack_int8_along(line, tensor_row_data(tensor, row), tensor->cols);
+        } else {
+            float *codes = row_buffer(cpu, 0);
+            decode(tensor->format, codes, tensor_row_data(tensor, row), 1, tensor->cols);
+            pack_line(operand, line, codes, tensor->cols);
+        }
         operand->scales[row] = tensor->row_scales != NULL ? tensor->row_scales[row] : 1;
     }
 }

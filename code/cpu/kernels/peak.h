@@ -6,8 +6,9 @@
 
 enum { PEAK_CHAINS = TILE_ROWS * TILE_VECTORS, PEAK_ROUNDS = 2000000, PEAK_TRIALS = 16 };
 
-// Each sum is its own operand, so the compiler can neither share nor hoist a product. Integer and
-// float sums each have their own type, or it would copy every sum between the two in each round.
+// An integer sum is its own operand, so the compiler cannot hoist a product that is an instruction
+// of its own. Integer and float sums each have their own type, or it would copy every sum between
+// the two in each round.
 ALWAYS_INLINE void multiply_in_registers(Packing packing, int rounds) {
     static _Thread_local volatile uint32_t opaque_zero;
     const bool integer = packing == PACKING_INT8 || packing == PACKING_INT8_AS_INT16;
@@ -25,8 +26,7 @@ ALWAYS_INLINE void multiply_in_registers(Packing packing, int rounds) {
             if (integer) {
                 words[i] = multiply_add(packing, words[i], words[i], factor);
             } else {
-                floats[i] =
-                    (Floats)multiply_add(packing, (Words)floats[i], (Words)floats[i], factor);
+                floats[i] = (Floats)multiply_add(packing, (Words)floats[i], factor, factor);
             }
         }
     }
@@ -45,8 +45,10 @@ static double measure_peak(Backend *backend, Format matmul) {
     double seconds = INFINITY;
     for (int trial = 0; trial < PEAK_TRIALS; trial++) {
         const double start = clock_seconds();
-        PARALLEL(cpu){WITH_PACKING(multiply_in_registers, packing, PEAK_ROUNDS)} seconds =
-            fmin(seconds, clock_seconds() - start);
+        PARALLEL(cpu) {
+            WITH_PACKING(multiply_in_registers, packing, PEAK_ROUNDS);
+        }
+        seconds = fmin(seconds, clock_seconds() - start);
     }
     const double terms = (double)(word_terms(packing) * VECTOR_LANES);
     return 2 * terms * PEAK_CHAINS * PEAK_ROUNDS * cpu->threads / seconds;

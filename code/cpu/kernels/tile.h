@@ -31,13 +31,9 @@ static inline Packing packing_for(Format format) {
 
 // Calls an ALWAYS_INLINE function with one of this instruction set's packings as a constant.
 #define WITH_PACKING(function, packing, ...)                                                       \
-    if ((packing) == INT8_PACKING) {                                                               \
-        function(INT8_PACKING, __VA_ARGS__);                                                       \
-    } else if (HAS_BF16 && (packing) == PACKING_BF16) {                                            \
-        function(PACKING_BF16, __VA_ARGS__);                                                       \
-    } else {                                                                                       \
-        function(PACKING_FP32, __VA_ARGS__);                                                       \
-    }
+    ((packing) == INT8_PACKING               ? function(INT8_PACKING, __VA_ARGS__)                 \
+     : HAS_BF16 && (packing) == PACKING_BF16 ? function(PACKING_BF16, __VA_ARGS__)                 \
+                                             : function(PACKING_FP32, __VA_ARGS__))
 
 ALWAYS_INLINE int64_t word_terms(Packing packing) {
     if (packing == PACKING_INT8) {
@@ -83,12 +79,26 @@ ALWAYS_INLINE void pack_along_as(Packing packing, Word *restrict words, const fl
 }
 
 // Packs `count` codes, a whole number of words, that are consecutive terms of one sum.
-static void pack_along(Packing packing, Word *words, const float *codes, int64_t count,
-                       bool left){WITH_PACKING(pack_along_as, packing, words, codes, count, left)}
+static void pack_along(Packing packing, Word *words, const float *codes, int64_t count, bool left) {
+    WITH_PACKING(pack_along_as, packing, words, codes, count, left);
+}
 
-ALWAYS_INLINE
-    void pack_across_as(Packing packing, Word *restrict words, const float *restrict codes,
-                        int64_t stride, int64_t count, bool left) {
+// The same for a left operand whose codes are int8 already.
+static void pack_int8_along(Word *restrict words, const int8_t *restrict codes, int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        if (word_terms(INT8_PACKING) == 4) {
+            ((uint8_t *)words)[i] = (uint8_t)((uint8_t)codes[i] ^ INT8_OFFSET_WORD);
+        } else if (word_terms(INT8_PACKING) == 2) {
+            ((int16_t *)words)[i] = (int16_t)codes[i];
+        } else {
+            words[i] = float_to_bits(codes[i]);
+        }
+    }
+}
+
+ALWAYS_INLINE void pack_across_as(Packing packing, Word *restrict words,
+                                  const float *restrict codes, int64_t stride, int64_t count,
+                                  bool left) {
     const uint32_t offset = packing == PACKING_INT8 && left ? INT8_OFFSET_WORD : 0;
     for (int64_t i = 0; i < count; i++) {
         uint32_t word = 0;
@@ -104,7 +114,7 @@ ALWAYS_INLINE
 // Packs word_terms() rows of codes, `stride` apart, into one word for each of `count` columns.
 static void pack_across(Packing packing, Word *words, const float *codes, int64_t stride,
                         int64_t count, bool left) {
-    WITH_PACKING(pack_across_as, packing, words, codes, stride, count, left)
+    WITH_PACKING(pack_across_as, packing, words, codes, stride, count, left);
 }
 
 // sums[rows][PANEL_COLS] (+)= left[rows][words] * panel[words][PANEL_COLS]
@@ -193,5 +203,5 @@ ALWAYS_INLINE void multiply_panel_as(Packing packing, const PanelProduct *produc
 }
 
 __attribute__((noinline)) static void multiply_panel(Packing packing, PanelProduct product) {
-    WITH_PACKING(multiply_panel_as, packing, &product)
+    WITH_PACKING(multiply_panel_as, packing, &product);
 }
