@@ -3,13 +3,12 @@
 //     bench_attention DEVICE SEQUENCES LENGTH HEADS HEAD_WIDTH
 //
 // Prints the device, then a line for each case: its name, its window, and the seconds of each pass.
-#include "base/clock.h"
-#include "base/memory.h"
-#include "base/random.h"
 #include "base/size.h"
 #include "device/device.h"
+#include "train/kernel_timing.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 typedef struct {
     const char *name;
@@ -25,96 +24,12 @@ static const Arithmetic ARITHMETICS[] = {
     {"plain bf16", FORMAT_BF16, 1, true}, {"plain fp32", FORMAT_FP32, 1, true},
 };
 
-static const double LEAST_SECONDS = 0.1; // of one measurement
-
-// Everything that a case keeps on the device. Memory comes zeroed, so there is one document.
-static void *lay_out(Arena *arena, Backend *backend, const Workload *workload,
-                     AttentionBackward *op) {
-    const AttentionShape *shape = &workload->attention;
-    const Format kept = shape->format == FORMAT_E4M3 ? FORMAT_BF16 : shape->format;
-    AttentionForward *forward = &op->forward;
-    Tensor *tensors[] = {&forward->q, &forward->k, &forward->v, &forward->out,
-                         &op->d_out,  &op->dq,     &op->dk,     &op->dv};
-    for (int64_t i = 0; i < COUNT_OF(tensors); i++) {
-        *tensors[i] = tensor_take(arena, kept, workload->tokens, workload->widest_row);
-    }
-    forward->shape = *shape;
-    forward->starts = ARENA_TAKE(arena, int32_t, workload->tokens);
-    forward->log_sums = ARENA_TAKE(arena, float, workload->tokens * shape->heads);
-    return arena_take(arena, 1, backend->ops->scratch_bytes(backend, workload));
-}
-
-// Zeros would draw less power, and run at a higher clock. One block of noise is repeated.
-static void fill(Backend *backend, const Tensor *tensor, uint64_t key) {
-    static char noise[1 << 20];
-    const size_t element_bytes = (size_t)format_bytes(tensor->format);
-    for (size_t i = 0; i < sizeof noise / element_bytes; i++) {
-        const float value = format_round(tensor->format, random_normal(key, i));
-        const uint32_t code = format_encode(tensor->format, value);
-        memcpy(noise + i * element_bytes, &code, element_bytes);
-    }
-    const size_t bytes = (size_t)(tensor->rows * tensor->stride) * element_bytes;
-    for (size_t done = 0; done < bytes; done += sizeof noise) {
-        const size_t count = bytes - done < sizeof noise ? bytes - done : sizeof noise;
-        backend->ops->upload(backend, (char *)tensor->data + done, noise, count);
-    }
-}
-
-// Doubles the repeats until they take long enough; the shorter rounds warm the device up.
-static Status time_pass(Backend *backend, const AttentionBackward *op, bool backward,
-                        double *seconds) {
-    TRY(backend->ops->download(backend, NULL, NULL, 0));
-    for (int repeats = 1;; repeats *= 2) {
-        const double start = clock_seconds();
-        for (int i = 0; i < repeats; i++) {
-            if (backward) {
-                backend->ops->attention_backward(backend, op);
-            } else {
-                backend->ops->attention_forward(backend, &op->forward);
-            }
-        }
-        TRY(backend->ops->download(backend, NULL, NULL, 0));
-        *seconds = (clock_seconds() - start) / repeats;
-        if (repeats > 1 && *seconds * repeats >= LEAST_SECONDS) {
-            return STATUS_OK;
-        }
-    }
-}
-
-static Status time_both_passes(Backend *backend, const char *name, const AttentionBackward *op) {
-    const Tensor *operands[] = {&op->forward.q, &op->forward.k, &op->forward.v, &op->d_out};
-    for (int64_t i = 0; i < COUNT_OF(operands); i++) {
-        fill(backend, operands[i], (uint64_t)i);
-    }
-    double forward = 0;
-    double backward = 0;
-    TRY(time_pass(backend, op, false, &forward));
-    TRY(time_pass(backend, op, true, &backward));
-    printf("%s\t%ld\t%g\t%g\n", name, op->forward.shape.window, forward, backward);
-    return STATUS_OK;
-}
-
 static Status time_case(Backend *backend, const char *name, AttentionShape shape) {
-    const Workload workload = {
-        .attention = shape,
-        .tokens = shape.sequences * shape.length,
-        .widest_row = shape.heads * shape.head_width,
-        .backward = true,
-    };
-    AttentionBackward op = {0};
-    Arena counter = {0};
-    lay_out(&counter, backend, &workload, &op);
-    void *memory = NULL;
-    TRY(backend->ops->allocate(backend, counter.used, &memory));
-    Arena arena = {.base = memory};
-    void *scratch = lay_out(&arena, backend, &workload, &op);
-    Status status = backend->ops->bind_scratch(backend, &workload, scratch);
-    if (status == STATUS_OK) {
-        status = time_both_passes(backend, name, &op);
-    }
-    arena_reset(&arena);
-    backend->ops->release(backend, memory, counter.used);
-    return status;
+    KernelPasses passes;
+    TRY(time_attention(backend, &shape, &passes));
+    printf("%s\t%ld\t%g\t%g\n", name, shape.window, passes.forward.seconds,
+           passes.backward.seconds);
+    return STATUS_OK;
 }
 
 static bool make_ready(Backend *backend, const Arithmetic *arithmetic) {

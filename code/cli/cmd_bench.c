@@ -2,15 +2,19 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/random.h"
+#include "base/size.h"
 #include "cli/command.h"
 #include "train/blueprint.h"
+#include "train/kernel_timing.h"
 #include "train/profile.h"
 #include "train/trainer.h"
 
 #include <inttypes.h>
 #include <sys/resource.h>
 
-enum { STEPS, SECONDS, PROFILE };
+enum { STEPS, SECONDS, PROFILE, MATMUL, ATTENTION };
+
+extern const Command bench_command;
 
 // The first step touches the memory, and a GPU records its graph.
 enum { WARMUP_STEPS = 2, LEAST_STEPS = 3 };
@@ -48,7 +52,11 @@ static Status prepare(Bench *bench, const Invocation *call) {
     TRY(blueprint_open(settings, NULL, &bench->blueprint));
     const DeviceChoice device = settings_device(settings);
     TRY(device_open(&device, &bench->backend));
-    TRY(plan_training(bench->backend, &bench->blueprint.shape, settings, &bench->plan));
+    return plan_training(bench->backend, &bench->blueprint.shape, settings, &bench->plan);
+}
+
+static Status create_trainer(Bench *bench) {
+    const Settings *settings = &bench->settings;
     log_model(bench->backend, &bench->plan.model, bench->plan.parameters);
     log_line("batch   %" PRId64 " sequences of %" PRId64 " tokens", settings->train.batch,
              settings->train.length);
@@ -84,66 +92,89 @@ static size_t peak_resident_bytes(void) {
     return getrusage(RUSAGE_SELF, &usage) == 0 ? (size_t)usage.ru_maxrss * 1024 : 0;
 }
 
-// A weight takes part in three products, each a multiplication and an addition for every token.
-static Status report_peak(const Bench *bench, double weights_per_s, Invocation *call) {
-    Backend *backend = bench->backend;
+static double tokens_per_s(const Bench *bench, Timing timing) {
     const ModelPlan *plan = &bench->plan.model;
-    if (backend->ops->measure_peak == NULL || plan->frozen != NULL) {
-        return STATUS_OK;
-    }
-    const Format matmul = plan->precision.linear.matmul;
-    const double peak = backend->ops->measure_peak(backend, matmul);
-    const double fraction = 6 * weights_per_s / peak;
+    return (double)(plan->sequences * plan->length * timing.steps) / timing.seconds;
+}
+
+// A weight takes part in three products, each a multiplication and an addition for every token.
+static Status report_peak(const Bench *bench, Timing timing, Invocation *call) {
+    const Precision *precision = &bench->plan.model.precision;
+    double peak;
+    TRY(measure_peak_rate(bench->backend, precision, &peak));
+    const double fraction =
+        6 * (double)bench->plan.matmul_parameters * tokens_per_s(bench, timing) / peak;
     if (!call->json) {
-        printf("%.1f%% of the measured %s peak of %.0f Gop/s\n", 100 * fraction,
-               arithmetic_name(matmul), peak * 1e-9);
+        printf("%s%.1f%% of the measured %s peak of %.0f Gop/s\n",
+               call->flags[PROFILE].given ? "\n" : "", 100 * fraction,
+               arithmetic_name(precision->linear.matmul), peak * 1e-9);
     }
     TRY(result_number(call, "fraction_of_peak", fraction));
     return result_number(call, "peak_ops_per_s", peak);
 }
 
+static Status report_formats(const Bench *bench, Invocation *call) {
+    const Precision *precision = &bench->plan.model.precision;
+    TRY(result_text(call, "device", bench->backend->description));
+    TRY(result_text(call, "matmul", arithmetic_name(precision->linear.matmul)));
+    return result_text(call, "attention", arithmetic_name(precision->attention));
+}
+
 static Status report_speed(const Bench *bench, Timing timing, Invocation *call) {
     const TrainingPlan *plan = &bench->plan;
     const double step_seconds = timing.seconds / (double)timing.steps;
-    const double tokens_per_s = (double)(plan->model.sequences * plan->model.length) / step_seconds;
-    const double tparams_per_s = (double)plan->matmul_parameters * tokens_per_s * 1e-12;
+    const double pace = tokens_per_s(bench, timing);
+    const double tparams_per_s = (double)plan->matmul_parameters * pace * 1e-12;
     const size_t resident = peak_resident_bytes();
     if (!call->json) {
-        printf("%.0f tokens/s, %.4g TParams/s\n", tokens_per_s, tparams_per_s);
+        printf("%.0f tokens/s, %.4g TParams/s\n", pace, tparams_per_s);
         printf("%.2f ms a step over %" PRId64 " steps; the fastest took %.2f ms\n",
                1e3 * step_seconds, timing.steps, 1e3 * timing.fastest_step);
         printf("%s on the device; the process held at most %s\n", readable_bytes(plan->bytes).text,
                readable_bytes(resident).text);
     }
-    TRY(result_number(call, "tokens_per_s", tokens_per_s));
+    TRY(result_number(call, "tokens_per_s", pace));
     TRY(result_number(call, "tparams_per_s", tparams_per_s));
-    TRY(report_peak(bench, tparams_per_s * 1e12, call));
     TRY(result_count(call, "steps", timing.steps));
     TRY(result_number(call, "step_seconds", step_seconds));
     TRY(result_number(call, "fastest_step_seconds", timing.fastest_step));
     TRY(result_count(call, "parameters", plan->parameters));
     TRY(result_bytes(call, "memory_bytes", plan->bytes));
-    TRY(result_bytes(call, "peak_resident_bytes", resident));
-    TRY(result_text(call, "device", bench->backend->description));
-    TRY(result_text(call, "matmul", arithmetic_name(plan->model.precision.linear.matmul)));
-    return result_text(call, "attention", arithmetic_name(plan->model.precision.attention));
+    return result_bytes(call, "peak_resident_bytes", resident);
 }
 
-// Calls and times are those of one step.
-static Status report_kernel(const KernelTime *kernel, Timing timing, const Invocation *call,
-                            json_t *list) {
+static Status begin_kernels(const char *title, Invocation *call) {
+    if (!call->json) {
+        printf("%-32s %6s %9s %7s %9s %7s\n", title, "calls", "ms", "share", "Gop/s", "GB/s");
+    }
+    return result_set(call, "kernels", json_array());
+}
+
+static json_t *rate_or_null(double amount, double seconds) {
+    return amount > 0 ? json_real(amount / seconds) : json_null();
+}
+
+// Calls and times are those of one of the timing's steps.
+static Status report_kernel(const KernelTime *kernel, Timing timing, const Invocation *call) {
     const int64_t calls = kernel->calls / timing.steps;
     const double seconds = kernel->seconds / (double)timing.steps;
     const double share = kernel->seconds / timing.seconds;
-    const double rate = kernel->operations / kernel->seconds;
     if (!call->json) {
         printf("%-32s %6" PRId64 " %9.3f %6.1f%%", kernel->name, calls, 1e3 * seconds, 100 * share);
-        printf(rate > 0 ? " %9.1f\n" : "\n", rate * 1e-9);
+        if (kernel->operations > 0) {
+            printf(" %9.1f", kernel->operations / kernel->seconds * 1e-9);
+        } else if (kernel->bytes > 0) {
+            printf(" %17.1f", kernel->bytes / kernel->seconds * 1e-9);
+        }
+        printf("\n");
     }
-    json_t *row = json_pack("{s:s, s:I, s:f, s:f, s:o}", "name", kernel->name, "calls",
+    json_t *row = json_pack("{s:s, s:I, s:f, s:f, s:o, s:o}", "name", kernel->name, "calls",
                             (json_int_t)calls, "seconds", seconds, "share", share, "ops_per_s",
-                            rate > 0 ? json_real(rate) : json_null());
-    return json_array_append_new(list, row) == 0 ? STATUS_OK : FAILED("out of memory");
+                            rate_or_null(kernel->operations, kernel->seconds), "bytes_per_s",
+                            rate_or_null(kernel->bytes, kernel->seconds));
+    return json_array_append_new(json_object_get(call->result, "kernels"), row) == 0
+               ? STATUS_OK
+               : FAILED("out of memory");
 }
 
 // The profile has steps of its own, so that it does not slow the ones that give the speed.
@@ -152,34 +183,124 @@ static Status profile_steps(Bench *bench, int64_t steps, Invocation *call) {
     TRY(profile_attach(bench->backend, &bench->profile));
     TRY(time_steps(bench, steps, 0, &timing));
     if (!call->json) {
-        printf("\n%-32s %6s %9s %7s %9s\n", "in one step", "calls", "ms", "share", "Gop/s");
+        printf("\n");
     }
-    json_t *list = json_array();
-    TRY(result_set(call, "kernels", list));
+    TRY(begin_kernels("in one step", call));
     int64_t count;
     const KernelTime *kernels = profile_kernels(bench->profile, &count);
     for (int64_t i = 0; i < count; i++) {
-        TRY(report_kernel(&kernels[i], timing, call, list));
+        TRY(report_kernel(&kernels[i], timing, call));
     }
     return STATUS_OK;
 }
 
-static Status measure(Bench *bench, Invocation *call) {
+static void release_trainer(Bench *bench) {
+    profile_detach(bench->profile);
+    trainer_destroy(bench->trainer);
+    bench->profile = NULL;
+    bench->trainer = NULL;
+}
+
+static Status measure_steps(Bench *bench, Invocation *call) {
     const FlagValue *steps = &call->flags[STEPS];
     Timing timing;
-    TRY(prepare(bench, call));
+    TRY(create_trainer(bench));
     TRY(time_steps(bench, WARMUP_STEPS, 0, &timing));
     TRY(time_steps(bench, steps->given ? steps->count : LEAST_STEPS,
                    steps->given ? 0 : call->flags[SECONDS].number, &timing));
     TRY(report_speed(bench, timing, call));
-    return call->flags[PROFILE].given ? profile_steps(bench, timing.steps, call) : STATUS_OK;
+    if (call->flags[PROFILE].given) {
+        TRY(profile_steps(bench, timing.steps, call));
+    }
+    release_trainer(bench);
+    return bench->plan.model.frozen == NULL ? report_peak(bench, timing, call) : STATUS_OK;
+}
+
+// Reads `count` sizes joined by x, as in 2048x512x512.
+static Status parse_sizes(const Flag *flag, const char *text, int count, int64_t *sizes) {
+    const char *rest = text;
+    for (int i = 0; i < count; i++) {
+        char part[32];
+        const int length = (int)strcspn(rest, "xX");
+        snprintf(part, sizeof part, "%.*s", length, rest);
+        if ((rest[length] == '\0') != (i == count - 1) ||
+            parse_count(part, (Range){1, 0x1p20}, &sizes[i]) != STATUS_OK) {
+            return BAD_INPUT("--%s takes %s, each from 1 to 1048576, not \"%s\"", flag->name,
+                             flag->placeholder, text);
+        }
+        rest += length + 1;
+    }
+    return STATUS_OK;
+}
+
+static Status report_passes(const char *name, const KernelPasses *passes, const Invocation *call) {
+    const Timing both = {1, passes->forward.seconds + passes->backward.seconds, 0};
+    for (int backward = 0; backward < 2; backward++) {
+        const PassTime pass = backward ? passes->backward : passes->forward;
+        KernelTime kernel = {.calls = 1, .seconds = pass.seconds, .operations = pass.operations};
+        snprintf(kernel.name, sizeof kernel.name, "%s_%s", name, backward ? "backward" : "forward");
+        TRY(report_kernel(&kernel, both, call));
+    }
+    return STATUS_OK;
+}
+
+static Status measure_matmul(const Bench *bench, KernelPasses *passes, const Invocation *call) {
+    int64_t sizes[3];
+    TRY(parse_sizes(&bench_command.flags[MATMUL], call->flags[MATMUL].text, 3, sizes));
+    if (sizes[1] % 32 != 0) {
+        return BAD_INPUT("--matmul: IN must be a multiple of 32, such as %" PRId64,
+                         round_up(sizes[1], 32));
+    }
+    return time_matmul(bench->backend, &bench->plan.model.precision,
+                       (MatmulSize){sizes[0], sizes[1], sizes[2]}, passes);
+}
+
+static Status measure_attention(const Bench *bench, KernelPasses *passes, const Invocation *call) {
+    int64_t sizes[4];
+    TRY(parse_sizes(&bench_command.flags[ATTENTION], call->flags[ATTENTION].text, 4, sizes));
+    if (sizes[3] != 64 && sizes[3] != 128) {
+        return BAD_INPUT("--attention: WIDTH must be 64 or 128");
+    }
+    const AttentionShape shape = {
+        .sequences = sizes[0],
+        .length = sizes[1],
+        .heads = sizes[2],
+        .kv_heads = sizes[2],
+        .head_width = sizes[3],
+        .window = sizes[1],
+        .sees_self = true,
+        .scale = 1 / sqrtf((float)sizes[3]),
+        .format = bench->plan.model.precision.attention,
+        .passes = bench->plan.model.precision.attention_passes,
+    };
+    return time_attention(bench->backend, &shape, passes);
+}
+
+static Status measure_alone(const Bench *bench, Invocation *call) {
+    const bool matmul = call->flags[MATMUL].given;
+    const Precision *precision = &bench->plan.model.precision;
+    if (matmul && call->flags[ATTENTION].given) {
+        return BAD_INPUT("--matmul and --attention each time one kernel; give one of them");
+    }
+    KernelPasses passes;
+    TRY((matmul ? measure_matmul : measure_attention)(bench, &passes, call));
+    log_line("device  %s", bench->backend->description);
+    TRY(begin_kernels(arithmetic_name(matmul ? precision->linear.matmul : precision->attention),
+                      call));
+    return report_passes(matmul ? "linear" : "attention", &passes, call);
+}
+
+static Status measure(Bench *bench, Invocation *call) {
+    const bool alone = call->flags[MATMUL].given || call->flags[ATTENTION].given;
+    TRY(prepare(bench, call));
+    TRY(alone ? measure_alone(bench, call) : measure_steps(bench, call));
+    return report_formats(bench, call);
 }
 
 static Status run_command(Invocation *call) {
     Bench bench = {0};
     const Status status = measure(&bench, call);
-    profile_detach(bench.profile);
-    trainer_destroy(bench.trainer);
+    release_trainer(&bench);
     backend_close(bench.backend);
     blueprint_close(&bench.blueprint);
     settings_destroy(&bench.settings);
@@ -195,7 +316,8 @@ const Command bench_command = {
         "is data.vocab_size, or that of data.tokenizer, or 256. TParams/s is the parameters\n"
         "beside the input embedding, times tokens per second, over 1e12.\n"
         "\n"
-        "  octet bench model.dims=e512h4d8w256 train.batch=8 train.length=256 --profile\n",
+        "  octet bench model.dims=e512h4d8w256 train.batch=8 train.length=256 --profile\n"
+        "  octet bench --matmul 2048x512x2048 precision.matmul=bf16\n",
     .most_operands = 1,
     .takes_overrides = true,
     .flags =
@@ -211,6 +333,14 @@ const Command bench_command = {
                          .fallback = "3",
                          .help = "otherwise, time steps for about this long"},
             [PROFILE] = {.name = "profile", .help = "then split a step by operation"},
+            [MATMUL] = {.name = "matmul",
+                        .kind = FLAG_TEXT,
+                        .placeholder = "TOKENSxINxOUT",
+                        .help = "time one linear layer alone instead, in precision.matmul"},
+            [ATTENTION] = {.name = "attention",
+                           .kind = FLAG_TEXT,
+                           .placeholder = "BATCHxLENGTHxHEADSxWIDTH",
+                           .help = "or causal attention alone, in precision.attention"},
         },
     .run = run_command,
 };

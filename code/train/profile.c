@@ -2,6 +2,8 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "base/size.h"
+#include "train/kernel_timing.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -51,7 +53,21 @@ static void end(Profile *profile) {
     kernel->calls++;
     kernel->seconds += seconds;
     kernel->operations += profile->running.operations;
+    kernel->bytes += profile->running.bytes;
 }
+
+static double bytes_of(const Tensor *tensors, int64_t count) {
+    double bytes = 0;
+    for (const Tensor *tensor = tensors; tensor < tensors + count; tensor++) {
+        if (tensor->data != NULL) {
+            bytes += (double)(tensor->rows * tensor->cols * format_bytes(tensor->format));
+        }
+    }
+    return bytes;
+}
+
+// The traffic of an operation that passes once over each tensor named, which may be absent.
+#define BYTES(...) bytes_of((Tensor[]){__VA_ARGS__}, COUNT_OF(((Tensor[]){__VA_ARGS__})))
 
 static Profile *begin_linear(Backend *backend, const char *name, const Weight *weight,
                              int64_t tokens, int products) {
@@ -64,19 +80,13 @@ static Profile *begin_linear(Backend *backend, const char *name, const Weight *w
     return profile;
 }
 
-// Counts the pairs that the window allows, and no product that is only a recomputation.
 static Profile *begin_attention(Backend *backend, const char *name, const AttentionShape *shape,
-                                int products) {
-    int64_t pairs = 0;
-    for (int64_t query = 0; query < shape->length; query++) {
-        const KeyRange keys = attention_visible(shape, shape->past + query, 0);
-        pairs += keys.end - keys.first;
-    }
+                                int times_forward) {
+    const double operations = times_forward * attention_operations(shape);
     char shaped[64];
     snprintf(shaped, sizeof shaped, "%s w%" PRId64, name, shape->window);
     Profile *profile = begin(backend, shaped);
-    profile->running.operations = 2.0 * products * (double)pairs *
-                                  (double)(shape->sequences * shape->heads * shape->head_width);
+    profile->running.operations = operations;
     return profile;
 }
 
@@ -96,25 +106,27 @@ static Tensor time_linear_backward(Backend *backend, const LinearBackward *op) {
 }
 
 static void time_attention_forward(Backend *backend, const AttentionForward *op) {
-    Profile *profile = begin_attention(backend, "attention_forward", &op->shape, 2);
+    Profile *profile = begin_attention(backend, "attention_forward", &op->shape, 1);
     backend->ops->attention_forward(backend, op);
     end(profile);
 }
 
 static void time_attention_backward(Backend *backend, const AttentionBackward *op) {
-    Profile *profile = begin_attention(backend, "attention_backward", &op->forward.shape, 4);
+    Profile *profile = begin_attention(backend, "attention_backward", &op->forward.shape, 2);
     backend->ops->attention_backward(backend, op);
     end(profile);
 }
 
 static void time_copy(Backend *backend, const Tensor *from, const Tensor *to) {
     Profile *profile = begin(backend, "copy");
+    profile->running.bytes = BYTES(*from, *to);
     backend->ops->copy(backend, from, to);
     end(profile);
 }
 
 static void time_zero(Backend *backend, void *memory, size_t bytes) {
     Profile *profile = begin(backend, "zero");
+    profile->running.bytes = (double)bytes;
     backend->ops->zero(backend, memory, bytes);
     end(profile);
 }
@@ -124,28 +136,32 @@ static void repeat_plainly(Backend *backend, Enqueue *enqueue, void *context) {
     enqueue(context);
 }
 
-// The operations that take one argument and need no more said about them.
+// The operations that take one argument, with the bytes that each must read and write. A tensor
+// that is changed in place is named twice.
 #define SIMPLE_OPERATIONS(X)                                                                       \
-    X(gather, Gather)                                                                              \
-    X(scatter, Scatter)                                                                            \
-    X(norm_forward, NormForward)                                                                   \
-    X(norm_backward, NormBackward)                                                                 \
-    X(heads_forward, HeadsForward)                                                                 \
-    X(heads_backward, HeadsBackward)                                                               \
-    X(combine_forward, CombineForward)                                                             \
-    X(combine_backward, CombineBackward)                                                           \
-    X(activation_forward, ActivationForward)                                                       \
-    X(activation_backward, ActivationBackward)                                                     \
-    X(cross_entropy, CrossEntropy)                                                                 \
-    X(pack_weight, Weight)                                                                         \
-    X(measure_gradient, MeasureGradient)                                                           \
-    X(clip, Clip)                                                                                  \
-    X(update, Update)
+    X(gather, Gather, BYTES(op->addend, op->out, op->out))                                         \
+    X(scatter, Scatter, BYTES(op->rows, op->rows, op->rows))                                       \
+    X(norm_forward, NormForward, BYTES(op->x, op->addend, op->sum, op->out))                       \
+    X(norm_backward, NormBackward,                                                                 \
+      BYTES(op->x, op->product, op->dx) + op->accumulate * BYTES(op->dx))                          \
+    X(heads_forward, HeadsForward, BYTES(op->product, op->out))                                    \
+    X(heads_backward, HeadsBackward, BYTES(op->out, op->gradient, op->gradient))                   \
+    X(combine_forward, CombineForward, BYTES(op->gate, op->attended, op->out))                     \
+    X(combine_backward, CombineBackward,                                                           \
+      BYTES(op->gate, op->attended, op->product, op->d_gate, op->d_attended))                      \
+    X(activation_forward, ActivationForward, BYTES(op->product, op->hidden, op->out))              \
+    X(activation_backward, ActivationBackward, BYTES(op->hidden, op->product, op->gradient))       \
+    X(cross_entropy, CrossEntropy, BYTES(op->product, op->out))                                    \
+    X(pack_weight, Weight, BYTES(op->master) + (double)backend->ops->packed_bytes(backend, op))    \
+    X(measure_gradient, MeasureGradient, BYTES(op->gradient))                                      \
+    X(clip, Clip, 0)                                                                               \
+    X(update, Update, BYTES(op->gradient) + 2 * BYTES(op->weight, op->first, op->second))
 
-#define DEFINE_TIMER(name, Argument)                                                               \
+#define DEFINE_TIMER(name, Argument, traffic)                                                      \
     static void time_##name(Backend *backend, const Argument *op) {                                \
         Profile *profile = begin(backend, #name);                                                  \
         backend->ops->name(backend, op);                                                           \
+        profile->running.bytes = (traffic);                                                        \
         end(profile);                                                                              \
     }
 SIMPLE_OPERATIONS(DEFINE_TIMER)
@@ -163,7 +179,7 @@ Status profile_attach(Backend *backend, Profile **profile) {
     timed->linear_backward = time_linear_backward;
     timed->attention_forward = time_attention_forward;
     timed->attention_backward = time_attention_backward;
-#define USE_TIMER(name, Argument) timed->name = time_##name;
+#define USE_TIMER(name, Argument, traffic) timed->name = time_##name;
     SIMPLE_OPERATIONS(USE_TIMER)
     backend->ops = timed;
     return STATUS_OK;

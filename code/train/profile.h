@@ -9,6 +9,7 @@ typedef struct {
     int64_t calls;
     double seconds;
     double operations; // multiplications and additions, in matmuls and attention; else 0
+    double bytes;      // that the other operations must read and write; else 0
 } KernelTime;
 
 typedef struct Profile Profile;
