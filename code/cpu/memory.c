@@ -6,6 +6,7 @@
 
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 // The number after `label` at the start of a line of a system file; SIZE_MAX if there is none.
 static size_t system_number(const char *path, const char *label) {
@@ -26,11 +27,22 @@ static size_t system_number(const char *path, const char *label) {
     return number;
 }
 
+// What is left under `ulimit -v`.
+static size_t address_space_left(void) {
+    const size_t mapped = size_mul(system_number("/proc/self/status", "VmSize:"), 1024);
+    struct rlimit cap;
+    const bool capped =
+        getrlimit(RLIMIT_AS, &cap) == 0 && cap.rlim_cur != RLIM_INFINITY && mapped <= cap.rlim_cur;
+    return capped ? cap.rlim_cur - mapped : SIZE_MAX;
+}
+
 size_t cpu_free_bytes(const Backend *backend) {
     (void)backend;
     const size_t available = size_mul(system_number("/proc/meminfo", "MemAvailable:"), 1024);
     const size_t container_limit = system_number("/sys/fs/cgroup/memory.max", "");
-    return available < container_limit ? available : container_limit;
+    const size_t memory = available < container_limit ? available : container_limit;
+    const size_t addresses = address_space_left();
+    return memory < addresses ? memory : addresses;
 }
 
 Status cpu_allocate(Backend *backend, size_t bytes, void **memory) {
