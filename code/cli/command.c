@@ -7,9 +7,10 @@
 #include <ctype.h>
 #include <string.h>
 
-const Flag COMMON_FLAGS[MOST_FLAGS] = {
+const Flag COMMON_FLAGS[] = {
     {.name = "json", .help = "print one JSON object on standard output"},
     {.name = "help", .help = "show the command's help"},
+    {0},
 };
 
 static int flag_count(const Command *command) {
@@ -205,7 +206,7 @@ HelpText command_synopsis(const Command *command) {
 }
 
 static void print_flags(const Flag *flags, FILE *stream) {
-    for (const Flag *flag = flags; flag < flags + MOST_FLAGS && flag->name != NULL; flag++) {
+    for (const Flag *flag = flags; flag - flags < MOST_FLAGS && flag->name != NULL; flag++) {
         fprintf(stream, "  %-20s %s\n", flag_spelling(flag).text, flag_meaning(flag).text);
     }
 }

@@ -57,8 +57,8 @@ typedef struct {
     Status (*run)(Invocation *call);
 } Command;
 
-extern const Command *const commands[];     // NULL after the last
-extern const Flag COMMON_FLAGS[MOST_FLAGS]; // those of every command
+extern const Command *const commands[]; // NULL after the last
+extern const Flag COMMON_FLAGS[];       // of every command; the last has no name
 
 // Reads the arguments after the command's name. Release `call` even if this fails.
 Status command_parse(const Command *command, int argc, char **argv, Invocation *call);

@@ -142,13 +142,10 @@ static void choose_schedule(Chooser *chooser, const Size *size, int64_t tokens) 
         min_i64(size->passes * tokens, size->most_steps * size->batch * size->length);
     const int64_t wanted = seen / (settings->train.batch * settings->train.length);
     choose(chooser, "train.steps", (double)round_figure(max_i64(wanted, LEAST_STEPS)));
-    // A time budget leaves the number of steps unknown.
-    if (settings->run.seconds == 0) {
-        const int64_t steps = settings->train.steps;
-        const int64_t warmup = min_i64(max_i64(steps / 100, settings->schedule.warmup), steps / 4);
-        choose(chooser, "optimizer.warmup", (double)warmup);
-        choose(chooser, "train.eval_every", (double)ceil_div(steps, VALIDATIONS));
-    }
+    const int64_t steps = settings->train.steps;
+    const int64_t warmup = min_i64(max_i64(steps / 100, settings->schedule.warmup), steps / 4);
+    choose(chooser, "optimizer.warmup", (double)warmup);
+    choose(chooser, "train.eval_every", (double)ceil_div(steps, VALIDATIONS));
 }
 
 static Status find_gpu(const Settings *settings, bool dry, bool *is_gpu) {
@@ -171,7 +168,9 @@ static Status choose_all(Chooser *chooser, const Blueprint *blueprint, bool is_g
     const Size *size = tuning ? &FINE_TUNING : size_for(data.tokens, is_gpu);
     choose(chooser, "train.length", (double)suitable_length(size, blueprint, data));
     choose_batch(chooser, size, data.tokens);
-    choose_schedule(chooser, size, data.tokens);
+    if (chooser->settings->run.seconds == 0) {
+        choose_schedule(chooser, size, data.tokens);
+    }
     if (!tuning) {
         choose_model(chooser, size, blueprint->shape.arch);
     }

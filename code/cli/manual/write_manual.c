@@ -50,7 +50,7 @@ static void put_description(const char *description, FILE *page) {
 }
 
 static void put_flags(const Flag *flags, FILE *page) {
-    for (const Flag *flag = flags; flag < flags + MOST_FLAGS && flag->name != NULL; flag++) {
+    for (const Flag *flag = flags; flag - flags < MOST_FLAGS && flag->name != NULL; flag++) {
         put_between(".TP\n\\fB", flag_spelling(flag).text, "\\fR\n", page);
         put_between("", flag_meaning(flag).text, "\n", page);
     }
