@@ -15,8 +15,9 @@ set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")
 
 # Whatever the umask of the one who builds it.
 set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)
-set(CPACK_INSTALL_DEFAULT_DIRECTORY_PERMISSIONS
-    OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
+file(CONFIGURE OUTPUT package_modes.cmake @ONLY CONTENT
+    "execute_process(COMMAND chmod -R go=u-w \"\${CPACK_TEMPORARY_DIRECTORY}\")\n")
+set(CPACK_PRE_BUILD_SCRIPTS ${PROJECT_BINARY_DIR}/package_modes.cmake)
 
 # Depends follows from the libraries that the programs link. cuBLAS is not among them: it is loaded
 # only once a GPU is found.
