@@ -120,8 +120,13 @@ static Scratch take_scratch(Arena *arena, const Workload *workload) {
     }
     if (workload->backward && workload->widest_row > 0) {
         const int64_t rows = min_i64(workload->tokens, MAX_GAIN_PART_FLOATS / workload->widest_row);
-        scratch.gain_part_floats = max_i64(rows, 1) * workload->widest_row;
+        scratch.gain_part_floats = max_i64(rows, 2) * workload->widest_row;
         scratch.gain_parts = ARENA_TAKE(arena, float, scratch.gain_part_floats);
+    }
+    const RecurrenceShape *shape = &workload->recurrence;
+    if (shape->width > 0) {
+        scratch.recurrence.matrix = ARENA_TAKE(arena, float, shape->width * shape->width);
+        scratch.recurrence.bias_parts = ARENA_TAKE(arena, float, shape->sequences * shape->width);
     }
     return scratch;
 }
@@ -149,6 +154,19 @@ static void repeat(Backend *backend, Enqueue *enqueue, void *context) {
 static void norm_backward(Backend *backend, const NormBackward *op) {
     const Scratch *scratch = &as_cuda(backend)->scratch;
     cuda_norm_backward(backend, op, scratch->gain_parts, scratch->gain_part_floats);
+}
+
+static void layer_norm_backward(Backend *backend, const NormBackward *op) {
+    const Scratch *scratch = &as_cuda(backend)->scratch;
+    cuda_layer_norm_backward(backend, op, scratch->gain_parts, scratch->gain_part_floats);
+}
+
+static void recurrence_forward(Backend *backend, const RecurrenceForward *op) {
+    cuda_recurrence_forward(backend, op, &as_cuda(backend)->scratch.recurrence);
+}
+
+static void recurrence_backward(Backend *backend, const RecurrenceBackward *op) {
+    cuda_recurrence_backward(backend, op, &as_cuda(backend)->scratch.recurrence);
 }
 
 static CudaAttention attention_of(const CudaBackend *cuda) {
@@ -190,18 +208,24 @@ static const BackendOps OPS = {
     .scatter = cuda_scatter,
     .norm_forward = cuda_norm_forward,
     .norm_backward = norm_backward,
+    .layer_norm_forward = cuda_layer_norm_forward,
+    .layer_norm_backward = layer_norm_backward,
     .heads_forward = cuda_heads_forward,
     .heads_backward = cuda_heads_backward,
     .combine_forward = cuda_combine_forward,
     .combine_backward = cuda_combine_backward,
     .activation_forward = cuda_activation_forward,
     .activation_backward = cuda_activation_backward,
+    .silu_forward = cuda_silu_forward,
+    .silu_backward = cuda_silu_backward,
     .cross_entropy = cuda_cross_entropy,
     .pack_weight = cuda_pack_weight,
     .linear_forward = cuda_linear_forward,
     .linear_backward = cuda_linear_backward,
     .attention_forward = attention_forward,
     .attention_backward = attention_backward,
+    .recurrence_forward = recurrence_forward,
+    .recurrence_backward = recurrence_backward,
     .measure_gradient = cuda_measure_gradient,
     .clip = cuda_clip,
     .update = cuda_update,

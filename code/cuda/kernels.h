@@ -23,6 +23,12 @@ void cuda_cross_entropy(Backend *backend, const CrossEntropy *op);
 
 // norm.cu
 
+enum { MAX_GAIN_PARTS = 1024 }; // enough blocks to fill any card
+
+// total += the sum of the `count` rows of `parts`, in a fixed order.
+void cuda_add_parts(Backend *backend, const float *parts, int64_t count, int64_t cols,
+                    float *total);
+
 void cuda_norm_forward(Backend *backend, const NormForward *op);
 
 // The gain's gradient is summed in parts, for which `parts` has room: at least one row of floats.
@@ -31,6 +37,28 @@ void cuda_norm_backward(Backend *backend, const NormBackward *op, float *parts,
 
 void cuda_heads_forward(Backend *backend, const HeadsForward *op);
 void cuda_heads_backward(Backend *backend, const HeadsBackward *op);
+
+// layer_norm.cu
+
+void cuda_layer_norm_forward(Backend *backend, const NormForward *op);
+
+// `parts` has room for at least two rows.
+void cuda_layer_norm_backward(Backend *backend, const NormBackward *op, float *parts,
+                              int64_t part_floats);
+
+// recurrence.cu
+
+typedef struct {
+    float *matrix;     // [width, width]
+    float *bias_parts; // [sequences, width]
+} RecurrenceScratch;
+
+void cuda_silu_forward(Backend *backend, const SiluForward *op);
+void cuda_silu_backward(Backend *backend, const SiluBackward *op);
+void cuda_recurrence_forward(Backend *backend, const RecurrenceForward *op,
+                             const RecurrenceScratch *scratch);
+void cuda_recurrence_backward(Backend *backend, const RecurrenceBackward *op,
+                              const RecurrenceScratch *scratch);
 
 // gates.cu
 

@@ -109,7 +109,10 @@ ROW_KERNEL add_parts_kernel(const float *parts, int64_t count, int64_t cols, flo
     }
 }
 
-constexpr int MAX_GAIN_PARTS = 1024; // enough blocks to fill any card
+void cuda_add_parts(Backend *backend, const float *parts, int64_t count, int64_t cols,
+                    float *total) {
+    launch_rows(add_parts_kernel, backend, ceil_div(cols, CHUNK), count, parts, count, cols, total);
+}
 
 void cuda_norm_backward(Backend *backend, const NormBackward *op, float *parts,
                         int64_t part_floats) {
@@ -120,8 +123,7 @@ void cuda_norm_backward(Backend *backend, const NormBackward *op, float *parts,
     }
     const int64_t count = min_i64(min_i64(op->x.rows, MAX_GAIN_PARTS), part_floats / cols);
     launch_rows(norm_backward_kernel, backend, count, cols, *op, parts);
-    launch_rows(add_parts_kernel, backend, ceil_div(cols, CHUNK), count, parts, count, cols,
-                op->d_gain);
+    cuda_add_parts(backend, parts, count, cols, op->d_gain);
 }
 
 // How the head that holds a column is treated. Past the last head, nothing is done.

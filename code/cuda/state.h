@@ -3,6 +3,7 @@
 
 #include "cuda/attention.h"
 #include "cuda/card.h"
+#include "cuda/kernels.h"
 #include "cuda/linear.h"
 #include "cuda/matmul.h"
 #include "cuda/replay.h"
@@ -13,6 +14,7 @@ typedef struct {
     void *attention;
     float *gain_parts;
     int64_t gain_part_floats;
+    RecurrenceScratch recurrence;
 } Scratch;
 
 typedef struct {

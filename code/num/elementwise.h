@@ -7,8 +7,11 @@
 
 #include "num/format.h"
 
+// Rounds by Veltkamp's splitting, in a third of format_round's instructions. The two agree on
+// magnitudes from 2^-126 to 2^111; much larger ones become NaN.
 NUM_INLINE float narrowed(bool narrow, float x) {
-    return narrow ? format_round(FORMAT_BF16, x) : x;
+    const float spread = x * 65537;
+    return narrow ? spread - (spread - x) : x;
 }
 
 NUM_INLINE float element_mul(bool narrow, float a, float b) {
@@ -19,19 +22,29 @@ NUM_INLINE float element_add(bool narrow, float a, float b) {
     return narrowed(narrow, narrowed(narrow, a) + narrowed(narrow, b));
 }
 
-// e^x to a relative 2e-7. It is 0 below -60, where it no longer counts beside a softmax's largest
-// term and would breed slow denormals, and stops growing at 88. NaN stays NaN.
-NUM_INLINE float fast_exp(float x) {
-    const float bounded = x > 88 ? 88 : x;
-    const float shifted = bounded * 1.44269504F + 0x1.8p23F; // its low bits are n = round(x / ln 2)
+// e^x = power * (1 + fraction), where the power is one of two.
+typedef struct {
+    float power, fraction;
+} Exponential;
+
+// For x from -87 to 88.
+NUM_INLINE Exponential exponential(float x) {
+    const float shifted = x * 1.44269504F + 0x1.8p23F; // its low bits are n = round(x / ln 2)
     const float n = shifted - 0x1.8p23F;
-    const float r = (bounded - n * 0.693359375F) + n * 2.12194440e-4F; // ln 2 in two parts
+    const float r = (x - n * 0.693359375F) + n * 2.12194440e-4F; // ln 2 in two parts
     const float r2 = r * r;
     const float low = 0.5F + r * 0.166665770F;
     const float high = 0.0416665544F + r * 0.00836314075F + r2 * 0.00139261761F;
-    const float series = 1 + (r + r2 * (low + r2 * high));
-    const float power = float_from_bits((float_to_bits(shifted) + 127) << 23);
-    return x < -60 ? 0 : series * power;
+    const Exponential parts = {float_from_bits((float_to_bits(shifted) + 127) << 23),
+                               r + r2 * (low + r2 * high)};
+    return parts;
+}
+
+// e^x to a relative 2e-7. It is 0 below -60, where it no longer counts beside a softmax's largest
+// term and would breed slow denormals, and stops growing at 88. NaN stays NaN.
+NUM_INLINE float fast_exp(float x) {
+    const Exponential e = exponential(x > 88 ? 88 : x);
+    return x < -60 ? 0 : (1 + e.fraction) * e.power;
 }
 
 NUM_INLINE float sigmoid(float x) {
@@ -46,6 +59,35 @@ NUM_INLINE float inverse_rms(float sum_of_squares, int64_t count, float epsilon)
 NUM_INLINE float norm_gradient(bool narrow, float dy, float y, float mean_dy_y, float inverse) {
     const float tangent = element_add(narrow, dy, -element_mul(narrow, y, mean_dy_y));
     return element_mul(narrow, tangent, inverse);
+}
+
+// The mean of some values, and the sum of their squared distances from it.
+typedef struct {
+    float mean, squares;
+} Moments;
+
+// Welford's update, for one more value. `share` is 1 over the new count.
+NUM_INLINE Moments moments_with(Moments moments, float x, float share) {
+    const float distance = x - moments.mean;
+    const float mean = moments.mean + distance * share;
+    const Moments next = {mean, moments.squares + distance * (x - mean)};
+    return next;
+}
+
+// What `count` values add to the squares of a larger set, whose mean is `mean`.
+NUM_INLINE float squares_about(Moments part, float count, float mean) {
+    return part.squares + count * ((part.mean - mean) * (part.mean - mean));
+}
+
+// The mean is taken away in fp32, since it may be far larger than what is left.
+NUM_INLINE float standardized(bool narrow, float x, float mean, float inverse) {
+    return element_mul(narrow, x - mean, inverse);
+}
+
+// For y = standardized(x) over a row: dx from dy, given the row's means of dy and of dy * y.
+NUM_INLINE float layer_norm_gradient(bool narrow, float dy, float y, float mean_dy, float mean_dy_y,
+                                     float inverse) {
+    return norm_gradient(narrow, element_add(narrow, dy, -mean_dy), y, mean_dy_y, inverse);
 }
 
 typedef struct {
@@ -66,17 +108,24 @@ NUM_INLINE float relu(float x) {
     return x < 0 ? 0 : x;
 }
 
+NUM_INLINE float silu(bool narrow, float x) {
+    return element_mul(narrow, x, sigmoid(x));
+}
+
+NUM_INLINE float silu_slope(float x) {
+    const float s = sigmoid(x);
+    return s * (1 + x * (1 - s));
+}
+
 NUM_INLINE float swiglu(bool narrow, float gate, float up) {
-    return element_mul(narrow, element_mul(narrow, gate, sigmoid(gate)), up);
+    return element_mul(narrow, silu(narrow, gate), up);
 }
 
 // The gradients of gate and of up.
 NUM_INLINE Pair swiglu_gradient(bool narrow, float dy, float gate, float up) {
-    const float s = sigmoid(gate);
-    const float slope = s * (1 + gate * (1 - s));
     const Pair gradient = {
-        element_mul(narrow, element_mul(narrow, dy, up), slope),
-        element_mul(narrow, dy, element_mul(narrow, gate, s)),
+        element_mul(narrow, element_mul(narrow, dy, up), silu_slope(gate)),
+        element_mul(narrow, dy, silu(narrow, gate)),
     };
     return gradient;
 }

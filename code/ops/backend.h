@@ -7,6 +7,7 @@
 
 #include "ops/attention.h"
 #include "ops/linear.h"
+#include "ops/recurrence.h"
 #include "ops/rows.h"
 #include "ops/step.h"
 
@@ -20,6 +21,7 @@ typedef struct {
     int64_t tokens;           // the most rows of a row operation, optimizer operations aside
     int64_t widest_row;       // the most columns of any tensor
     bool backward;
+    RecurrenceShape recurrence; // the most sequences; no width if unused
 } Workload;
 
 // Enqueues operations.
@@ -68,12 +70,16 @@ typedef struct {
     void (*scatter)(Backend *backend, const Scatter *op);
     void (*norm_forward)(Backend *backend, const NormForward *op);
     void (*norm_backward)(Backend *backend, const NormBackward *op);
+    void (*layer_norm_forward)(Backend *backend, const NormForward *op);
+    void (*layer_norm_backward)(Backend *backend, const NormBackward *op);
     void (*heads_forward)(Backend *backend, const HeadsForward *op);
     void (*heads_backward)(Backend *backend, const HeadsBackward *op);
     void (*combine_forward)(Backend *backend, const CombineForward *op);
     void (*combine_backward)(Backend *backend, const CombineBackward *op);
     void (*activation_forward)(Backend *backend, const ActivationForward *op);
     void (*activation_backward)(Backend *backend, const ActivationBackward *op);
+    void (*silu_forward)(Backend *backend, const SiluForward *op);
+    void (*silu_backward)(Backend *backend, const SiluBackward *op);
     void (*cross_entropy)(Backend *backend, const CrossEntropy *op);
 
     void (*pack_weight)(Backend *backend, const Weight *weight); // whenever its master changes
@@ -82,6 +88,9 @@ typedef struct {
 
     void (*attention_forward)(Backend *backend, const AttentionForward *op);
     void (*attention_backward)(Backend *backend, const AttentionBackward *op);
+
+    void (*recurrence_forward)(Backend *backend, const RecurrenceForward *op);
+    void (*recurrence_backward)(Backend *backend, const RecurrenceBackward *op);
 
     void (*measure_gradient)(Backend *backend, const MeasureGradient *op);
     void (*clip)(Backend *backend, const Clip *op);

@@ -34,11 +34,12 @@ typedef struct {
     Tensor y; // [T, out], 16- or 32-bit; offered for the product
 } LinearForward;
 
+// Only a 16- or 32-bit matmul can do without dX.
 typedef struct {
     const Weight *weight;
     Tensor x;        // as in the forward pass
     Tensor dy;       // [T, out], 16- or 32-bit, without scales
-    Tensor dx;       // [T, in], 16- or 32-bit; offered for the product
+    Tensor dx;       // [T, in], 16- or 32-bit; offered for the product; if unwanted, absent
     Tensor dw;       // fp32 [out, in]; absent if the weight is frozen
     bool accumulate; // add to dw instead of overwriting it
     Dither dither;

@@ -93,6 +93,7 @@ Status precision_resolve(const PrecisionChoice *choice, Precision *precision) {
     *precision = (Precision){
         .linear = linear,
         .head = head,
+        .recurrence = plain_recipe(choice, chosen_or(choice->elementwise, FORMAT_FP32)),
         .attention = (Format)choice->attention,
         .attention_passes = choice->attention_passes == 2 ? 2 : 1,
         .activations =

@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     Recipe linear;
     Recipe head;          // the output layer
+    Recipe recurrence;    // a recurrent weight's: all bf16 if `narrow`, and otherwise all fp32
     Format attention;     // e4m3 (named fp8), fp16, bf16 or fp32
     int attention_passes; // of the fp8 backward pass: 1 or 2
     Format activations;   // how tensors are kept between operations: fp32, fp16 or bf16

@@ -38,11 +38,15 @@ typedef struct {
 } Scatter;
 
 // y = x / sqrt(mean(x^2) + epsilon) * gain, the mean taken over each group of values.
+//
+// The layer_norm operations take the mean away from x first, and add the bias last. Their group is
+// the whole row, a multiple of 32, and they need a gain.
 typedef struct {
     int64_t group; // GROUP_WIDTH, or the whole row
     float epsilon;
     const float *gain; // [width]; NULL for ones
     bool narrow;
+    const float *bias; // [width]; only for layer_norm
 } Norm;
 
 // sum = x + addend, always in fp32; out = norm(sum). Without an addend, `sum` is a copy of x.
@@ -61,6 +65,7 @@ typedef struct {
     Tensor dx;       // fp32
     bool accumulate; // add to dx, in fp32
     float *d_gain;   // [width], added to; NULL if the gain is not trained
+    float *d_bias;   // likewise; NULL if and only if layer_norm's d_gain is
 } NormBackward;
 
 // Neighbouring heads that are treated alike: normalised (with GROUP_EPSILON), then turned by RoPE.
@@ -131,6 +136,21 @@ typedef struct {
     Tensor gradient; // of the forward pass's product
     bool narrow;
 } ActivationBackward;
+
+// hidden = product; out = silu(product), of as many of its first columns as `out` has.
+typedef struct {
+    Tensor product;
+    Tensor hidden; // 16- or 32-bit
+    Tensor out;
+    bool narrow;
+} SiluForward;
+
+typedef struct {
+    Tensor x;       // those columns of `hidden`
+    Tensor product; // the gradient of the forward pass's `out`
+    Tensor dx;
+    bool narrow;
+} SiluBackward;
 
 // With logits = product + bias and p = softmax(logits): losses[t] = -ln p[targets[t]].
 //

@@ -60,6 +60,20 @@ Approx approx_exp(Approx a) {
     return in_fp32((Approx){power, power * expm1(loosened(a, FP32_ERROR).error) + dropped}, 2);
 }
 
+static Approx logistic(Approx x) {
+    return approx_reciprocal(approx_add(false, exactly(1), approx_exp(negated(x))));
+}
+
+Approx approx_silu(bool narrow, Approx x) {
+    return approx_mul(narrow, x, logistic(x));
+}
+
+Approx approx_silu_slope(Approx x) {
+    const Approx s = logistic(x);
+    const Approx bend = approx_mul(false, x, approx_add(false, exactly(1), negated(s)));
+    return approx_mul(false, s, approx_add(false, exactly(1), bend));
+}
+
 Approx approx_dot(bool narrow, const Approx *a, const Approx *b, int64_t count) {
     Approx sum = {0, 0};
     const double lost = summation_error(count);

@@ -46,6 +46,8 @@ Approx approx_mul(bool narrow, Approx a, Approx b);
 Approx approx_reciprocal(Approx a);
 Approx approx_sqrt(Approx a);
 Approx approx_exp(Approx a);
+Approx approx_silu(bool narrow, Approx x);
+Approx approx_silu_slope(Approx x);
 
 // The sums are fp32 even if the products are narrow.
 Approx approx_dot(bool narrow, const Approx *a, const Approx *b, int64_t count);

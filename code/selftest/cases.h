@@ -16,6 +16,9 @@ void check_attention(Conformance *suite);
 void check_attention_in(Conformance *suite, const Precision *precision,
                         const AttentionShape *shape);
 
+void check_recurrence(Conformance *suite);
+void check_recurrence_in(Conformance *suite, const Precision *precision);
+
 void check_optimizers(Conformance *suite);
 
 // Skips the trial and returns false if the device lacks those formats.

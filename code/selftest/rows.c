@@ -14,50 +14,52 @@ static const RowOperation OPERATIONS[] = {
     {"scatter", try_scatter, {"plain", "factors"}},
     {"norm_forward", try_norm_forward, {"groups", "gain"}},
     {"norm_backward", try_norm_backward, {"groups", "gain"}},
+    {"layer_norm_forward", try_layer_norm_forward, {"plain", "offset"}},
+    {"layer_norm_backward", try_layer_norm_backward, {"plain", "offset"}},
     {"heads_forward", try_heads_forward, {"width-128", "width-64"}},
     {"heads_backward", try_heads_backward, {"width-128", "width-64"}},
     {"combine_forward", try_combine_forward, {"plain"}},
     {"combine_backward", try_combine_backward, {"plain"}},
     {"activation_forward", try_activation_forward, {"norm-relu", "swiglu"}},
     {"activation_backward", try_activation_backward, {"norm-relu", "swiglu"}},
+    {"silu_forward", try_silu_forward, {"plain"}},
+    {"silu_backward", try_silu_backward, {"plain"}},
     {"cross_entropy", try_cross_entropy, {"training", "logits"}},
 };
 
 // clang-format off
-#define FORMATS(from, between, to) .product = FORMAT_##from, .kept = FORMAT_##between, .out = FORMAT_##to
-
 static const RowCase STANDARD[] = {
-    {"fp32",          1, 1,   1, FORMATS(FP32, FP32, FP32)},
-    {"fp32-aliased",  5, 3, 257, FORMATS(FP32, FP32, FP32), .fill = FILL_UNEVEN, .aliased = true},
-    {"bf16-aliased",  9, 1,  15, FORMATS(BF16, BF16, BF16), .aliased = true, .strided = true},
-    {"fp16",          4, 2,  64, FORMATS(FP16, FP16, FP16), .fill = FILL_UNEVEN, .tallied = true},
-    {"int8",         17, 2, 300, FORMATS(INT32, BF16, INT8), .scaled = true, .tallied = true},
-    {"int8-strided",  3, 9, 1100, FORMATS(BF16, BF16, INT8), .fill = FILL_UNEVEN, .strided = true},
-    {"e4m3",          7, 3,  33, FORMATS(FP32, BF16, E4M3), .scaled = true, .strided = true},
-    {"e5m2",          2, 1, 130, FORMATS(BF16, FP16, E5M2), .scaled = true},
-    {"from-int8",     3, 1,  96, FORMATS(INT8, FP32, FP32), .fill = FILL_UNEVEN},
-    {"from-e4m3",     3, 1,  70, FORMATS(E4M3, BF16, BF16), .fill = FILL_UNEVEN},
-    {"narrow-fp32",   3, 2,  40, FORMATS(FP32, FP32, FP32), .narrow = true},
-    {"narrow-int8",   3, 1,  40, FORMATS(INT32, BF16, INT8), .scaled = true, .narrow = true},
-    {"edges-int8",    6, 1, 100, FORMATS(FP32, BF16, INT8), .fill = FILL_EDGES, .tallied = true},
-    {"edges-e4m3",    6, 1, 100, FORMATS(BF16, FP32, E4M3), .fill = FILL_EDGES, .tallied = true},
-    {"nan-int8",     10, 2,   9, FORMATS(FP32, BF16, INT8), .fill = FILL_NAN},
-    {"nan-e4m3",      4, 1,   3, FORMATS(BF16, FP16, E4M3), .fill = FILL_NAN},
+    {"fp32",          1, 1,   1, ROW_FORMATS(FP32, FP32, FP32)},
+    {"fp32-aliased",  5, 3, 257, ROW_FORMATS(FP32, FP32, FP32), .fill = FILL_UNEVEN, .aliased = true},
+    {"bf16-aliased",  9, 1,  15, ROW_FORMATS(BF16, BF16, BF16), .aliased = true, .strided = true},
+    {"fp16",          4, 2,  64, ROW_FORMATS(FP16, FP16, FP16), .fill = FILL_UNEVEN, .tallied = true},
+    {"int8",         17, 2, 300, ROW_FORMATS(INT32, BF16, INT8), .scaled = true, .tallied = true},
+    {"int8-strided",  3, 9, 1100, ROW_FORMATS(BF16, BF16, INT8), .fill = FILL_UNEVEN, .strided = true},
+    {"e4m3",          7, 3,  33, ROW_FORMATS(FP32, BF16, E4M3), .scaled = true, .strided = true},
+    {"e5m2",          2, 1, 130, ROW_FORMATS(BF16, FP16, E5M2), .scaled = true},
+    {"from-int8",     3, 1,  96, ROW_FORMATS(INT8, FP32, FP32), .fill = FILL_UNEVEN},
+    {"from-e4m3",     3, 1,  70, ROW_FORMATS(E4M3, BF16, BF16), .fill = FILL_UNEVEN},
+    {"narrow-fp32",   3, 2,  40, ROW_FORMATS(FP32, FP32, FP32), .narrow = true},
+    {"narrow-int8",   3, 1,  40, ROW_FORMATS(INT32, BF16, INT8), .scaled = true, .narrow = true},
+    {"edges-int8",    6, 1, 100, ROW_FORMATS(FP32, BF16, INT8), .fill = FILL_EDGES, .tallied = true},
+    {"edges-e4m3",    6, 1, 100, ROW_FORMATS(BF16, FP32, E4M3), .fill = FILL_EDGES, .tallied = true},
+    {"nan-int8",     10, 2,   9, ROW_FORMATS(FP32, BF16, INT8), .fill = FILL_NAN},
+    {"nan-e4m3",      4, 1,   3, ROW_FORMATS(BF16, FP16, E4M3), .fill = FILL_NAN},
 };
 
 static const RowCase THOROUGH[] = {
-    {"many-tokens", 261, 2,   256, FORMATS(INT32, BF16, INT8), .scaled = true, .tallied = true},
-    {"wide",          3, 41, 50257, FORMATS(FP32, FP32, E4M3), .fill = FILL_UNEVEN, .aliased = true},
-    {"wide-int8",     2, 10, 65537, FORMATS(INT32, FP16, INT8), .scaled = true, .strided = true},
-    {"nan-anywhere", 257, 2,  256, FORMATS(FP32, BF16, INT8), .fill = FILL_NAN},
+    {"many-tokens", 261, 2,   256, ROW_FORMATS(INT32, BF16, INT8), .scaled = true, .tallied = true},
+    {"wide",          3, 41, 50257, ROW_FORMATS(FP32, FP32, E4M3), .fill = FILL_UNEVEN, .aliased = true},
+    {"wide-int8",     2, 10, 65537, ROW_FORMATS(INT32, FP16, INT8), .scaled = true, .strided = true},
+    {"nan-anywhere", 257, 2,  256, ROW_FORMATS(FP32, BF16, INT8), .fill = FILL_NAN},
 };
 
 // `copy` is the one operation that rounds known values, so it is also checked at the formats' edges.
 static const RowCase CONVERSIONS[] = {
-    {"ties",           8, 1, 200, FORMATS(FP32, FP32, FP32), .fill = FILL_TIES, .tallied = true},
-    {"edges",          5, 1,  37, FORMATS(FP32, FP32, FP32), .fill = FILL_EDGES},
-    {"nan-anywhere", 134, 1, 133, FORMATS(FP32, FP32, FP32), .fill = FILL_NAN},
-    {"infinity",      20, 1,  19, FORMATS(FP32, FP32, FP32), .fill = FILL_INFINITY},
+    {"ties",           8, 1, 200, ROW_FORMATS(FP32, FP32, FP32), .fill = FILL_TIES, .tallied = true},
+    {"edges",          5, 1,  37, ROW_FORMATS(FP32, FP32, FP32), .fill = FILL_EDGES},
+    {"nan-anywhere", 134, 1, 133, ROW_FORMATS(FP32, FP32, FP32), .fill = FILL_NAN},
+    {"infinity",      20, 1,  19, ROW_FORMATS(FP32, FP32, FP32), .fill = FILL_INFINITY},
 };
 // clang-format on
 
@@ -80,6 +82,20 @@ Tensor new_output_over(Trial *trial, const RowCase *row, Tensor product, Format 
 
 void bind_rows(Trial *trial, const RowCase *row) {
     trial_bind(trial, (Workload){.tokens = row->tokens, .backward = true});
+}
+
+void expect_column_sums(Trial *trial, const char *name, const float *sums, Matrix before,
+                        Matrix terms) {
+    const double lost = summation_error(terms.rows + 1);
+    for (int64_t c = 0; c < terms.cols; c++) {
+        Approx *sum = at(before, 0, c);
+        *sum = loosened(*sum, lost);
+        for (int64_t t = 0; t < terms.rows; t++) {
+            const Approx term = loosened(*at(terms, t, c), lost);
+            *sum = (Approx){sum->value + term.value, sum->error + term.error};
+        }
+    }
+    expect_floats(trial, name, sums, before);
 }
 
 typedef struct {

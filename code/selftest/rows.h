@@ -19,6 +19,9 @@ typedef struct {
     bool tallied;
 } RowCase;
 
+#define ROW_FORMATS(from, between, to)                                                             \
+    .product = FORMAT_##from, .kept = FORMAT_##between, .out = FORMAT_##to
+
 typedef struct {
     const RowCase *row;
     int variant; // which of the operation's options are on
@@ -41,7 +44,12 @@ Approx normalize(bool narrow, const Approx *x, int64_t count, double epsilon, Ap
 void normalize_backward(bool narrow, const Approx *y, Approx inverse, int64_t count,
                         Approx *gradient);
 
+// `sums` held `before`, [1, cols], and has had every row of `terms` added to it in fp32.
+void expect_column_sums(Trial *trial, const char *name, const float *sums, Matrix before,
+                        Matrix terms);
+
 TrialBody try_copy, try_gather, try_scatter, try_cross_entropy;
 TrialBody try_norm_forward, try_norm_backward, try_heads_forward, try_heads_backward;
+TrialBody try_layer_norm_forward, try_layer_norm_backward, try_silu_forward, try_silu_backward;
 TrialBody try_combine_forward, try_combine_backward;
 TrialBody try_activation_forward, try_activation_backward;

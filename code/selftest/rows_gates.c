@@ -68,10 +68,6 @@ void try_combine_backward(Trial *trial, const void *parameters) {
     expect_tensor(trial, "d_attended", op.d_attended, d_attended);
 }
 
-static Approx logistic(Approx x) {
-    return approx_reciprocal(approx_add(false, exactly(1), approx_exp(negated(x))));
-}
-
 static Approx rectified(Approx x) {
     if (x.value + x.error <= 0) {
         return exactly(0);
@@ -115,7 +111,7 @@ void try_activation_forward(Trial *trial, const void *parameters) {
             *at(inverses, t, g) = normalize(row->narrow, group, GROUP_WIDTH, GROUP_EPSILON, group);
         }
         for (int64_t c = 0; c < setup.width; c++) {
-            const Approx silu = approx_mul(row->narrow, hidden[c], logistic(hidden[c]));
+            const Approx silu = approx_silu(row->narrow, hidden[c]);
             *at(out, t, c) = normed ? rectified(hidden[c])
                                     : approx_mul(row->narrow, silu, hidden[setup.width + c]);
         }
@@ -145,10 +141,8 @@ static void norm_relu_backward(bool narrow, const Approx *hidden, const Approx *
 static void swiglu_backward(bool narrow, const Approx *hidden, const Approx *dy, int64_t width,
                             Approx *gradient) {
     for (int64_t c = 0; c < width; c++) {
-        const Approx s = logistic(hidden[c]);
-        const Approx silu = approx_mul(narrow, hidden[c], s);
-        const Approx bend = approx_mul(false, hidden[c], approx_add(false, exactly(1), negated(s)));
-        const Approx slope = approx_mul(false, s, approx_add(false, exactly(1), bend));
+        const Approx silu = approx_silu(narrow, hidden[c]);
+        const Approx slope = approx_silu_slope(hidden[c]);
         gradient[c] = approx_mul(narrow, approx_mul(narrow, dy[c], hidden[width + c]), slope);
         gradient[width + c] = approx_mul(narrow, dy[c], silu);
     }
@@ -186,5 +180,47 @@ void try_activation_backward(Trial *trial, const void *parameters) {
     expect_tensor(trial, "gradient", op.gradient, gradient);
     if (row->narrow) {
         expect_narrow(trial, "narrow gradient", op.gradient);
+    }
+}
+
+void try_silu_forward(Trial *trial, const void *parameters) {
+    const RowCase *row = ((const RowTrial *)parameters)->row;
+    const int64_t width = row->groups * GROUP_WIDTH - 32;
+    const Input product = new_product(trial, row, 2 * width);
+    const SiluForward op = {product.tensor, new_output_over(trial, row, product.tensor, row->kept),
+                            new_row_output(trial, row, width), row->narrow};
+    bind_rows(trial, row);
+    trial->ops->silu_forward(trial->backend, &op);
+
+    expect_tensor(trial, "hidden", op.hidden, product.values);
+    const Matrix out = matrix_zeros(trial, row->tokens, width);
+    for (int64_t i = 0; i < row->tokens * width; i++) {
+        out.data[i] = approx_silu(row->narrow, *at(product.values, i / width, i % width));
+    }
+    expect_tensor(trial, "out", op.out, out);
+    if (row->narrow) {
+        expect_narrow(trial, "narrow out", op.out);
+    }
+}
+
+void try_silu_backward(Trial *trial, const void *parameters) {
+    const RowCase *row = ((const RowTrial *)parameters)->row;
+    const int64_t width = row->groups * GROUP_WIDTH - 32;
+    const Input x = new_input(trial, row->kept, row->tokens, width, FILL_UNEVEN);
+    const Input dy = new_product(trial, row, width);
+    const SiluBackward op = {x.tensor, dy.tensor, new_output_over(trial, row, dy.tensor, row->kept),
+                             row->narrow};
+    bind_rows(trial, row);
+    trial->ops->silu_backward(trial->backend, &op);
+
+    for (int64_t t = 0; t < row->tokens; t++) {
+        for (int64_t c = 0; c < width; c++) {
+            Approx *gradient = at(dy.values, t, c);
+            *gradient = approx_mul(row->narrow, *gradient, approx_silu_slope(*at(x.values, t, c)));
+        }
+    }
+    expect_tensor(trial, "dx", op.dx, dy.values);
+    if (row->narrow) {
+        expect_narrow(trial, "narrow dx", op.dx);
     }
 }

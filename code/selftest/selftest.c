@@ -22,6 +22,7 @@ Status selftest_run(Backend *backend, const SelftestOptions *options, SelftestRe
     check_rows(&suite);
     check_linear(&suite);
     check_attention(&suite);
+    check_recurrence(&suite);
     check_optimizers(&suite);
     log_progress_end();
     *result = suite.result;
@@ -46,6 +47,10 @@ Status selftest_before_training(Backend *backend, const Precision *precision,
     check_rows_in(&suite, precision);
     check_linear_in(&suite, precision);
     check_optimizers(&suite);
+    if (attention->heads == 0) {
+        check_recurrence_in(&suite, precision);
+        return verdict(&suite);
+    }
     TRY(verdict(&suite));
 
     check_attention_in(&suite, precision, attention);

@@ -26,5 +26,6 @@ Status selftest_run(Backend *backend, const SelftestOptions *options, SelftestRe
 // Checks, in about a second, the kernels that a run will use. `attention` is the model's widest;
 // its sizes are cut down, and its format comes from `precision`. If attention is wrong and the back
 // end has a plain kernel that is right, says so and switches to it. Any other mismatch fails.
+// A model whose attention has no heads is recurrent, and has its recurrence checked instead.
 Status selftest_before_training(Backend *backend, const Precision *precision,
                                 const AttentionShape *attention);

@@ -42,6 +42,17 @@ DISTORTED(backward_window_one_short, attention_backward, AttentionBackward,
           op.forward.shape.window--)
 DISTORTED(dk_and_dv_swapped, attention_backward, AttentionBackward,
           (op.dk = given->dv, op.dv = given->dk))
+DISTORTED(layer_norm_with_gain_for_bias, layer_norm_forward, NormForward,
+          op.norm.bias = op.norm.gain)
+DISTORTED(layer_norm_gradients_swapped, layer_norm_backward, NormBackward,
+          (op.d_gain = given->d_bias, op.d_bias = given->d_gain))
+DISTORTED(silu_narrow, silu_forward, SiluForward, op.narrow = true)
+DISTORTED(silu_unscaled, silu_backward, SiluBackward, op.product.col_scales = NULL)
+DISTORTED(always_pade, recurrence_forward, RecurrenceForward, op.shape.squash = SQUASH_PADE)
+DISTORTED(nothing_carried, recurrence_forward, RecurrenceForward, op.carried = NULL)
+DISTORTED(one_long_sequence, recurrence_backward, RecurrenceBackward,
+          (op.forward.shape.length *= op.forward.shape.sequences, op.forward.shape.sequences = 1))
+DISTORTED(bias_not_trained, recurrence_backward, RecurrenceBackward, op.d_bias = NULL)
 DISTORTED(clip_ignoring_the_last, clip, Clip, op.count--)
 DISTORTED(update_without_decay, update, Update, op.weight_decay = 0)
 DISTORTED(update_with_other_noise, update, Update, op.dither.first_row++)
@@ -114,6 +125,17 @@ static const struct {
     {{.attention_forward = attention_in_bf16}, "attention/fp8/one-tile", "log_sums["},
     {{.attention_backward = backward_window_one_short}, "attention/fp8/sliding", "dv["},
     {{.attention_backward = dk_and_dv_swapped}, "attention/fp8-two-pass/groups", "dv["},
+    {{.layer_norm_forward = layer_norm_with_gain_for_bias}, "layer_norm_forward/offset", "out["},
+    {{.layer_norm_backward = layer_norm_gradients_swapped},
+     "layer_norm_backward/*/fp16",
+     "d_gain["},
+    {{.silu_forward = silu_narrow}, "silu_forward/*/fp16", "out["},
+    {{.silu_backward = silu_unscaled}, "silu_backward", "dx["},
+    {{.recurrence_forward = always_pade}, "recurrence_forward/fp32/tanh/smallest", "out["},
+    {{.recurrence_forward = always_pade}, "recurrence_forward/bf16/tanh/documents", "["},
+    {{.recurrence_forward = nothing_carried}, "recurrence_forward/bf16/pade/carried", "sums["},
+    {{.recurrence_backward = one_long_sequence}, "recurrence_backward/bf16/tanh/doc", "d_sums["},
+    {{.recurrence_backward = bias_not_trained}, "recurrence_backward/fp32/pade", "d_bias["},
     {{.clip = clip_ignoring_the_last}, "clip/over", "gradient_norm["},
     {{.update = update_without_decay}, "update/adamw/", "weight["},
     {{.update = update_with_other_noise}, "update/tscale-bf16", "first["},
@@ -239,7 +261,21 @@ START_TEST(a_wrong_matmul_is_refused_only_if_it_will_be_used) {
 }
 END_TEST
 
+START_TEST(a_wrong_recurrence_is_refused_only_if_it_will_be_used) {
+    Backend *backend = open_faulty();
+    faulty_ops.recurrence_forward = always_pade;
+    ASSERT_OK(check_before_training(backend, FORMAT_BF16, FORMAT_BF16));
+    PrecisionChoice choice = precision_choice(FORMAT_BF16, FORMAT_BF16);
+    Precision precision;
+    ASSERT_OK(backend_resolve_precision(backend, &choice, &precision));
+    ASSERT_ERROR(selftest_before_training(backend, &precision, &(AttentionShape){0}), STATUS_FAILED,
+                 "recurrence_forward/fp32/tanh");
+    backend_close(backend);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
+    tcase_add_test(tests, a_wrong_recurrence_is_refused_only_if_it_will_be_used);
     tcase_add_loop_test(tests, a_planted_fault_is_found, 0, COUNT_OF(FAULTS));
     tcase_add_test(tests, a_format_that_the_device_lacks_is_skipped);
     tcase_add_test(tests, a_lost_device_stops_the_suite);

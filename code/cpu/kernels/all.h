@@ -7,17 +7,21 @@
 #include "cpu/kernels/attention_forward.h"
 #include "cpu/kernels/combine.h"
 #include "cpu/kernels/heads.h"
+#include "cpu/kernels/layer_norm.h"
 #include "cpu/kernels/linear.h"
 #include "cpu/kernels/loss.h"
 #include "cpu/kernels/move.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/optimizer.h"
 #include "cpu/kernels/peak.h"
+#include "cpu/kernels/recurrence.h"
+#include "cpu/kernels/silu.h"
 
 static ScratchNeeds scratch_needs(const Workload *workload) {
     ScratchNeeds needs = {.row_floats = max_i64(workload->widest_row, BLOCK_COLS)};
     if (workload->backward) {
-        needs.shared = norm_shared_bytes(workload->widest_row);
+        needs.shared = size_max(layer_norm_shared_bytes(workload->widest_row),
+                                recurrence_shared_bytes(&workload->recurrence));
     }
     if (workload->attention.heads > 0) {
         needs.per_worker = attention_forward_bytes(&workload->attention);
@@ -25,6 +29,10 @@ static ScratchNeeds scratch_needs(const Workload *workload) {
             needs.per_worker =
                 size_max(needs.per_worker, attention_backward_bytes(&workload->attention));
         }
+    }
+    if (workload->recurrence.width > 0) {
+        needs.per_worker =
+            size_max(needs.per_worker, recurrence_worker_bytes(&workload->recurrence));
     }
     for (int64_t index = 0; index < workload->weight_count; index++) {
         needs.shared = size_max(needs.shared, linear_shared_bytes(&workload->weights[index]));
@@ -69,18 +77,24 @@ static const BackendOps operations = {
     .scatter = scatter,
     .norm_forward = norm_forward,
     .norm_backward = norm_backward,
+    .layer_norm_forward = layer_norm_forward,
+    .layer_norm_backward = layer_norm_backward,
     .heads_forward = heads_forward,
     .heads_backward = heads_backward,
     .combine_forward = combine_forward,
     .combine_backward = combine_backward,
     .activation_forward = activation_forward,
     .activation_backward = activation_backward,
+    .silu_forward = silu_forward,
+    .silu_backward = silu_backward,
     .cross_entropy = cross_entropy,
     .pack_weight = pack_weight,
     .linear_forward = linear_forward,
     .linear_backward = linear_backward,
     .attention_forward = attention_forward,
     .attention_backward = attention_backward,
+    .recurrence_forward = recurrence_forward,
+    .recurrence_backward = recurrence_backward,
     .measure_gradient = measure_gradient,
     .clip = clip,
     .update = update,

@@ -1,0 +1,223 @@
+// The Elman recurrence. A thread takes a cohort of sequences through time together, so that each
+// step is one small matmul: the cohort's states pass over the packed weight, which stays in the
+// thread's cache. A sequence's sums do not depend on its cohort, and so not on the number of
+// threads.
+#pragma once
+
+#include "cpu/kernels/layer_norm.h"
+#include "cpu/kernels/linear.h"
+
+enum { MOST_COHORT = 4 * TILE_ROWS };
+
+// Calls an ALWAYS_INLINE function with a squash and `narrow` as constants.
+#define WITH_SQUASH(function, narrow, squash, ...)                                                 \
+    switch (squash) {                                                                              \
+    case SQUASH_PADE: SPECIALISED(function, narrow, SQUASH_PADE, __VA_ARGS__); break;              \
+    case SQUASH_SOFTSIGN: SPECIALISED(function, narrow, SQUASH_SOFTSIGN, __VA_ARGS__); break;      \
+    case SQUASH_HARDTANH: SPECIALISED(function, narrow, SQUASH_HARDTANH, __VA_ARGS__); break;      \
+    default: SPECIALISED(function, narrow, SQUASH_TANH, __VA_ARGS__); break;                       \
+    }
+
+typedef struct {
+    int64_t first, count; // its sequences
+    int64_t width;
+    Operand lines;   // what each sequence passes to its next step
+    float *fed_back; // [count][stride]: those lines times the weight
+    int64_t stride;
+} Cohort;
+
+static Cohort cohort_take(Arena *arena, Format format, int64_t width) {
+    Cohort cohort = {.width = width, .stride = round_up(width, PANEL_COLS) | 16};
+    cohort.lines = operand_take(arena, format, OPERAND_LEFT, MOST_COHORT, width);
+    cohort.fed_back = ARENA_TAKE(arena, float, MOST_COHORT *cohort.stride);
+    return cohort;
+}
+
+static size_t recurrence_worker_bytes(const RecurrenceShape *shape) {
+    Arena arena = {0};
+    cohort_take(&arena, FORMAT_FP32, shape->width);
+    return arena.used;
+}
+
+// Each sequence's part of the bias's gradient.
+static size_t recurrence_shared_bytes(const RecurrenceShape *shape) {
+    return (size_t)round_up(shape->sequences * shape->width, 64) * sizeof(float);
+}
+
+// As few as keep every thread busy, for the larger a cohort, the more it makes of each weight read.
+static int64_t cohort_count(const Cpu *cpu, int64_t sequences) {
+    return min_i64(round_up(ceil_div(sequences, MOST_COHORT), cpu->threads), sequences);
+}
+
+static Cohort cohort_at(Arena *arena, const RecurrenceForward *op, int64_t index, int64_t cohorts) {
+    Cohort cohort = cohort_take(arena, op->sums.format, op->shape.width);
+    cohort.first = op->shape.sequences * index / cohorts;
+    cohort.count = op->shape.sequences * (index + 1) / cohorts - cohort.first;
+    return cohort;
+}
+
+// `values` is a row buffer, already rounded.
+static void pass_on(const Cohort *cohort, int64_t member, float *values) {
+    pack_line(&cohort->lines, cohort->lines.data + member * cohort->lines.stride, values,
+              cohort->width);
+}
+
+static void feed_back(const Cohort *cohort, const Operand *weight) {
+    for (int64_t col = 0; col < cohort->width; col += PANEL_COLS) {
+        const Word *panel = weight->data + col / PANEL_COLS * weight->stride;
+        for (int64_t word = 0; word < weight->words; word += BLOCK_WORDS) {
+            const PanelProduct product = {
+                .left = cohort->lines.data + word,
+                .left_stride = cohort->lines.stride,
+                .panel = panel + word * panel_pitch(weight),
+                .panel_stride = panel_pitch(weight),
+                .halved = weight->halved,
+                .sums = (Word *)cohort->fed_back + col,
+                .sums_stride = cohort->stride,
+                .rows = cohort->count,
+                .words = min_i64(BLOCK_WORDS, weight->words - word),
+                .add = word > 0,
+            };
+            multiply_panel(weight->packing, product);
+        }
+    }
+}
+
+// One sequence's row of the cohort's product, or zeros if nothing is to pass.
+static float *fed_back_to(const Cohort *cohort, int64_t member, bool passes) {
+    float *row = cohort->fed_back + member * cohort->stride;
+    fill(row, 0, passes ? 0 : cohort->width);
+    return row;
+}
+
+// Leaves the state in row buffer 2.
+ALWAYS_INLINE void step_forward(bool narrow, Squash squash, const Cpu *cpu,
+                                const RecurrenceForward *op, int64_t token, const float *fed_back) {
+    float *sums = row_buffer(cpu, 0);
+    const float *gate = read_row(row_buffer(cpu, 1), &op->gate, token);
+    float *state = row_buffer(cpu, 2);
+    float *out = row_buffer(cpu, 3);
+    const float *bias = op->bias;
+    load_row(sums, &op->product, token);
+#pragma omp simd
+    for (int64_t i = 0; i < op->shape.width; i++) {
+        const Recurrent step = recur(narrow, squash, fed_back[i], sums[i], bias[i], gate[i]);
+        sums[i] = step.sum;
+        state[i] = step.state;
+        out[i] = step.out;
+    }
+    store_row(&op->sums, token, sums);
+    store_row(&op->out, token, out);
+}
+
+static void cohort_forward(const Cpu *cpu, const RecurrenceForward *op, const Cohort *cohort) {
+    const Operand weight = packed_of(op->weight).forward;
+    const Tensor carried = tensor_of_floats(op->carried, op->shape.sequences, cohort->width);
+    float *state = row_buffer(cpu, 2);
+    for (int64_t member = 0; op->carried != NULL && member < cohort->count; member++) {
+        load_row(state, &carried, cohort->first + member);
+        pass_on(cohort, member, state);
+    }
+    for (int64_t position = 0; position < op->shape.length; position++) {
+        if (position > 0 || op->carried != NULL) {
+            feed_back(cohort, &weight);
+        }
+        for (int64_t member = 0; member < cohort->count; member++) {
+            const int64_t sequence = cohort->first + member;
+            const float *fed_back =
+                fed_back_to(cohort, member, recurrence_continues(op, sequence, position));
+            WITH_SQUASH(step_forward, recurrence_is_narrow(op), op->shape.squash, cpu, op,
+                        sequence * op->shape.length + position, fed_back)
+            pass_on(cohort, member, state);
+            if (op->carried != NULL && position == op->shape.length - 1) {
+                store_row(&carried, sequence, state);
+            }
+        }
+    }
+}
+
+static void recurrence_forward(Backend *backend, const RecurrenceForward *op) {
+    const Cpu *cpu = as_cpu(backend);
+    const int64_t cohorts = cohort_count(cpu, op->shape.sequences);
+    PARALLEL_FOR (cpu, index, cohorts, 1) {
+        Arena arena = worker_arena(cpu);
+        const Cohort cohort = cohort_at(&arena, op, index, cohorts);
+        cohort_forward(cpu, op, &cohort);
+        arena_reset(&arena);
+    }
+}
+
+// Leaves the gradient of the sums in row buffer 0, and the token's state in place of `fed_back`.
+ALWAYS_INLINE void step_backward(bool narrow, Squash squash, const Cpu *cpu,
+                                 const RecurrenceBackward *op, int64_t token, float *fed_back) {
+    float *gradient = row_buffer(cpu, 0);
+    const float *gate = read_row(row_buffer(cpu, 1), &op->forward.gate, token);
+    const float *sums = read_row(row_buffer(cpu, 2), &op->forward.sums, token);
+    float *d_gate = row_buffer(cpu, 3);
+    load_row(gradient, &op->product, token);
+#pragma omp simd
+    for (int64_t i = 0; i < op->forward.shape.width; i++) {
+        const RecurrentGradient step =
+            recur_backward(narrow, squash, fed_back[i], gradient[i], sums[i], gate[i]);
+        fed_back[i] = step.state;
+        gradient[i] = step.d_sum;
+        d_gate[i] = step.d_gate;
+    }
+    store_row(&op->d_sums, token, gradient);
+    store_row(&op->d_gate, token, d_gate);
+}
+
+// Going back in time, the processor would not foresee which rows are wanted.
+static void prefetch_behind(const RecurrenceBackward *op, int64_t token) {
+    enum { ROWS_BEHIND = 2, LINE_BYTES = 64 };
+    const Tensor *tensors[] = {&op->product, &op->forward.gate, &op->forward.sums, &op->d_gate,
+                               &op->previous};
+    for (int64_t i = 0; token >= ROWS_BEHIND && i < COUNT_OF(tensors); i++) {
+        const char *row = tensor_row_data(tensors[i], token - ROWS_BEHIND);
+        const int64_t bytes = tensors[i]->cols * format_bytes(tensors[i]->format);
+        for (int64_t offset = 0; offset < bytes; offset += LINE_BYTES) {
+            __builtin_prefetch(row + offset, 0, 2);
+        }
+    }
+}
+
+// `d_biases` is [sequences, width].
+static void cohort_backward(const Cpu *cpu, const RecurrenceBackward *op, const Cohort *cohort,
+                            float *d_biases) {
+    const RecurrenceForward *forward = &op->forward;
+    const Operand weight = packed_of(forward->weight).backward;
+    const int64_t length = forward->shape.length;
+    fill(d_biases + cohort->first * cohort->width, 0, cohort->count * cohort->width);
+    for (int64_t position = length - 1; position >= 0; position--) {
+        if (position < length - 1) {
+            feed_back(cohort, &weight);
+        }
+        for (int64_t member = 0; member < cohort->count; member++) {
+            const int64_t sequence = cohort->first + member;
+            const int64_t token = sequence * length + position;
+            const bool passes = recurrence_continues(forward, sequence, position + 1);
+            prefetch_behind(op, token);
+            WITH_SQUASH(step_backward, recurrence_is_narrow(forward), forward->shape.squash, cpu,
+                        op, token, fed_back_to(cohort, member, passes))
+            // The last token's state goes nowhere, so its zeros serve as the first's `previous`.
+            store_row(&op->previous, position < length - 1 ? token + 1 : token - position,
+                      fed_back_to(cohort, member, passes));
+            add_scaled(d_biases + sequence * cohort->width, row_buffer(cpu, 0), 1, cohort->width);
+            pass_on(cohort, member, row_buffer(cpu, 0));
+        }
+    }
+}
+
+static void recurrence_backward(Backend *backend, const RecurrenceBackward *op) {
+    const Cpu *cpu = as_cpu(backend);
+    const RecurrenceShape *shape = &op->forward.shape;
+    const int64_t cohorts = cohort_count(cpu, shape->sequences);
+    float *d_biases = (float *)cpu->shared;
+    PARALLEL_FOR (cpu, index, cohorts, 1) {
+        Arena arena = worker_arena(cpu);
+        const Cohort cohort = cohort_at(&arena, &op->forward, index, cohorts);
+        cohort_backward(cpu, op, &cohort, d_biases);
+        arena_reset(&arena);
+    }
+    add_rows(op->d_bias, d_biases, shape->sequences, shape->width, shape->width);
+}
