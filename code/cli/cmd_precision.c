@@ -38,8 +38,9 @@ static Status open_subject(Job *job) {
     }
     Settings *settings = job->settings = &job->config;
     TRY(settings_load(path, overrides, settings));
-    if (path == NULL && settings->model.dims == NULL && settings->model.init == NULL &&
-        settings->model.arch != ARCH_LLAMA) {
+    const ShapeChoice *shape = &settings->model.shape;
+    if (path == NULL && shape->dims == NULL && settings->model.init == NULL &&
+        count_or_default(shape->arch, ARCH_TSCALE) == ARCH_TSCALE) {
         TRY(settings_set(settings, "model.dims", PROBE_DIMS));
     }
     return blueprint_open(settings, NULL, blueprint);
@@ -117,7 +118,7 @@ static Status choose_rows(Job *job, const ProbeRow **configured) {
     TRY(model_resolve_precision(job->backend, job->blueprint.shape.arch, &job->settings->precision,
                                 &precision));
     if (!overrides_precision(call)) {
-        probe_add_standard_rows(&job->table, job->backend);
+        probe_add_standard_rows(&job->table, job->backend, job->blueprint.shape.arch);
     }
     const bool wanted = !job->is_standard || overrides_precision(call) ||
                         call->flags[BY_LAYER].given || call->flags[MAX_BP].given;
@@ -144,8 +145,7 @@ static Status measure(Job *job) {
     Probe probe = sized_probe(job);
     TRY(load_inputs(job, &probe));
     log_line("%s model %s on %s: %" PRId64 " x %" PRId64 " tokens of %s, samples: %" PRId64,
-             probe.weights != NULL ? "trained" : "fresh",
-             probe.shape.arch == ARCH_TSCALE ? shape_dims(&probe.shape).text : "llama",
+             probe.weights != NULL ? "trained" : "fresh", shape_description(&probe.shape).text,
              job->backend->description, probe.sequences, probe.length,
              probe.dataset != NULL ? job->settings->data.train.items[0] : "built-in prose",
              probe.samples);

@@ -36,7 +36,7 @@ static void print_figure(double mean, double spread) {
 }
 
 // The settings that the four columns do not show, where they are not the usual ones.
-static void print_options(const Precision *precision) {
+static void print_options(Arch arch, const Precision *precision) {
     const Recipe linear = precision->linear;
     PrecisionChoice choice = precision_choice((int)linear.matmul, (int)precision->attention);
     Precision usual = *precision;
@@ -50,7 +50,7 @@ static void print_options(const Precision *precision) {
         {precision->head.matmul != linear.matmul, "head", arithmetic_name(precision->head.matmul)},
         {linear.gradients != linear.matmul, "gradients", format_name(linear.gradients)},
         {linear.fp16_sums, "accumulate", "fp16"},
-        {precision->narrow, "elementwise", "bf16"},
+        {precision->narrow && !is_recurrent(arch), "elementwise", "bf16"},
         {!linear.dither, "dither", "false"},
         {linear.one_scale, "gradient_scaling", "tensor"},
         {precision->attention_passes == 2, "attention_passes", "2"},
@@ -63,20 +63,22 @@ static void print_options(const Precision *precision) {
 }
 
 static void print_rows(const Probe *probe, const ProbeTable *table) {
-    printf("  params state matmul attention");
+    const Arch arch = probe->shape.arch;
+    const char *mixing = model_mixing(arch, &table->rows->precision).name;
+    printf("  params state matmul %s", mixing);
     for (int figure = 0; figure < figure_count(probe); figure++) {
         printf(" %8s_bp%*s", FIGURE_NAMES[figure], figure + 1 < figure_count(probe) ? 6 : 0, "");
     }
     printf("\n");
     for (const ProbeRow *row = table->rows; row < table->rows + table->row_count; row++) {
         const Recipe linear = row->precision.linear;
-        printf("%c %-6s %-5s %-6s %-9s", row->configured ? '*' : ' ', format_name(linear.params),
-               format_name(linear.state), arithmetic_name(linear.matmul),
-               arithmetic_name(row->precision.attention));
+        printf("%c %-6s %-5s %-6s %-*s", row->configured ? '*' : ' ', format_name(linear.params),
+               format_name(linear.state), arithmetic_name(linear.matmul), (int)strlen(mixing),
+               model_mixing(arch, &row->precision).format);
         for (int figure = 0; figure < figure_count(probe); figure++) {
             print_figure(row->mean[figure], row->spread[figure]);
         }
-        print_options(&row->precision);
+        print_options(arch, &row->precision);
         printf("\n");
     }
     printf(
@@ -140,10 +142,10 @@ static Status put_number(json_t *object, const char *name, const char *suffix, d
 
 static Status append_row(json_t *rows, const Probe *probe, const ProbeRow *row) {
     const Recipe linear = row->precision.linear;
-    json_t *object =
-        json_pack("{ss ss ss ss sb}", "params", format_name(linear.params), "state",
-                  format_name(linear.state), "matmul", arithmetic_name(linear.matmul), "attention",
-                  arithmetic_name(row->precision.attention), "configured", row->configured);
+    const Mixing mixing = model_mixing(probe->shape.arch, &row->precision);
+    json_t *object = json_pack("{ss ss ss ss sb}", "params", format_name(linear.params), "state",
+                               format_name(linear.state), "matmul", arithmetic_name(linear.matmul),
+                               mixing.name, mixing.format, "configured", row->configured);
     TRY(append(rows, object));
     for (int figure = 0; figure < figure_count(probe); figure++) {
         TRY(put_number(object, FIGURE_NAMES[figure], "bp", row->mean[figure]));

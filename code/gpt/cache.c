@@ -1,11 +1,40 @@
-// Reading a text piece by piece. Each layer keeps the keys and values of its own window, and some
-// slack, so that the rows only now and then have to slide back.
+// What a decoder keeps from pass to pass: RoPE's angles, and the cache of a text that it reads
+// piece by piece. Each layer keeps the keys and values of its own window, and some slack, so that
+// the rows only now and then have to slide back.
 #include "gpt/internal.h"
 
+#include "base/memory.h"
 #include "base/size.h"
 
-int64_t cache_capacity(const Model *model, const AttentionShape *attention) {
-    return attention->window + ceil_div(attention->window, 8) + model->plan.length;
+AttentionShape attention_shape(const ModelPlan *plan, int64_t layer) {
+    AttentionShape shape = architecture_of(plan->shape.arch)->attention(plan, layer);
+    shape.heads = plan->shape.heads;
+    shape.kv_heads = plan->shape.kv_heads;
+    shape.head_width = plan->shape.head_width;
+    shape.format = plan->precision.attention;
+    shape.passes = plan->precision.attention_passes;
+    if (plan->context > 0) {
+        shape.window = min_i64(shape.window, plan->context);
+    }
+    return shape;
+}
+
+static int64_t cache_capacity(const ModelPlan *plan, const AttentionShape *attention) {
+    return attention->window + ceil_div(attention->window, 8) + plan->length;
+}
+
+void cache_describe_work(const ModelPlan *plan, Workload *workload) {
+    AttentionShape widest = attention_shape(plan, 0);
+    for (int64_t layer = 1; layer < plan->shape.layers; layer++) {
+        const AttentionShape attention = attention_shape(plan, layer);
+        widest = attention.window > widest.window ? attention : widest;
+    }
+    widest.sequences = pass_sequences(plan);
+    widest.length = plan->length;
+    if (plan->context > 0) {
+        workload->tokens = widest.past = cache_capacity(plan, &widest);
+    }
+    workload->attention = widest;
 }
 
 static LayerCache layer_cache_take(const Model *model, Arena *arena, Format format, int64_t rows) {
@@ -16,10 +45,14 @@ static LayerCache layer_cache_take(const Model *model, Arena *arena, Format form
 }
 
 void cache_take(Model *model, Arena *arena) {
+    model->rope = ARENA_TAKE(arena, float, model->plan.length * model->plan.shape.head_width);
+    if (model->plan.context == 0) {
+        return;
+    }
     int64_t most_rows = 0;
     for (int64_t layer = 0; layer < model->plan.shape.layers; layer++) {
         const AttentionShape attention = attention_shape(&model->plan, layer);
-        const int64_t rows = cache_capacity(model, &attention);
+        const int64_t rows = cache_capacity(&model->plan, &attention);
         model->caches[layer] = layer_cache_take(model, arena, model->plan.cache, rows);
         most_rows = max_i64(most_rows, rows);
     }
@@ -68,22 +101,29 @@ void cache_attend(const Pass *pass, int64_t layer, AttentionForward *op) {
     op->v = tensor_rows(source->v, first, rows);
 }
 
-void model_rewind(Model *model) {
-    model->position = 0;
-    for (int64_t layer = 0; layer < model->plan.shape.layers; layer++) {
-        model->caches[layer].filled = 0;
+static Status upload_rope(Model *model, int64_t first, int64_t count) {
+    const ModelShape *shape = &model->plan.shape;
+    const int64_t width = shape->head_width;
+    const int64_t half = width / 2;
+    float *table;
+    TRY(ALLOCATE(&table, count * width));
+    for (int64_t z = 0; z < half; z++) {
+        const double frequency =
+            shape_rope_frequency(shape, pow(shape->rope_theta, -(double)z / (double)half));
+        for (int64_t row = 0; row < count; row++) {
+            table[row * width + z] = (float)cos((double)(first + row) * frequency);
+            table[row * width + half + z] = (float)sin((double)(first + row) * frequency);
+        }
     }
+    model->backend->ops->upload(model->backend, model->rope, table,
+                                (size_t)(count * width) * sizeof *table);
+    free(table);
+    return STATUS_OK;
 }
 
-Status model_extend(Model *model, const int32_t *tokens, int64_t count, float *logits) {
-    for (int64_t first = 0;; first += model->plan.length) {
-        const int64_t length = min_i64(model->plan.length, count - first);
-        model_set_batch(model, &(Batch){1, length, .tokens = (int32_t *)tokens + first}, 0);
-        TRY(upload_rope(model, model->position, length));
-        model->position += length;
-        if (first + length == count) {
-            return model_read_logits(model, length - 1, 1, logits);
-        }
-        pass_forward(pass_begin(model, 0, 1, length, false));
+Status cache_seek(Model *model, int64_t first, int64_t count) {
+    for (int64_t layer = 0; first == 0 && layer < model->plan.shape.layers; layer++) {
+        model->caches[layer].filled = 0;
     }
+    return upload_rope(model, first, count);
 }

@@ -130,40 +130,13 @@ static AttentionForward attention_op(const Layer *layer) {
     return op;
 }
 
-// Adds up the residual stream into `sum`, and multiplies its norm by one of the layer's matrices.
-static Tensor open_block(const Layer *layer, int index, Residual residual, Tensor sum,
-                         Tensor normed, Tensor out) {
-    const Pass *pass = layer->pass;
-    const Linear *linear = &layer->linears[index];
-    const NormForward norm = {norm_before(pass, linear), residual.x, residual.addend, sum,
-                              input_of(linear, normed)};
-    pass->ops->norm_forward(pass->backend, &norm);
-    return apply_linear(pass, linear, normed, out);
-}
-
-// Adds the gradient of open_block to the residual stream's.
-static void open_block_backward(const Layer *layer, int index, Tensor sum, Tensor normed,
-                                Tensor d_out) {
-    const Pass *pass = layer->pass;
-    const Linear *linear = &layer->linears[index];
-    const NormBackward norm = {
-        .norm = norm_before(pass, linear),
-        .x = sum,
-        .product = differentiate_linear(pass, linear, 0, normed, d_out, layer->shared->branch),
-        .dx = pass->d_x,
-        .accumulate = true,
-        .d_gain = gain_gradient(pass->model, linear),
-    };
-    pass->ops->norm_backward(pass->backend, &norm);
-}
-
 static Residual attend(const Layer *layer, Residual residual) {
     const Pass *pass = layer->pass;
     const Kept *kept = layer->kept;
     const Linear *mix = &layer->linears[DECODER_MIX];
     const Tensor input = pass->inputs[layer->index];
-    const Tensor product =
-        open_block(layer, DECODER_HEADS, residual, input, kept->normed, kept->heads);
+    const Tensor product = open_block(pass, &layer->linears[DECODER_HEADS], residual, input,
+                                      kept->normed, kept->heads);
 
     const HeadsForward heads = {head_layout(layer), product, kept->heads, kept->head_inverses};
     pass->ops->heads_forward(pass->backend, &heads);
@@ -218,8 +191,8 @@ static void attend_backward(const Layer *layer) {
                                  shared->d_heads};
     pass->ops->heads_backward(pass->backend, &heads);
 
-    open_block_backward(layer, DECODER_HEADS, pass->inputs[layer->index], kept->normed,
-                        shared->d_heads);
+    open_block_backward(pass, &layer->linears[DECODER_HEADS], pass->inputs[layer->index],
+                        kept->normed, shared->d_heads, shared->branch);
 }
 
 // All of the feed-forward block but its last matmul.
@@ -227,8 +200,8 @@ static void activate(const Layer *layer, Residual residual) {
     const Kept *kept = layer->kept;
     const ActivationForward activation = {
         .kind = layer->architecture->activation,
-        .product = open_block(layer, DECODER_EXPAND, residual, kept->middle, kept->middle_normed,
-                              kept->hidden),
+        .product = open_block(layer->pass, &layer->linears[DECODER_EXPAND], residual, kept->middle,
+                              kept->middle_normed, kept->hidden),
         .hidden = kept->hidden,
         .inverses = kept->hidden_inverses,
         .out = input_of(&layer->linears[DECODER_CONTRACT], kept->activated),
@@ -250,8 +223,8 @@ static void feed_backward(const Layer *layer) {
         .narrow = layer->narrow,
     };
     pass->ops->activation_backward(pass->backend, &activation);
-    open_block_backward(layer, DECODER_EXPAND, kept->middle, kept->middle_normed,
-                        activation.gradient);
+    open_block_backward(pass, &layer->linears[DECODER_EXPAND], kept->middle, kept->middle_normed,
+                        activation.gradient, layer->shared->branch);
 }
 
 static Residual forward(const Pass *pass, int64_t index, Residual residual, bool recomputing) {
@@ -276,6 +249,9 @@ const LayerKind decoder_layers = {
     .shared_bytes = sizeof(Shared),
     .take_kept = take_kept,
     .take_shared = take_shared,
+    .take_lasting = cache_take,
+    .describe_work = cache_describe_work,
+    .seek = cache_seek,
     .forward = forward,
     .backward = backward,
 };

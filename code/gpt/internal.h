@@ -9,17 +9,11 @@ typedef struct Pass Pass;
 typedef struct {
     const Parameter *first;
     int64_t parameter_count;
-    const Parameter *gain; // of the norm before it; NULL for none
+    const Parameter *gain, *bias; // of the norm before it; NULL for none
     Weight *weight;
     Tensor gradient; // absent unless it is trained
     Tally *tallies;  // of its inputs, then of its gradients; NULL unless plan.tally
 } Linear;
-
-typedef struct {
-    const char *first; // a parameter's name within its layer
-    int64_t parameter_count;
-    const char *gain; // likewise; NULL for none
-} LinearName;
 
 // The residual stream between two blocks. The addition is left for the next norm to fuse.
 typedef struct {
@@ -29,12 +23,22 @@ typedef struct {
 
 // The layers of a model. The embedding before them, the output layer after them, micro-batches and
 // recomputation are the same for all.
-typedef struct {
+struct LayerKind {
     // Carve the tensors that a layer keeps for its backward pass, and those that all layers use in
     // turn, into host structs of the given sizes.
     size_t kept_bytes, shared_bytes;
     void (*take_kept)(const Pass *pass, Arena *arena, void *kept);
     void (*take_shared)(const Pass *pass, Arena *arena, void *shared);
+
+    // Carves what the layers keep from one pass to the next, such as a cache.
+    void (*take_lasting)(Model *model, Arena *arena);
+
+    // Adds the layers' own operations to a workload that has their matmuls.
+    void (*describe_work)(const ModelPlan *plan, Workload *workload);
+
+    // Readies the layers for `count` tokens of a text, from the position `first` on. At 0 they
+    // forget the text before.
+    Status (*seek)(Model *model, int64_t first, int64_t count);
 
     // A layer first adds up `residual` into pass->inputs[layer]. With `recomputing`, only the kept
     // tensors are wanted.
@@ -42,28 +46,16 @@ typedef struct {
 
     // Turns pass->d_x from the gradient of the layer's output into that of its input.
     void (*backward)(const Pass *pass, int64_t layer);
-} LayerKind;
-
-// What sets one architecture apart.
-typedef struct {
-    const LayerKind *layers;
-    const LinearName *linears; // of each layer
-    int64_t linear_count;
-    const char *last_gain; // of the norm before the output layer; NULL for none
-    bool scaled_products;  // every matmul is divided by the square root of its input's width
-    bool group_norms;      // norms take GROUP_WIDTH values at a time, not the whole row
-
-    // The rest describes a decoder's layers.
-    bool gated; // heads are normalised, and a fourth kind of them gates the attention's output
-    ActivationKind activation;
-    AttentionShape (*attention)(const ModelPlan *plan, int64_t layer); // only its options
-} Architecture;
-
-extern const Architecture tscale_architecture, llama_architecture;
+};
 
 // A decoder's layer is attention and then a feed-forward block, with these matmuls.
 extern const LayerKind decoder_layers;
 enum { DECODER_HEADS, DECODER_MIX, DECODER_EXPAND, DECODER_CONTRACT, DECODER_LINEARS };
+
+// A recurrent layer's matmuls make its inputs and gates, drive the state, feed it back, and read
+// it.
+extern const LayerKind recurrent_layers;
+enum { RECURRENT_IN, RECURRENT_DRIVE, RECURRENT_STATE, RECURRENT_OUT, RECURRENT_LINEARS };
 
 // One layer's keys and values of the latest tokens, oldest first.
 typedef struct {
@@ -119,7 +111,8 @@ struct Model {
     void *scratch;
     LayerCache *caches; // [layers], if there is a context
     LayerCache widened; // one layer's fp8 cache in bf16, as attention takes it
-    int64_t position;   // how many tokens the caches have been given
+    float *states;      // [layers, inner]: of recurrent layers, if there is a context
+    int64_t position;   // how many tokens the caches or states have been given
     GradientWatcher watcher;
     Arena activations; // carved anew for each pass
     Pass pass;
@@ -133,6 +126,11 @@ static inline const Linear *head_linear(const Model *model) {
     return &model->linears[model->linear_count - 1];
 }
 
+// The most sequences in a pass.
+static inline int64_t pass_sequences(const ModelPlan *plan) {
+    return plan->micro_batch > 0 ? plan->micro_batch : plan->sequences;
+}
+
 // A parameter's part of the flat weights or gradients; absent if `flat` is NULL.
 Tensor parameter_tensor(const Parameter *parameter, float *flat);
 
@@ -142,12 +140,10 @@ Tensor parameter_gradient(const Model *model, const Parameter *parameter);
 // A layer's attention, without sequences or a length.
 AttentionShape attention_shape(const ModelPlan *plan, int64_t layer);
 
-// Uploads RoPE's angles for `count` positions from the `first` on.
-Status upload_rope(Model *model, int64_t first, int64_t count);
-
-// The rows of a layer's cache.
-int64_t cache_capacity(const Model *model, const AttentionShape *attention);
+// Those entries of a decoder's LayerKind.
 void cache_take(Model *model, Arena *arena);
+void cache_describe_work(const ModelPlan *plan, Workload *workload);
+Status cache_seek(Model *model, int64_t first, int64_t count);
 
 // Appends the keys and values of `op` to a layer's cache, and has `op` attend to the whole cache.
 void cache_attend(const Pass *pass, int64_t layer, AttentionForward *op);
@@ -166,9 +162,12 @@ Tensor take_state(const Pass *pass, Arena *arena, int64_t cols);
 // `x` as the output of the operation that rounds it for `linear`, so that a tally counts it.
 Tensor input_of(const Linear *linear, Tensor x);
 
-// The norm whose output `linear` multiplies, and the place of its gain's gradient.
-Norm norm_before(const Pass *pass, const Linear *linear);
-float *gain_gradient(const Model *model, const Linear *linear);
+// The norm whose output `linear` multiplies: adds up `residual` into `sum`, and writes `normed`.
+void apply_norm(const Pass *pass, const Linear *linear, Residual residual, Tensor sum,
+                Tensor normed);
+
+// Gives pass->d_x its gradient: the output layer's norm sets it, and any other adds to it.
+void differentiate_norm(const Pass *pass, const Linear *linear, Tensor sum, Tensor d_normed);
 
 // Both return a product (ops/linear.h), for which `y` or `dx` is offered. `first_row` is where the
 // rows start in the pass.
@@ -176,12 +175,17 @@ Tensor apply_linear(const Pass *pass, const Linear *linear, Tensor x, Tensor y);
 Tensor differentiate_linear(const Pass *pass, const Linear *linear, int64_t first_row, Tensor x,
                             Tensor dy, Tensor dx);
 
+// A norm and then its matmul, with which every block starts. `out` and `d_normed` are offered for
+// the products.
+Tensor open_block(const Pass *pass, const Linear *linear, Residual residual, Tensor sum,
+                  Tensor normed, Tensor out);
+void open_block_backward(const Pass *pass, const Linear *linear, Tensor sum, Tensor normed,
+                         Tensor d_out, Tensor d_normed);
+
 // The output layer: the last norm, the head and the loss.
 void output_take(const Pass *pass, Arena *arena, OutputTensors *tensors);
-void output_norm(const Pass *pass, Residual residual);
 Tensor output_logits(const Pass *pass, int64_t first, int64_t count); // at most a chunk
-void output_losses(const Pass *pass);   // in training, also the head's gradient
-void output_backward(const Pass *pass); // sets pass->d_x
+void output_losses(const Pass *pass); // in training, also the head's gradient
 
 // The embedding, the layers and the last norm.
 void pass_forward(const Pass *pass);

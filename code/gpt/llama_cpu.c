@@ -16,12 +16,8 @@ static void array_widths(const ModelShape *shape, int64_t widths[MOST_LAYER_ARRA
     widths[GATE] = widths[UP] = widths[F] = shape->ffn;
 }
 
-static PlainLinear matrix(const Reference *r, int64_t layer, const char *name) {
-    return reference_matrix(r, parameters_find(r->input.parameters, layer, name));
-}
-
 static PlainNorm norm_with(const Reference *r, PlainLinear gain) {
-    return (PlainNorm){r->shape->width, (float)r->shape->norm_epsilon, gain.w, gain.dw};
+    return (PlainNorm){r->shape->width, (float)r->shape->norm_epsilon, gain.w, .d_gain = gain.dw};
 }
 
 typedef struct {
@@ -32,15 +28,15 @@ typedef struct {
 
 static Layer layer_of(const Reference *r, int64_t layer) {
     return (Layer){
-        .input_norm = norm_with(r, matrix(r, layer, "input_layernorm.weight")),
-        .middle_norm = norm_with(r, matrix(r, layer, "post_attention_layernorm.weight")),
-        .q = matrix(r, layer, "self_attn.q_proj.weight"),
-        .k = matrix(r, layer, "self_attn.k_proj.weight"),
-        .v = matrix(r, layer, "self_attn.v_proj.weight"),
-        .o = matrix(r, layer, "self_attn.o_proj.weight"),
-        .gate = matrix(r, layer, "mlp.gate_proj.weight"),
-        .up = matrix(r, layer, "mlp.up_proj.weight"),
-        .down = matrix(r, layer, "mlp.down_proj.weight"),
+        .input_norm = norm_with(r, reference_named(r, layer, "input_layernorm.weight")),
+        .middle_norm = norm_with(r, reference_named(r, layer, "post_attention_layernorm.weight")),
+        .q = reference_named(r, layer, "self_attn.q_proj.weight"),
+        .k = reference_named(r, layer, "self_attn.k_proj.weight"),
+        .v = reference_named(r, layer, "self_attn.v_proj.weight"),
+        .o = reference_named(r, layer, "self_attn.o_proj.weight"),
+        .gate = reference_named(r, layer, "mlp.gate_proj.weight"),
+        .up = reference_named(r, layer, "mlp.up_proj.weight"),
+        .down = reference_named(r, layer, "mlp.down_proj.weight"),
         .attention = {.batch = r->input.batch,
                       .heads = r->shape->heads,
                       .kv_heads = r->shape->kv_heads,
@@ -81,10 +77,6 @@ static void rope(const Reference *r, int direction, float *q, float *k) {
     plain_rope(r->input.batch, shape->kv_heads, shape->head_width, frequencies, direction, k);
 }
 
-static float logistic(float x) {
-    return 1 / (1 + expf(-x));
-}
-
 static void layer_forward(const Reference *r, int64_t index) {
     const Layer layer = layer_of(r, index);
     float *const *v = r->value;
@@ -100,7 +92,7 @@ static void layer_forward(const Reference *r, int64_t index) {
     plain_linear(layer.gate, r->tokens, v[N2], v[GATE]);
     plain_linear(layer.up, r->tokens, v[N2], v[UP]);
     for (int64_t i = 0; i < r->tokens * r->shape->ffn; i++) {
-        v[F][i] = v[GATE][i] * logistic(v[GATE][i]) * v[UP][i];
+        v[F][i] = plain_silu(v[GATE][i]) * v[UP][i];
     }
     add_to_stream(r, layer.down, v[F], v[MIDDLE], stream_before(r, index + 1));
 }
@@ -112,9 +104,8 @@ static void layer_backward(const Reference *r, int64_t index) {
     float *const *d = r->d;
     plain_linear_backward(layer.down, r->tokens, v[F], r->d_stream, d[F]);
     for (int64_t i = 0; i < r->tokens * r->shape->ffn; i++) {
-        const float s = logistic(v[GATE][i]);
-        d[GATE][i] = d[F][i] * v[UP][i] * (s + v[GATE][i] * s * (1 - s));
-        d[UP][i] = d[F][i] * v[GATE][i] * s;
+        d[GATE][i] = d[F][i] * v[UP][i] * plain_silu_slope(v[GATE][i]);
+        d[UP][i] = d[F][i] * plain_silu(v[GATE][i]);
     }
     plain_linear_backward(layer.gate, r->tokens, v[N2], d[GATE], d[N2]);
     plain_linear_backward(layer.up, r->tokens, v[N2], d[UP], d[N2]);
@@ -130,11 +121,12 @@ static void layer_backward(const Reference *r, int64_t index) {
 }
 
 static PlainNorm last_norm(const Reference *r) {
-    return norm_with(r, matrix(r, NO_LAYER, "model.norm.weight"));
+    return norm_with(r, reference_named(r, NO_LAYER, "model.norm.weight"));
 }
 
 static PlainLinear head(const Reference *r) {
-    return matrix(r, NO_LAYER, r->shape->tied ? "model.embed_tokens.weight" : "lm_head.weight");
+    return reference_named(r, NO_LAYER,
+                           r->shape->tied ? "model.embed_tokens.weight" : "lm_head.weight");
 }
 
 static void output(const Reference *r) {

@@ -13,22 +13,30 @@ Tensor parameter_gradient(const Model *model, const Parameter *parameter) {
     return parameter_tensor(parameter, parameter->trained ? model->gradients : NULL);
 }
 
-static const Architecture *architecture_of(const ModelPlan *plan) {
-    return plan->shape.arch == ARCH_LLAMA ? &llama_architecture : &tscale_architecture;
-}
-
-// A llama's queries and keys are not normalised, and a pretrained one's are too uneven for fp8.
+// Queries that are not normalised, as in a pretrained llama, can be too uneven for fp8.
+// A model without attention has no use for its format, and so never lacks it.
 Status model_resolve_precision(const Backend *backend, Arch arch, PrecisionChoice *choice,
                                Precision *precision) {
-    if (arch == ARCH_LLAMA && choice->attention == PRECISION_AUTO &&
-        format_is_scaled(backend->default_attention)) {
+    if (is_recurrent(arch)) {
+        choice->attention = FORMAT_FP32;
+    } else if (!architecture_of(arch)->gated && choice->attention == PRECISION_AUTO &&
+               format_is_scaled(backend->default_attention)) {
         choice->attention = FORMAT_BF16;
     }
     return backend_resolve_precision(backend, choice, precision);
 }
 
+Mixing model_mixing(Arch arch, const Precision *precision) {
+    return is_recurrent(arch) ? (Mixing){"recurrence", format_name(precision->recurrence.matmul)}
+                              : (Mixing){"attention", arithmetic_name(precision->attention)};
+}
+
 static int64_t pass_tokens(const ModelPlan *plan) {
     return plan->micro_batch * plan->length;
+}
+
+static const Parameter *find_if_named(const Model *model, int64_t layer, const char *name) {
+    return name != NULL ? parameters_find(&model->parameters, layer, name) : NULL;
 }
 
 static void describe_linear(Model *model, int64_t index, const Parameter *first, LinearName name) {
@@ -38,25 +46,26 @@ static void describe_linear(Model *model, int64_t index, const Parameter *first,
         master.rows += first[next].rows;
     }
     const bool is_head = first->layer == NO_LAYER;
+    const Recipe inner = name.recurrent ? plan->precision.recurrence : plan->precision.linear;
     model->linear_weights[index] = (Weight){
         .master = master,
-        .alpha = model->architecture->scaled_products ? 1 / sqrtf((float)master.cols) : 1,
-        .recipe = is_head ? plan->precision.head : plan->precision.linear,
+        .alpha = model->architecture->unit_weights ? 1 / sqrtf((float)master.cols) : 1,
+        .recipe = is_head ? plan->precision.head : inner,
         .max_tokens = is_head ? logit_chunk(model, pass_tokens(plan)) : pass_tokens(plan),
         .backward = plan->training,
     };
     model->linears[index] = (Linear){
         .first = first,
         .parameter_count = name.parameter_count,
-        .gain =
-            name.gain != NULL ? parameters_find(&model->parameters, first->layer, name.gain) : NULL,
+        .gain = find_if_named(model, first->layer, name.gain),
+        .bias = find_if_named(model, first->layer, name.bias),
         .weight = &model->linear_weights[index],
     };
 }
 
 // Sets up all that lives on the host.
 static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
-    const Architecture *architecture = architecture_of(plan);
+    const Architecture *architecture = architecture_of(plan->shape.arch);
     const int64_t layers = plan->shape.layers;
     model->backend = backend;
     model->architecture = architecture;
@@ -78,33 +87,16 @@ static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
         const int64_t layer = index / architecture->linear_count;
         describe_linear(model, index, parameters_find(&model->parameters, layer, name.first), name);
     }
-    describe_linear(model, model->linear_count - 1, model->parameters.head,
-                    (LinearName){.parameter_count = 1, .gain = architecture->last_gain});
+    LinearName head = architecture->head;
+    head.parameter_count = 1;
+    describe_linear(model, model->linear_count - 1, model->parameters.head, head);
     return STATUS_OK;
 }
 
-AttentionShape attention_shape(const ModelPlan *plan, int64_t layer) {
-    AttentionShape shape = architecture_of(plan)->attention(plan, layer);
-    shape.heads = plan->shape.heads;
-    shape.kv_heads = plan->shape.kv_heads;
-    shape.head_width = plan->shape.head_width;
-    shape.format = plan->precision.attention;
-    shape.passes = plan->precision.attention_passes;
-    if (plan->context > 0) {
-        shape.window = min_i64(shape.window, plan->context);
-    }
-    return shape;
-}
-
 AttentionShape model_widest_attention(const ModelPlan *plan) {
-    AttentionShape widest = attention_shape(plan, 0);
-    for (int64_t layer = 1; layer < plan->shape.layers; layer++) {
-        const AttentionShape attention = attention_shape(plan, layer);
-        widest = attention.window > widest.window ? attention : widest;
-    }
-    widest.sequences = plan->micro_batch > 0 ? plan->micro_batch : plan->sequences;
-    widest.length = plan->length;
-    return widest;
+    Workload workload = {0};
+    architecture_of(plan->shape.arch)->layers->describe_work(plan, &workload);
+    return workload.attention;
 }
 
 static Workload workload_of(const Model *model) {
@@ -112,13 +104,10 @@ static Workload workload_of(const Model *model) {
     Workload workload = {
         .weights = model->linear_weights,
         .weight_count = model->linear_count,
-        .attention = model_widest_attention(plan),
         .tokens = pass_tokens(plan),
         .backward = plan->training,
     };
-    if (plan->context > 0) {
-        workload.tokens = workload.attention.past = cache_capacity(model, &workload.attention);
-    }
+    model->architecture->layers->describe_work(plan, &workload);
     for (int64_t index = 0; index < model->linear_count; index++) {
         const Tensor *master = &model->linear_weights[index].master;
         workload.widest_row = max_i64(workload.widest_row, max_i64(master->rows, master->cols));
@@ -154,13 +143,10 @@ static size_t lay_out(Model *model, void *memory) {
     for (int64_t index = 0; index < model->linear_count; index++) {
         take_linear(model, &arena, &model->linears[index]);
     }
-    model->rope = ARENA_TAKE(&arena, float, plan->length * plan->shape.head_width);
     model->channel_mask = ARENA_TAKE(&arena, float, plan->shape.width);
     model->step = ARENA_TAKE(&arena, StepInput, 1);
     take_batch(model, &arena);
-    if (plan->context > 0) {
-        cache_take(model, &arena);
-    }
+    model->architecture->layers->take_lasting(model, &arena);
 
     const Workload workload = workload_of(model);
     model->scratch =
@@ -183,26 +169,6 @@ Status model_bytes(const Backend *backend, const ModelPlan *plan, size_t *bytes)
     return status;
 }
 
-Status upload_rope(Model *model, int64_t first, int64_t count) {
-    const ModelShape *shape = &model->plan.shape;
-    const int64_t width = shape->head_width;
-    const int64_t half = width / 2;
-    float *table;
-    TRY(ALLOCATE(&table, count * width));
-    for (int64_t z = 0; z < half; z++) {
-        const double frequency =
-            shape_rope_frequency(shape, pow(shape->rope_theta, -(double)z / (double)half));
-        for (int64_t row = 0; row < count; row++) {
-            table[row * width + z] = (float)cos((double)(first + row) * frequency);
-            table[row * width + half + z] = (float)sin((double)(first + row) * frequency);
-        }
-    }
-    model->backend->ops->upload(model->backend, model->rope, table,
-                                (size_t)(count * width) * sizeof *table);
-    free(table);
-    return STATUS_OK;
-}
-
 static Status upload_full_mask(Model *model) {
     float *ones;
     TRY(ALLOCATE(&ones, model->plan.shape.width));
@@ -221,7 +187,7 @@ static Status build(Model *model, Backend *backend, const ModelPlan *plan) {
     lay_out(model, model->memory);
     const Workload workload = workload_of(model);
     TRY(backend->ops->bind_scratch(backend, &workload, model->scratch));
-    TRY(upload_rope(model, 0, plan->length));
+    TRY(model->architecture->layers->seek(model, 0, plan->length));
     return upload_full_mask(model);
 }
 

@@ -1,7 +1,7 @@
 // A model on a device. All of its memory is planned and allocated once, at creation.
 #pragma once
 
-#include "gpt/parameters.h"
+#include "gpt/architecture.h"
 #include "ops/backend.h"
 #include "ops/batch.h"
 
@@ -9,7 +9,7 @@
 // in fp16's range, and lets micro-batches and ranks simply add theirs.
 #define LOSS_SCALE 256.0F
 
-typedef struct {
+struct ModelPlan {
     ModelShape shape;
     Precision precision;
     int64_t sequences;   // the most in a batch
@@ -21,10 +21,11 @@ typedef struct {
     const char *frozen;  // as for parameters_freeze
     // For model_extend alone: how many tokens back a token can see at most, and the format in which
     // their keys and values are kept (fp32, fp16, bf16 or e4m3). `length` is then the most tokens
-    // that pass through the layers at once, and `sequences` is 1.
+    // that pass through the layers at once, and `sequences` is 1. A recurrent model keeps only its
+    // states, and needs any context above 0.
     int64_t context;
     Format cache;
-} ModelPlan;
+};
 
 typedef struct Model Model;
 
@@ -32,10 +33,18 @@ typedef struct Model Model;
 Status model_resolve_precision(const Backend *backend, Arch arch, PrecisionChoice *choice,
                                Precision *precision);
 
+// What carries one token to another, "attention" or "recurrence", and the name of its arithmetic.
+typedef struct {
+    const char *name, *format;
+} Mixing;
+
+Mixing model_mixing(Arch arch, const Precision *precision);
+
 // The device memory that model_create would take, without taking it.
 Status model_bytes(const Backend *backend, const ModelPlan *plan, size_t *bytes);
 
-// The attention of the layer with the widest window, on a full micro-batch.
+// The attention of the layer with the widest window, on a full micro-batch. It has no heads if the
+// model has no attention.
 AttentionShape model_widest_attention(const ModelPlan *plan);
 
 // The weights start as zeros. The back end must outlive the model, and serves no other meanwhile.
@@ -95,6 +104,9 @@ Status model_extend(Model *model, const int32_t *tokens, int64_t count, float *l
 // Makes that text empty.
 void model_rewind(Model *model);
 
+// The states in which that text has left a recurrent model: [layers, inner].
+Status model_read_states(Model *model, float *states);
+
 // After model_backward on a batch that is one micro-batch: the residual stream as it left a layer,
 // [tokens, width].
 Status model_read_layer_output(Model *model, int64_t layer, float *output);
@@ -103,6 +115,7 @@ Status model_read_layer_output(Model *model, int64_t layer, float *output);
 typedef struct {
     const Parameter *first; // the matmul's weight; some stack several parameters
     int64_t parameter_count;
+    Format params; // to which the weight is rounded
     Tally inputs, gradients;
 } MatmulTally;
 

@@ -24,17 +24,6 @@ void output_take(const Pass *pass, Arena *arena, OutputTensors *tensors) {
     }
 }
 
-void output_norm(const Pass *pass, Residual residual) {
-    const NormForward op = {
-        .norm = norm_before(pass, head_linear(pass->model)),
-        .x = residual.x,
-        .addend = residual.addend,
-        .sum = pass->output.x,
-        .out = input_of(head_linear(pass->model), pass->output.normed),
-    };
-    pass->ops->norm_forward(pass->backend, &op);
-}
-
 // In training, what is returned is the logits' gradient, less the targets' entries.
 Tensor output_logits(const Pass *pass, int64_t first, int64_t count) {
     const Model *model = pass->model;
@@ -86,15 +75,4 @@ void output_losses(const Pass *pass) {
             differentiate_chunk(pass, first, logits);
         }
     }
-}
-
-void output_backward(const Pass *pass) {
-    const NormBackward op = {
-        .norm = norm_before(pass, head_linear(pass->model)),
-        .x = pass->output.x,
-        .product = pass->output.d_normed,
-        .dx = pass->d_x,
-        .d_gain = gain_gradient(pass->model, head_linear(pass->model)),
-    };
-    pass->ops->norm_backward(pass->backend, &op);
 }

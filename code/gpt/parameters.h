@@ -6,6 +6,13 @@
 
 enum { NO_LAYER = -1 };
 
+// How initial values are drawn, before they are scaled and the mean is added.
+typedef enum {
+    INITIAL_NORMAL,
+    INITIAL_UNIFORM,    // from -1 to 1
+    INITIAL_ORTHOGONAL, // for a square matrix, with no mean
+} Initial;
+
 typedef struct {
     char name[64];      // as in checkpoints
     int64_t rows, cols; // [out, in]; a vector has one row
@@ -14,7 +21,8 @@ typedef struct {
     bool is_vector;
     bool trained;
     bool row_per_token; // a row for each token of the vocabulary, as in `embed` and `head`
-    float initial_mean, initial_scale; // of the normal distribution of its initial values
+    Initial initial;
+    float initial_mean, initial_scale;
 } Parameter;
 
 typedef struct {
@@ -41,3 +49,11 @@ Status parameters_freeze(ParameterList *list, const char *frozen);
 // from `token_counts`, [vocab], which may be NULL when all tokens are equally likely.
 void parameters_initialize(const ParameterList *list, uint64_t seed, const int64_t *token_counts,
                            float *weights);
+
+// What an architecture lists its parameters with. `name` has no layer prefix.
+void parameters_add(ParameterList *list, int64_t layer, const char *name, Parameter parameter);
+
+// Trained parameters with normal initial values; a table has a row for each token.
+Parameter parameter_matrix(int64_t rows, int64_t cols, float initial_scale);
+Parameter parameter_table(int64_t rows, int64_t cols, float initial_scale);
+Parameter parameter_vector(int64_t cols, float initial_value);

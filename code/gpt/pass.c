@@ -17,7 +17,7 @@ Tensor input_of(const Linear *linear, Tensor x) {
 }
 
 // A layer's norm that has no gain of its own takes channel dropout's mask as one.
-Norm norm_before(const Pass *pass, const Linear *linear) {
+static Norm norm_before(const Pass *pass, const Linear *linear) {
     const Model *model = pass->model;
     const bool masked = pass->training && linear != head_linear(model);
     const float *mask = masked ? model->channel_mask : NULL;
@@ -26,11 +26,34 @@ Norm norm_before(const Pass *pass, const Linear *linear) {
         .epsilon = (float)model->plan.shape.norm_epsilon,
         .gain = linear->gain != NULL ? model->weights + linear->gain->offset : mask,
         .narrow = model->plan.precision.narrow,
+        .bias = linear->bias != NULL ? model->weights + linear->bias->offset : NULL,
     };
 }
 
-float *gain_gradient(const Model *model, const Linear *linear) {
-    return linear->gain != NULL ? parameter_gradient(model, linear->gain).data : NULL;
+void apply_norm(const Pass *pass, const Linear *linear, Residual residual, Tensor sum,
+                Tensor normed) {
+    const NormForward op = {norm_before(pass, linear), residual.x, residual.addend, sum,
+                            input_of(linear, normed)};
+    (linear->bias != NULL ? pass->ops->layer_norm_forward : pass->ops->norm_forward)(pass->backend,
+                                                                                     &op);
+}
+
+static float *gradient_if_any(const Model *model, const Parameter *parameter) {
+    return parameter != NULL ? parameter_gradient(model, parameter).data : NULL;
+}
+
+void differentiate_norm(const Pass *pass, const Linear *linear, Tensor sum, Tensor d_normed) {
+    const NormBackward op = {
+        .norm = norm_before(pass, linear),
+        .x = sum,
+        .product = d_normed,
+        .dx = pass->d_x,
+        .accumulate = linear != head_linear(pass->model),
+        .d_gain = gradient_if_any(pass->model, linear->gain),
+        .d_bias = gradient_if_any(pass->model, linear->bias),
+    };
+    (linear->bias != NULL ? pass->ops->layer_norm_backward
+                          : pass->ops->norm_backward)(pass->backend, &op);
 }
 
 Tensor apply_linear(const Pass *pass, const Linear *linear, Tensor x, Tensor y) {
@@ -53,6 +76,18 @@ Tensor differentiate_linear(const Pass *pass, const Linear *linear, int64_t firs
         .tally = linear->tallies != NULL ? linear->tallies + 1 : NULL,
     };
     return pass->ops->linear_backward(pass->backend, &op);
+}
+
+Tensor open_block(const Pass *pass, const Linear *linear, Residual residual, Tensor sum,
+                  Tensor normed, Tensor out) {
+    apply_norm(pass, linear, residual, sum, normed);
+    return apply_linear(pass, linear, normed, out);
+}
+
+void open_block_backward(const Pass *pass, const Linear *linear, Tensor sum, Tensor normed,
+                         Tensor d_out, Tensor d_normed) {
+    differentiate_norm(pass, linear, sum,
+                       differentiate_linear(pass, linear, 0, normed, d_out, d_normed));
 }
 
 // Layers share whatever the backward pass will not need, or will compute again.
@@ -112,7 +147,7 @@ void pass_forward(const Pass *pass) {
     for (int64_t layer = 0; layer < model->plan.shape.layers; layer++) {
         residual = model->architecture->layers->forward(pass, layer, residual, false);
     }
-    output_norm(pass, residual);
+    apply_norm(pass, head_linear(model), residual, pass->output.x, pass->output.normed);
 }
 
 // Parameters are listed from the embedding up, so the backward pass can stop at the first trained
@@ -147,7 +182,7 @@ static void pass_backward(const Pass *pass) {
     const Model *model = pass->model;
     const int64_t last = model->plan.shape.layers - 1;
     const int64_t lowest = lowest_trained_layer(model);
-    output_backward(pass);
+    differentiate_norm(pass, head_linear(model), pass->output.x, pass->output.d_normed);
     announce_finished(pass, last + 1);
     for (int64_t layer = last; layer >= lowest; layer--) {
         if (model->plan.recompute && layer < last) {

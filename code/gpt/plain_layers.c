@@ -106,6 +106,61 @@ void plain_norm_backward(PlainNorm norm, int64_t count, const float *x, const fl
     }
 }
 
+typedef struct {
+    double mean, deviation;
+} Spread;
+
+// In two passes.
+static Spread spread_of(PlainNorm norm, const float *x) {
+    double mean = 0;
+    double variance = 0;
+    for (int64_t i = 0; i < norm.group; i++) {
+        mean += x[i] / (double)norm.group;
+    }
+    for (int64_t i = 0; i < norm.group; i++) {
+        variance += (x[i] - mean) * (x[i] - mean) / (double)norm.group;
+    }
+    return (Spread){mean, sqrt(variance + norm.epsilon)};
+}
+
+void plain_layer_norm(PlainNorm norm, int64_t tokens, const float *x, float *y) {
+    for (int64_t t = 0; t < tokens; t++, x += norm.group, y += norm.group) {
+        const Spread spread = spread_of(norm, x);
+        for (int64_t i = 0; i < norm.group; i++) {
+            y[i] = (float)((x[i] - spread.mean) / spread.deviation * norm.gain[i] + norm.bias[i]);
+        }
+    }
+}
+
+void plain_layer_norm_backward(PlainNorm norm, int64_t tokens, const float *x, const float *dy,
+                               float *dx) {
+    for (int64_t t = 0; t < tokens; t++, x += norm.group, dy += norm.group, dx += norm.group) {
+        const Spread spread = spread_of(norm, x);
+        double along_ones = 0;
+        double along_y = 0;
+        for (int64_t i = 0; i < norm.group; i++) {
+            const double share = dy[i] * norm.gain[i] / (double)norm.group;
+            along_ones += share;
+            along_y += share * (x[i] - spread.mean) / spread.deviation;
+        }
+        for (int64_t i = 0; i < norm.group; i++) {
+            const double y = (x[i] - spread.mean) / spread.deviation;
+            dx[i] += (float)((dy[i] * norm.gain[i] - along_ones - y * along_y) / spread.deviation);
+            norm.d_gain[i] += (float)(dy[i] * y);
+            norm.d_bias[i] += dy[i];
+        }
+    }
+}
+
+float plain_silu(float x) {
+    return x / (1 + expf(-x));
+}
+
+float plain_silu_slope(float x) {
+    const float s = 1 / (1 + expf(-x));
+    return s + x * s * (1 - s);
+}
+
 void plain_rope(const Batch *batch, int64_t heads, int64_t head_width, const double *frequencies,
                 int direction, float *x) {
     const int64_t half = head_width / 2;

@@ -24,10 +24,20 @@ typedef struct {
     float epsilon;
     const float *gain; // [group]; NULL for ones
     float *d_gain;
+    const float *bias; // [group]; only for a layer norm
+    float *d_bias;
 } PlainNorm;
 
 void plain_norm(PlainNorm norm, int64_t count, const float *x, float *y);
 void plain_norm_backward(PlainNorm norm, int64_t count, const float *x, const float *dy, float *dx);
+
+// Each row, of `group` values, loses its mean first and gains the bias last.
+void plain_layer_norm(PlainNorm norm, int64_t tokens, const float *x, float *y);
+void plain_layer_norm_backward(PlainNorm norm, int64_t tokens, const float *x, const float *dy,
+                               float *dx);
+
+float plain_silu(float x);
+float plain_silu_slope(float x);
 
 // Turns the pairs (z, z + head_width / 2) of x, [tokens, heads * head_width], in place, by
 // direction * position * frequencies[z]. The direction -1 gives the gradient.

@@ -40,6 +40,23 @@ Status model_read_logits(Model *model, int64_t first, int64_t count, float *logi
     return STATUS_OK;
 }
 
+void model_rewind(Model *model) {
+    model->position = 0;
+}
+
+Status model_extend(Model *model, const int32_t *tokens, int64_t count, float *logits) {
+    for (int64_t first = 0;; first += model->plan.length) {
+        const int64_t length = min_i64(model->plan.length, count - first);
+        model_set_batch(model, &(Batch){1, length, .tokens = (int32_t *)tokens + first}, 0);
+        TRY(model->architecture->layers->seek(model, model->position, length));
+        model->position += length;
+        if (first + length == count) {
+            return model_read_logits(model, length - 1, 1, logits);
+        }
+        pass_forward(pass_begin(model, 0, 1, length, false));
+    }
+}
+
 Status model_read_layer_output(Model *model, int64_t layer, float *output) {
     const bool last = layer == model->plan.shape.layers - 1;
     return download_tensor(model->backend, output,
@@ -59,7 +76,8 @@ Status model_read_tallies(Model *model, MatmulTally **tallies, int64_t *count) {
             *tallies = NULL;
             return status;
         }
-        (*tallies)[index] = (MatmulTally){linear->first, linear->parameter_count, both[0], both[1]};
+        (*tallies)[index] = (MatmulTally){linear->first, linear->parameter_count,
+                                          linear->weight->recipe.params, both[0], both[1]};
     }
     return STATUS_OK;
 }

@@ -14,6 +14,10 @@ PlainLinear reference_matrix(const Reference *r, const Parameter *parameter) {
     };
 }
 
+PlainLinear reference_named(const Reference *r, int64_t layer, const char *name) {
+    return reference_matrix(r, parameters_find(r->input.parameters, layer, name));
+}
+
 void add_to_stream(const Reference *r, PlainLinear linear, const float *input, const float *x,
                    float *sum) {
     plain_linear(linear, r->tokens, input, sum);
@@ -76,7 +80,7 @@ static void give(float *wanted, const float *values, int64_t count) {
 
 static Status allocate_and_run(Reference *r, ReferenceOutput *output) {
     const ModelShape *shape = r->shape;
-    const ReferenceModel *model = shape->arch == ARCH_LLAMA ? &llama_reference : &tscale_reference;
+    const ReferenceModel *model = architecture_of(shape->arch)->reference;
     int64_t widths[MOST_LAYER_ARRAYS] = {0};
     model->array_widths(shape, widths);
     for (int array = 0; array < MOST_LAYER_ARRAYS; array++) {

@@ -1,5 +1,5 @@
-// The fp32 reference: whole models in plain loops, forward and backward. gpt_cpu.c is tscale, and
-// llama_cpu.c is llama.
+// The fp32 reference: whole models in plain loops, forward and backward. gpt_cpu.c is tscale's;
+// each other architecture has a NAME_cpu.c.
 //
 // It stands outside the back-end seam and shares only shapes, parameters and the batch with the
 // real model, so that it catches faults of wiring as well as of arithmetic. Its results do not

@@ -4,6 +4,7 @@
 // Only each layer's input is kept; the backward pass runs the layer again.
 #pragma once
 
+#include "gpt/architecture.h"
 #include "gpt/plain_layers.h"
 #include "gpt/reference.h"
 
@@ -22,7 +23,7 @@ typedef struct {
     float *losses;                   // [T]
 } Reference;
 
-typedef struct {
+struct ReferenceModel {
     void (*array_widths)(const ModelShape *shape, int64_t widths[MOST_LAYER_ARRAYS]);
 
     // From the stream before the layer to the stream after it; and back, adding to d_stream.
@@ -32,9 +33,9 @@ typedef struct {
     // From the last stream to the logits; and back.
     void (*output)(const Reference *r);
     void (*output_backward)(const Reference *r);
-} ReferenceModel;
+};
 
-extern const ReferenceModel tscale_reference, llama_reference;
+extern const ReferenceModel tscale_reference, llama_reference, elman_reference;
 
 static inline float *stream_before(const Reference *r, int64_t layer) {
     return r->stream + layer * r->tokens * r->shape->width;
@@ -42,6 +43,7 @@ static inline float *stream_before(const Reference *r, int64_t layer) {
 
 // A parameter as a matrix with alpha 1.
 PlainLinear reference_matrix(const Reference *r, const Parameter *parameter);
+PlainLinear reference_named(const Reference *r, int64_t layer, const char *name);
 
 // sum = x + linear(input), where x and sum are [T, E]
 void add_to_stream(const Reference *r, PlainLinear linear, const float *input, const float *x,

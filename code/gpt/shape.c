@@ -9,8 +9,6 @@
 #include <stdlib.h>
 #include <strings.h>
 
-enum { MOST_WIDTH = 1 << 16, MOST_FFN = 1 << 20, MOST_HEADS = 512, MOST_LAYERS = 4096 };
-
 typedef struct {
     const char *name;
     int64_t value; // the default until it is given
@@ -92,7 +90,7 @@ DimsText shape_dims(const ModelShape *shape) {
     return dims;
 }
 
-static Status check_count(const char *name, int64_t count, int64_t multiple, int64_t most) {
+Status shape_check_count(const char *name, int64_t count, int64_t multiple, int64_t most) {
     if (count < 1 || count > most) {
         return BAD_INPUT("%s is %" PRId64 ", and must be from %" PRId64 " to %" PRId64, name, count,
                          multiple, most);
@@ -102,27 +100,6 @@ static Status check_count(const char *name, int64_t count, int64_t multiple, int
         return BAD_INPUT("%s is %" PRId64 ", and must be a multiple of %" PRId64
                          ", such as %" PRId64 " or %" PRId64,
                          name, count, multiple, above - multiple, above);
-    }
-    return STATUS_OK;
-}
-
-Status shape_check_llama(const ModelShape *shape) {
-    TRY(check_count("width", shape->width, 32, MOST_WIDTH));
-    TRY(check_count("ffn", shape->ffn, 32, MOST_FFN));
-    TRY(check_count("layers", shape->layers, 1, MOST_LAYERS));
-    TRY(check_count("heads", shape->heads, 1, MOST_HEADS));
-    TRY(check_count("kv_heads", shape->kv_heads, 1, shape->heads));
-    if (shape->heads % shape->kv_heads != 0) {
-        return BAD_INPUT("kv_heads is %" PRId64 ", and must divide the %" PRId64 " heads",
-                         shape->kv_heads, shape->heads);
-    }
-    if (shape->head_width != 64 && shape->head_width != 128) {
-        return BAD_INPUT("a head must be 64 or 128 wide, not %" PRId64 "; %" PRId64
-                         " heads suit a width of %" PRId64 " or %" PRId64,
-                         shape->head_width, shape->heads, 64 * shape->heads, 128 * shape->heads);
-    }
-    if (!(shape->rope_theta >= 1 && shape->norm_epsilon > 0)) {
-        return BAD_INPUT("rope_theta must be at least 1, and the norms' epsilon above 0");
     }
     return STATUS_OK;
 }

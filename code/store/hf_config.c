@@ -2,15 +2,12 @@
 
 #include "base/json.h"
 #include "base/size.h"
+#include "gpt/architecture.h"
 
 #include <inttypes.h>
 #include <string.h>
 
 enum { MOST_SIZE = 1 << 24, LLAMA_DEFAULT_CONTEXT = 2048 };
-
-static const char *const MODEL_TYPES[] = {[ARCH_TSCALE] = "octet_tscale", [ARCH_LLAMA] = "llama"};
-static const char *const CLASSES[] = {
-    [ARCH_TSCALE] = "TScaleForCausalLM", [ARCH_LLAMA] = "LlamaForCausalLM"};
 
 // Options of Llama and of its near relatives that octet lacks. Each must be absent, false or zero.
 static const char *const ABSENT_OPTIONS[] = {
@@ -63,22 +60,6 @@ static Status read_flag(const json_t *object, const char *key, bool *flag) {
     *flag = value != NULL ? json_is_true(value) : *flag;
     return value == NULL || json_is_boolean(value) ? STATUS_OK
                                                    : BAD_INPUT("%s must be true or false", key);
-}
-
-static Status read_arch(const json_t *object, Arch *arch) {
-    const json_t *type = value_in(object, "model_type");
-    if (type == NULL) {
-        return BAD_INPUT("model_type is missing");
-    }
-    *arch = is_text(type, MODEL_TYPES[ARCH_TSCALE]) ? ARCH_TSCALE : ARCH_LLAMA;
-    if (!is_text(type, MODEL_TYPES[*arch])) {
-        return unsupported("model_type", type, "\"llama\", or one of its own exports");
-    }
-    const json_t *classes = value_in(object, "architectures");
-    if (classes != NULL && !is_text(json_array_get(classes, 0), CLASSES[*arch])) {
-        return unsupported("architectures", classes, CLASSES[*arch]);
-    }
-    return STATUS_OK;
 }
 
 static Status check_llama_options(const json_t *object) {
@@ -179,6 +160,86 @@ static Status read_tscale(const json_t *object, ModelShape *shape) {
     return STATUS_OK;
 }
 
+static Status read_elman(const json_t *object, ModelShape *shape) {
+    ShapeChoice choice = {.activation = 0};
+    TRY(read_count(object, "hidden_size", &choice.width));
+    TRY(read_count(object, "intermediate_size", &choice.inner));
+    TRY(read_count(object, "num_hidden_layers", &choice.layers));
+    const json_t *activation = value_in(object, "hidden_act");
+    if (activation == NULL) {
+        return BAD_INPUT("hidden_act is missing");
+    }
+    while (!is_text(activation, squash_name((Squash)choice.activation))) {
+        if (++choice.activation == SQUASH_COUNT) {
+            return unsupported("hidden_act", activation, "tanh, pade, softsign or hardtanh");
+        }
+    }
+    return elman_architecture.resolve_shape(&choice, shape);
+}
+
+static Status write_decoder(const ModelShape *shape, json_t *object) {
+    TRY(json_put(object, "intermediate_size", json_integer(shape->ffn)));
+    TRY(json_put(object, "num_attention_heads", json_integer(shape->heads)));
+    return json_put(object, "head_dim", json_integer(shape->head_width));
+}
+
+static Status write_llama(const ModelShape *shape, json_t *object) {
+    const RopeScaling *scaling = &shape->rope_scaling;
+    TRY(write_decoder(shape, object));
+    TRY(json_put(object, "num_key_value_heads", json_integer(shape->kv_heads)));
+    TRY(json_put(object, "hidden_act", json_string("silu")));
+    TRY(json_put(object, "rms_norm_eps", json_real(shape->norm_epsilon)));
+    TRY(json_put(object, "rope_theta", json_real(shape->rope_theta)));
+    if (scaling->factor == 0) {
+        return STATUS_OK;
+    }
+    return json_put(object, "rope_scaling",
+                    json_pack("{s:s, s:f, s:f, s:f, s:I}", "rope_type", "llama3", "factor",
+                              scaling->factor, "low_freq_factor", scaling->low_freq_factor,
+                              "high_freq_factor", scaling->high_freq_factor,
+                              "original_max_position_embeddings",
+                              (json_int_t)scaling->original_max_position_embeddings));
+}
+
+static Status write_tscale(const ModelShape *shape, json_t *object) {
+    TRY(write_decoder(shape, object));
+    return json_put(object, "attention_window", json_integer(shape->window));
+}
+
+static Status write_elman(const ModelShape *shape, json_t *object) {
+    TRY(json_put(object, "intermediate_size", json_integer(shape->inner)));
+    return json_put(object, "hidden_act", json_string(squash_name(shape->squash)));
+}
+
+// How each architecture appears in a config. The keys that all have are not `write`'s to put.
+static const struct {
+    const char *model_type, *class_name;
+    Status (*read)(const json_t *object, ModelShape *shape);
+    Status (*write)(const ModelShape *shape, json_t *object);
+} SPELLINGS[] = {
+    [ARCH_TSCALE] = {"octet_tscale", "TScaleForCausalLM", read_tscale, write_tscale},
+    [ARCH_LLAMA] = {"llama", "LlamaForCausalLM", read_llama, write_llama},
+    [ARCH_ELMAN] = {"octet_elman", "ElmanForCausalLM", read_elman, write_elman},
+};
+
+static Status read_shape(const json_t *object, ModelShape *shape) {
+    const json_t *type = value_in(object, "model_type");
+    if (type == NULL) {
+        return BAD_INPUT("model_type is missing");
+    }
+    int64_t arch = 0;
+    while (!is_text(type, SPELLINGS[arch].model_type)) {
+        if (++arch == COUNT_OF(SPELLINGS)) {
+            return unsupported("model_type", type, "\"llama\", or one of its own exports");
+        }
+    }
+    const json_t *classes = value_in(object, "architectures");
+    if (classes != NULL && !is_text(json_array_get(classes, 0), SPELLINGS[arch].class_name)) {
+        return unsupported("architectures", classes, SPELLINGS[arch].class_name);
+    }
+    return SPELLINGS[arch].read(object, shape);
+}
+
 static Status read_own_keys(json_t *object, HfConfig *config) {
     const json_t *own = value_in(object, "octet");
     if (own == NULL) {
@@ -202,11 +263,8 @@ static Status read_own_keys(json_t *object, HfConfig *config) {
 
 Status hf_config_read(json_t *object, HfConfig *config) {
     *config = (HfConfig){.context = LLAMA_DEFAULT_CONTEXT};
-    Arch arch;
     TRY(read_own_keys(object, config));
-    TRY(read_arch(object, &arch));
-    TRY(arch == ARCH_LLAMA ? read_llama(object, &config->shape)
-                           : read_tscale(object, &config->shape));
+    TRY(read_shape(object, &config->shape));
     TRY(read_count(object, "vocab_size", &config->shape.vocab));
     TRY(read_count(object, "max_position_embeddings", &config->context));
     return hf_config_read_ends(object, config);
@@ -254,36 +312,14 @@ Status hf_config_write_ends(const HfConfig *config, json_t *object) {
     return STATUS_OK;
 }
 
-static Status write_llama(const ModelShape *shape, json_t *object) {
-    const RopeScaling *scaling = &shape->rope_scaling;
-    TRY(json_put(object, "num_key_value_heads", json_integer(shape->kv_heads)));
-    TRY(json_put(object, "hidden_act", json_string("silu")));
-    TRY(json_put(object, "rms_norm_eps", json_real(shape->norm_epsilon)));
-    TRY(json_put(object, "rope_theta", json_real(shape->rope_theta)));
-    if (scaling->factor == 0) {
-        return STATUS_OK;
-    }
-    return json_put(object, "rope_scaling",
-                    json_pack("{s:s, s:f, s:f, s:f, s:I}", "rope_type", "llama3", "factor",
-                              scaling->factor, "low_freq_factor", scaling->low_freq_factor,
-                              "high_freq_factor", scaling->high_freq_factor,
-                              "original_max_position_embeddings",
-                              (json_int_t)scaling->original_max_position_embeddings));
-}
-
 Status hf_config_write(const HfConfig *config, json_t *object) {
     const ModelShape *shape = &config->shape;
-    TRY(json_put(object, "architectures", json_pack("[s]", CLASSES[shape->arch])));
-    TRY(json_put(object, "model_type", json_string(MODEL_TYPES[shape->arch])));
+    TRY(json_put(object, "architectures", json_pack("[s]", SPELLINGS[shape->arch].class_name)));
+    TRY(json_put(object, "model_type", json_string(SPELLINGS[shape->arch].model_type)));
     TRY(json_put(object, "vocab_size", json_integer(shape->vocab)));
     TRY(json_put(object, "hidden_size", json_integer(shape->width)));
-    TRY(json_put(object, "intermediate_size", json_integer(shape->ffn)));
     TRY(json_put(object, "num_hidden_layers", json_integer(shape->layers)));
-    TRY(json_put(object, "num_attention_heads", json_integer(shape->heads)));
-    TRY(json_put(object, "head_dim", json_integer(shape->head_width)));
-    TRY(shape->arch == ARCH_LLAMA
-            ? write_llama(shape, object)
-            : json_put(object, "attention_window", json_integer(shape->window)));
+    TRY(SPELLINGS[shape->arch].write(shape, object));
     TRY(json_put(object, "tie_word_embeddings", json_boolean(shape->tied)));
     TRY(json_put(object, "max_position_embeddings", json_integer(config->context)));
     TRY(hf_config_write_ends(config, object));

@@ -1,4 +1,4 @@
-// The config.json of a Hugging Face model: a Llama, or a tscale model that octet exported.
+// The config.json of a Hugging Face model: a Llama, or any model that octet exported.
 #pragma once
 
 #include "gpt/shape.h"

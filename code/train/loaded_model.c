@@ -55,14 +55,17 @@ Status loaded_model_place(LoadedModel *loaded, int64_t sequences, int64_t length
 
 Status loaded_model_place_for_text(LoadedModel *loaded, int64_t tokens, int cache) {
     const SavedModel *saved = &loaded->saved;
-    const bool windowed = saved->shape.arch == ARCH_TSCALE;
-    const int64_t context = windowed ? saved->shape.window : saved_model_context(saved);
+    const Reach reach = architecture_of(saved->shape.arch)->reach;
+    const int64_t reaches[] = {[REACH_WINDOW] = saved->shape.window,
+                               [REACH_CONTEXT] = saved_model_context(saved),
+                               [REACH_ALL] = tokens};
+    const int64_t context = reaches[reach];
     ModelPlan plan;
     TRY(start_plan(loaded, 1, min_i64(tokens, PREFILL_TOKENS), &plan));
     plan.context = min_i64(context, tokens);
     plan.cache = cache == PRECISION_AUTO ? plan.precision.activations : (Format)cache;
     TRY(place(loaded, &plan));
-    if (!windowed && tokens > context) {
+    if (reach == REACH_CONTEXT && tokens > context) {
         log_line("note: a token sees only the %" PRId64 " before it; model.context=N changes that",
                  context);
     }

@@ -102,21 +102,10 @@ Status plan_check_fit(const Backend *backend, const TrainingPlan *plan) {
                      readable_bytes(free_bytes).text, error_message());
 }
 
-static DimsText describe_shape(const ModelShape *shape) {
-    DimsText words;
-    if (shape->arch == ARCH_TSCALE) {
-        snprintf(words.text, sizeof words.text, "tscale %.60s", shape_dims(shape).text);
-    } else {
-        snprintf(words.text, sizeof words.text, "llama, width %d, %d layers, %d/%d heads, ffn %d",
-                 (int)shape->width, (int)shape->layers, (int)shape->heads, (int)shape->kv_heads,
-                 (int)shape->ffn);
-    }
-    return words;
-}
-
 void log_model(const Backend *backend, const ModelPlan *plan, int64_t parameters) {
     const Precision *precision = &plan->precision;
     const Recipe *linear = &precision->linear;
+    const Mixing mixing = model_mixing(plan->shape.arch, precision);
     char operands[48] = "";
     char head[32] = "";
     if (linear->params != linear->matmul || linear->state != linear->matmul) {
@@ -127,8 +116,8 @@ void log_model(const Backend *backend, const ModelPlan *plan, int64_t parameters
         snprintf(head, sizeof head, ", %s head", arithmetic_name(precision->head.matmul));
     }
     log_line("model   %s, vocabulary %" PRId64 ", %.2fM parameters",
-             describe_shape(&plan->shape).text, plan->shape.vocab, (double)parameters * 1e-6);
-    log_line("device  %s: %s matmuls%s%s, %s attention, %s activations%s", backend->description,
-             arithmetic_name(linear->matmul), operands, head, arithmetic_name(precision->attention),
+             shape_description(&plan->shape).text, plan->shape.vocab, (double)parameters * 1e-6);
+    log_line("device  %s: %s matmuls%s%s, %s %s, %s activations%s", backend->description,
+             arithmetic_name(linear->matmul), operands, head, mixing.format, mixing.name,
              format_name(precision->activations), precision->narrow ? ", bf16 element-wise" : "");
 }

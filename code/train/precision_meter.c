@@ -112,7 +112,8 @@ static double root_mean_square(const float *values, int64_t count) {
 
 static void step_run(const Meter *meter, const float *gradients, int64_t first, int64_t count) {
     const float *weights = meter->sample.weights + first;
-    const bool unit_sized = !meter->sample.is_trained && meter->plan.shape.arch == ARCH_TSCALE;
+    const bool unit_sized =
+        !meter->sample.is_trained && architecture_of(meter->plan.shape.arch)->unit_weights;
     const double size = unit_sized ? 0.1 : 0.01 * root_mean_square(weights, count);
     const double rms = root_mean_square(gradients + first, count);
     const double rate = rms != 0 ? size / rms : 0;
@@ -208,28 +209,24 @@ static void tally_weights(Format format, const Parameter *item, const float *wei
     }
 }
 
-static Status add_tallies(const Meter *meter, Model *model, const Precision *precision,
-                          ParameterDetail *details) {
+static Status add_tallies(const Meter *meter, Model *model, ParameterDetail *details) {
     MatmulTally *matmuls;
     int64_t count;
     TRY(model_read_tallies(model, &matmuls, &count));
     for (const MatmulTally *matmul = matmuls; matmul < matmuls + count; matmul++) {
-        const Recipe recipe =
-            matmul->first->layer == NO_LAYER ? precision->head : precision->linear;
         for (int64_t i = 0; i < matmul->parameter_count; i++) {
             const Parameter *item = matmul->first + i;
             ParameterDetail *detail = &details[item - model_parameters(model)->items];
             add_tally(&detail->inputs, matmul->inputs);
             add_tally(&detail->gradients, matmul->gradients);
-            tally_weights(recipe.params, item, meter->sample.weights, &detail->weights);
+            tally_weights(matmul->params, item, meter->sample.weights, &detail->weights);
         }
     }
     free(matmuls);
     return STATUS_OK;
 }
 
-static Status add_breakdown(const Meter *meter, Model *model, const Precision *precision,
-                            const Breakdown *breakdown) {
+static Status add_breakdown(const Meter *meter, Model *model, const Breakdown *breakdown) {
     const int64_t count = meter->plan.tokens * meter->plan.shape.width;
     for (int64_t layer = 0; layer < meter->plan.shape.layers; layer++) {
         float *output = meter->device.layer_outputs + layer * count;
@@ -243,7 +240,7 @@ static Status add_breakdown(const Meter *meter, Model *model, const Precision *p
                       meter->device.gradients + item->offset,
                       meter->reference.gradients + item->offset, item->rows * item->cols);
     }
-    return add_tallies(meter, model, precision, breakdown->parameters);
+    return add_tallies(meter, model, breakdown->parameters);
 }
 
 static Status predict(const Meter *meter, Model *model, float *probabilities) {
@@ -277,8 +274,8 @@ static double gradient_bp(const Meter *meter) {
                                      meter->plan.parameters->floats));
 }
 
-static Status compare(Meter *meter, Backend *backend, Model *model, const Precision *precision,
-                      double *figures, const Breakdown *breakdown) {
+static Status compare(Meter *meter, Backend *backend, Model *model, double *figures,
+                      const Breakdown *breakdown) {
     const Side *device = &meter->device;
     const Side *reference = &meter->reference;
     model_set_weights(model, meter->sample.weights);
@@ -286,7 +283,7 @@ static Status compare(Meter *meter, Backend *backend, Model *model, const Precis
     TRY(draw_gradients(meter, backend, model, 0, device->gradients));
     TRY(read_loss(meter, model));
     if (breakdown != NULL) {
-        TRY(add_breakdown(meter, model, precision, breakdown));
+        TRY(add_breakdown(meter, model, breakdown));
     }
     TRY(predict(meter, model, device->probabilities));
     model_set_weights(model, stepped_weights(meter, device->gradients));
@@ -315,7 +312,7 @@ Status meter_measure(Meter *meter, Backend *backend, const Precision *precision,
     };
     Model *model;
     TRY(model_create(backend, &plan, &model));
-    const Status status = compare(meter, backend, model, precision, figures, breakdown);
+    const Status status = compare(meter, backend, model, figures, breakdown);
     model_destroy(model);
     return status;
 }

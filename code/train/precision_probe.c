@@ -8,9 +8,12 @@
 #include <inttypes.h>
 
 // The weights of the matmuls follow `matmul`.
-static const struct {
-    Format state, matmul, attention;
-} STANDARD_ROWS[] = {
+typedef struct {
+    Format state, matmul;
+    Format mixing; // of the attention, or of the recurrence
+} StandardRow;
+
+static const StandardRow ATTENDING_ROWS[] = {
     {FORMAT_FP16, FORMAT_FP16, FORMAT_FP16}, {FORMAT_INT8, FORMAT_FP16, FORMAT_FP16},
     {FORMAT_E4M3, FORMAT_FP16, FORMAT_FP16}, {FORMAT_INT8, FORMAT_INT8, FORMAT_FP16},
     {FORMAT_INT8, FORMAT_INT8, FORMAT_E4M3}, {FORMAT_E4M3, FORMAT_E4M3, FORMAT_FP16},
@@ -18,15 +21,24 @@ static const struct {
     {FORMAT_FP32, FORMAT_FP32, FORMAT_FP32},
 };
 
-_Static_assert(COUNT_OF(STANDARD_ROWS) < MOST_PROBE_ROWS, "no room for the configured row");
+static const StandardRow RECURRENT_ROWS[COUNT_OF(ATTENDING_ROWS)] = {
+    {FORMAT_FP16, FORMAT_FP16, FORMAT_FP32}, {FORMAT_INT8, FORMAT_INT8, FORMAT_FP32},
+    {FORMAT_INT8, FORMAT_INT8, FORMAT_BF16}, {FORMAT_E4M3, FORMAT_E4M3, FORMAT_FP32},
+    {FORMAT_E4M3, FORMAT_E4M3, FORMAT_BF16}, {FORMAT_BF16, FORMAT_BF16, FORMAT_FP32},
+    {FORMAT_BF16, FORMAT_BF16, FORMAT_BF16}, {FORMAT_FP32, FORMAT_FP32, FORMAT_BF16},
+    {FORMAT_FP32, FORMAT_FP32, FORMAT_FP32},
+};
 
-void probe_add_standard_rows(ProbeTable *table, const Backend *backend) {
-    for (int64_t i = 0; i < COUNT_OF(STANDARD_ROWS); i++) {
-        PrecisionChoice choice =
-            precision_choice((int)STANDARD_ROWS[i].matmul, (int)STANDARD_ROWS[i].attention);
-        choice.state = (int)STANDARD_ROWS[i].state;
+_Static_assert(COUNT_OF(ATTENDING_ROWS) < MOST_PROBE_ROWS, "no room for the configured row");
+
+void probe_add_standard_rows(ProbeTable *table, const Backend *backend, Arch arch) {
+    const StandardRow *rows = is_recurrent(arch) ? RECURRENT_ROWS : ATTENDING_ROWS;
+    for (const StandardRow *row = rows; row < rows + COUNT_OF(ATTENDING_ROWS); row++) {
+        PrecisionChoice choice = precision_choice((int)row->matmul, (int)row->mixing);
+        choice.state = (int)row->state;
+        choice.elementwise = is_recurrent(arch) ? (int)row->mixing : PRECISION_AUTO;
         Precision precision;
-        if (backend_resolve_precision(backend, &choice, &precision) == STATUS_OK) {
+        if (model_resolve_precision(backend, arch, &choice, &precision) == STATUS_OK) {
             table->rows[table->row_count++] = (ProbeRow){.precision = precision};
         } else {
             log_line("leaving out a row: %s", error_message());

@@ -97,32 +97,35 @@ static void settle(double *number, double fallback) {
     *number = *number == SETTING_AUTO ? fallback : *number;
 }
 
-// tscale's own rate suits only its weights, which are of about unit size.
-static void settle_optimizer(Settings *settings) {
-    const bool llama = settings->model.arch == ARCH_LLAMA;
+// tscale's own rate suits only weights of about unit size.
+static void settle_optimizer(Settings *settings, bool unit_weights) {
     if (settings->optimizer.kind == SETTING_AUTO) {
-        settings->optimizer.kind = llama ? OPTIMIZER_ADAMW : OPTIMIZER_TSCALE;
+        settings->optimizer.kind = unit_weights ? OPTIMIZER_TSCALE : OPTIMIZER_ADAMW;
     }
     const bool adamw = settings->optimizer.kind == OPTIMIZER_ADAMW;
     const double small_lr = settings->model.init != NULL ? 5e-5 : 2e-3;
-    settle(&settings->schedule.lr, adamw || llama ? small_lr : 0.01);
+    settle(&settings->schedule.lr, adamw || !unit_weights ? small_lr : 0.01);
     settle(&settings->optimizer.weight_decay, adamw ? 0.1 : 0);
     settle(&settings->optimizer.clip, adamw ? 1 : 0);
 }
 
 Status settings_settle(Settings *settings, const ModelShape *shape) {
-    const bool llama = shape->arch == ARCH_LLAMA;
-    if (llama && (settings->train.token_drop > 0 || settings->train.channel_drop > 0)) {
-        return BAD_INPUT("train.token_drop and train.channel_drop do not apply to a llama model");
+    const Architecture *architecture = architecture_of(shape->arch);
+    if (!architecture->takes_dropout &&
+        (settings->train.token_drop > 0 || settings->train.channel_drop > 0)) {
+        return BAD_INPUT("train.token_drop and train.channel_drop do not apply to this %s model",
+                         architecture->name);
     }
-    if (!llama && settings->model.context != SETTING_AUTO) {
-        return BAD_INPUT("model.context does not apply to a tscale model, which has its window");
+    if (architecture->reach != REACH_CONTEXT && settings->model.context != SETTING_AUTO) {
+        return BAD_INPUT(
+            "model.context does not apply to this %s model, which %s", architecture->name,
+            architecture->reach == REACH_WINDOW ? "has its window" : "carries a state");
     }
-    if (llama) {
+    if (architecture->reach == REACH_CONTEXT) {
         settings->model.context = max_i64(settings->model.context, settings->train.length);
     }
     TRY(settings_adopt_shape(settings, shape));
-    settle_optimizer(settings);
+    settle_optimizer(settings, architecture->unit_weights);
     return STATUS_OK;
 }
 

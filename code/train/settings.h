@@ -17,21 +17,11 @@ typedef struct {
     int64_t count;
 } PathList;
 
-typedef struct {
-    int64_t width, layers, heads, kv_heads, head_width, ffn;
-    int tied;
-    double norm_epsilon, rope_theta;
-    double rope_factor, rope_low_freq_factor, rope_high_freq_factor;
-    int64_t rope_original_context;
-} LlamaSettings;
-
 // Owns its strings. Paths of inputs are absolute.
 typedef struct {
     struct {
-        int arch; // an Arch
-        char *dims;
-        LlamaSettings llama;
-        int64_t context; // those before this one are the shape
+        ShapeChoice shape;
+        int64_t context;
         char *init;
     } model;
     struct {

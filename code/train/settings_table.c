@@ -3,7 +3,13 @@
 static const Choice BOOLEANS[] = {{"true", true}, {"false", false}, {"yes", true},
                                   {"no", false},  {"on", true},     {"off", false},
                                   {"1", true},    {"0", false},     {0}};
-static const Choice ARCHS[] = {{"tscale", ARCH_TSCALE}, {"llama", ARCH_LLAMA}, {0}};
+static const Choice ARCHS[] = {
+    {"tscale", ARCH_TSCALE}, {"llama", ARCH_LLAMA}, {"elman", ARCH_ELMAN}, {0}};
+static const Choice SQUASHES[] = {{"tanh", SQUASH_TANH},
+                                  {"pade", SQUASH_PADE},
+                                  {"softsign", SQUASH_SOFTSIGN},
+                                  {"hardtanh", SQUASH_HARDTANH},
+                                  {0}};
 static const Choice TOKENIZERS[] = {{"bytes", 0}, {0}};
 static const Choice TOKEN_WIDTHS[] = {{"16", 16}, {"32", 32}, {0}};
 static const Choice OPTIMIZERS[] = {{"tscale", OPTIMIZER_TSCALE}, {"adamw", OPTIMIZER_ADAMW}, {0}};
@@ -52,39 +58,43 @@ static Status check_dims(const char *dims) {
 #define SETTING_AT(name, field, type, value)                                                       \
     .key = (name), .kind = SETTING_##type, .offset = offsetof(Settings, field), .fallback = (value)
 
-#define LLAMA(name, type) SETTING_AT("model." #name, model.llama.name, type, "auto")
+#define SHAPE(name, type) SETTING_AT("model." #name, model.shape.name, type, "auto")
 
 const Setting SETTINGS[] = {
-    {SETTING(model.arch, CHOICE, "auto"), .choices = ARCHS,
+    {SHAPE(arch, CHOICE), .choices = ARCHS,
      .help =
          "The architecture; auto is tscale. With init, every auto of the shape is that model's"},
-    {SETTING(model.dims, WORD, "auto"), .check = check_dims,
+    {SHAPE(dims, WORD), .check = check_dims,
      .help = "tscale: width e, heads h, layers d, widest window w and feed-forward multiple relu; "
              "auto is e256h2d4w128"},
-    {LLAMA(width, COUNT), .range = {32, 0x1p16},
-     .help = "llama: the width, a multiple of 32; auto is 256"},
-    {LLAMA(layers, COUNT), .range = {1, 4096}, .help = "llama: layers; auto is 4"},
-    {LLAMA(heads, COUNT), .range = {1, 512}, .help = "llama: query heads; auto fills the width"},
-    {LLAMA(kv_heads, COUNT), .range = {1, 512},
+    {SHAPE(width, COUNT), .range = {32, 0x1p16},
+     .help = "llama and elman: the width, a multiple of 32; auto is 256"},
+    {SHAPE(layers, COUNT), .range = {1, 4096}, .help = "llama and elman: layers; auto is 4"},
+    {SHAPE(heads, COUNT), .range = {1, 512}, .help = "llama: query heads; auto fills the width"},
+    {SHAPE(kv_heads, COUNT), .range = {1, 512},
      .help = "llama: key and value heads, a divisor of heads; auto is as many"},
-    {LLAMA(head_width, COUNT), .range = {64, 128},
+    {SHAPE(head_width, COUNT), .range = {64, 128},
      .help = "llama: 64 or 128; auto is width / heads, or 64"},
-    {LLAMA(ffn, COUNT), .range = {32, 0x1p20},
+    {SHAPE(ffn, COUNT), .range = {32, 0x1p20},
      .help = "llama: the feed-forward width, a multiple of 32; auto is about 8/3 of the width"},
-    {LLAMA(tied, CHOICE), .choices = BOOLEANS,
+    {SHAPE(tied, CHOICE), .choices = BOOLEANS,
      .help = "llama: the embedding is the output layer too; auto is false"},
-    {LLAMA(norm_epsilon, NUMBER), .range = {1e-30, 1},
+    {SHAPE(norm_epsilon, NUMBER), .range = {1e-30, 1},
      .help = "llama: RMSNorm's epsilon; auto is 1e-5"},
-    {LLAMA(rope_theta, NUMBER), .range = {1, 1e12},
+    {SHAPE(rope_theta, NUMBER), .range = {1, 1e12},
      .help = "llama: the base of RoPE; auto is 10000"},
-    {LLAMA(rope_factor, NUMBER),
+    {SHAPE(rope_factor, NUMBER),
      .help = "llama: how far Llama 3's scaling stretches RoPE's long waves; auto is 0, for none"},
-    {LLAMA(rope_low_freq_factor, NUMBER), .range = {1e-6, 1e6},
+    {SHAPE(rope_low_freq_factor, NUMBER), .range = {1e-6, 1e6},
      .help = "llama: of that scaling; auto is 1"},
-    {LLAMA(rope_high_freq_factor, NUMBER), .range = {1e-6, 1e6},
+    {SHAPE(rope_high_freq_factor, NUMBER), .range = {1e-6, 1e6},
      .help = "llama: of that scaling; auto is 4"},
-    {LLAMA(rope_original_context, COUNT), .range = {1, MOST_TOKENS},
+    {SHAPE(rope_original_context, COUNT), .range = {1, MOST_TOKENS},
      .help = "llama: of that scaling; auto is 8192"},
+    {SHAPE(inner, COUNT), .range = {32, MOST_RECURRENT_WIDTH},
+     .help = "elman: the width of the state, a multiple of 32; auto is the width"},
+    {SHAPE(activation, CHOICE), .choices = SQUASHES,
+     .help = "elman: what bounds the state; auto is tanh"},
     {SETTING(model.context, COUNT, "auto"), .range = {1, MOST_TOKENS},
      .help = "llama: how far back a token sees in generation and in exports; training raises it to "
              "train.length"},

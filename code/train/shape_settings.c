@@ -1,49 +1,11 @@
 // The [model] settings as a ModelShape, and back.
 
 #include "base/memory.h"
-#include "base/size.h"
 #include "train/settings_table.h"
 
-static const char DEFAULT_DIMS[] = "e256h2d4w128";
+#include <stdio.h>
 
-static int64_t count_or(int64_t count, int64_t fallback) {
-    return count == SETTING_AUTO ? fallback : count;
-}
-
-static double number_or(double number, double fallback) {
-    return number == SETTING_AUTO ? fallback : number;
-}
-
-static Status llama_shape(const Settings *settings, ModelShape *shape) {
-    const LlamaSettings *llama = &settings->model.llama;
-    const int64_t width = count_or(llama->width, 256);
-    const int64_t heads = count_or(llama->heads, ceil_div(width, count_or(llama->head_width, 64)));
-    const int64_t even_share = llama->heads != SETTING_AUTO ? width / heads : 64;
-    *shape = (ModelShape){
-        .arch = ARCH_LLAMA,
-        .width = width,
-        .layers = count_or(llama->layers, 4),
-        .heads = heads,
-        .kv_heads = count_or(llama->kv_heads, heads),
-        .head_width = count_or(llama->head_width, even_share),
-        .ffn = count_or(llama->ffn, round_up(8 * width / 3, 64)),
-        .rope_theta = number_or(llama->rope_theta, 10000),
-        .norm_epsilon = number_or(llama->norm_epsilon, 1e-5),
-        .tied = llama->tied == true,
-    };
-    if (llama->rope_factor > 0) {
-        shape->rope_scaling = (RopeScaling){
-            .factor = llama->rope_factor,
-            .low_freq_factor = number_or(llama->rope_low_freq_factor, 1),
-            .high_freq_factor = number_or(llama->rope_high_freq_factor, 4),
-            .original_max_position_embeddings = count_or(llama->rope_original_context, 8192),
-        };
-        if (shape->rope_scaling.high_freq_factor <= shape->rope_scaling.low_freq_factor) {
-            return BAD_INPUT("rope_high_freq_factor must be above rope_low_freq_factor");
-        }
-    }
-    return shape_check_llama(shape);
-}
+_Static_assert((int)SHAPE_AUTO == (int)SETTING_AUTO, "the settings hold a ShapeChoice");
 
 // Whether the setting is one of those that make up a ModelShape.
 static bool is_of_shape(const Setting *setting) {
@@ -80,11 +42,11 @@ Status settings_check_shape(const Settings *settings, const ModelShape *shape, c
     // The same dims may be spelt in many ways.
     Settings asked = *settings;
     DimsText dims;
-    if (asked.model.dims != NULL) {
+    if (asked.model.shape.dims != NULL) {
         ModelShape parsed;
-        TRY(shape_parse_dims(asked.model.dims, &parsed));
+        TRY(shape_parse_dims(asked.model.shape.dims, &parsed));
         dims = shape_dims(&parsed);
-        asked.model.dims = dims.text;
+        asked.model.shape.dims = dims.text;
     }
     Settings actual;
     Status status = settings_load(NULL, NULL, &actual);
@@ -100,40 +62,22 @@ Status settings_check_shape(const Settings *settings, const ModelShape *shape, c
 }
 
 Status settings_shape(const Settings *settings, int64_t vocab, ModelShape *shape) {
-    const bool llama = settings->model.arch == ARCH_LLAMA;
-    const char *dims = settings->model.dims != NULL ? settings->model.dims : DEFAULT_DIMS;
-    const Status status = llama ? llama_shape(settings, shape) : shape_parse_dims(dims, shape);
+    const ShapeChoice *choice = &settings->model.shape;
+    const Architecture *architecture =
+        architecture_of((Arch)count_or_default(choice->arch, ARCH_TSCALE));
+    const Status status = architecture->resolve_shape(choice, shape);
     if (status != STATUS_OK) {
         error_prefix("[model]");
         return status;
     }
     shape->vocab = vocab;
-    return settings_check_shape(
-        settings, shape,
-        llama ? "this llama model" : "a tscale model; use model.dims, or set model.arch = llama");
+    char owner[160];
+    snprintf(owner, sizeof owner, "this %s model; use %s, or set model.arch", architecture->name,
+             architecture->shape_keys);
+    return settings_check_shape(settings, shape, owner);
 }
 
 Status settings_adopt_shape(Settings *settings, const ModelShape *shape) {
-    settings->model.arch = (int)shape->arch;
-    if (shape->arch == ARCH_TSCALE) {
-        return settings_set(settings, "model.dims", shape_dims(shape).text);
-    }
-    const RopeScaling *scaling = &shape->rope_scaling;
-    const bool scaled = scaling->factor > 0;
-    settings->model.llama = (LlamaSettings){
-        .width = shape->width,
-        .layers = shape->layers,
-        .heads = shape->heads,
-        .kv_heads = shape->kv_heads,
-        .head_width = shape->head_width,
-        .ffn = shape->ffn,
-        .tied = shape->tied,
-        .norm_epsilon = shape->norm_epsilon,
-        .rope_theta = shape->rope_theta,
-        .rope_factor = scaling->factor,
-        .rope_low_freq_factor = scaled ? scaling->low_freq_factor : SETTING_AUTO,
-        .rope_high_freq_factor = scaled ? scaling->high_freq_factor : SETTING_AUTO,
-        .rope_original_context = scaled ? scaling->original_max_position_embeddings : SETTING_AUTO,
-    };
-    return STATUS_OK;
+    settings->model.shape.arch = (int)shape->arch;
+    return architecture_of(shape->arch)->spell_shape(shape, &settings->model.shape);
 }

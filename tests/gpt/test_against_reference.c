@@ -64,14 +64,16 @@ static Status check_near(const char *what, const float *values, const float *ref
 // since the embedding is as large a part of the stream as all that the layers add. Besides, a relu
 // whose input is carried across zero gains or loses its whole gradient. An error e does that to
 // 0.64 e as many as are open, and by chance to 16 more; in fp32 it is expected of none.
+// hardtanh's corners do the same.
 static Status check_output(const Example *example, const ReferenceOutput *actual,
                            const ReferenceOutput *expected, bool has_layers, double rounding) {
     const ModelShape *shape = &example->shape;
     const int64_t tokens = example->tokens;
     const double roundings = shape->arch == ARCH_TSCALE ? 9 : 18;
     const double forward = rounding * sqrt(roundings * (double)shape->layers);
-    const double open_relus = (double)(tokens * shape->ffn) / 2;
-    const bool has_relus = shape->arch == ARCH_TSCALE && rounding >= FP16_ROUNDING;
+    const double open_relus = (double)(tokens * (shape->ffn + shape->inner)) / 2;
+    const bool has_relus = (shape->arch == ARCH_TSCALE || shape->squash == SQUASH_HARDTANH) &&
+                           rounding >= FP16_ROUNDING;
     const double relus = has_relus ? sqrt(0.64 * forward + 16 / open_relus) : 0;
     TRY(check_near("the loss", actual->losses, expected->losses, tokens, forward));
     if (example->channel_mask == NULL) {
@@ -152,17 +154,49 @@ START_TEST(llama_matches_in_every_format) {
 }
 END_TEST
 
+static const Formats *const MATMULS[] = {&FORMATS[0], &FORMATS[1], &FORMATS[2], &FORMATS[3],
+                                         &FORMATS[5]};
+
+// Each matmul format with an fp32 recurrence, and then with a bf16 one.
+enum { ELMAN_FORMATS = 2 * COUNT_OF(MATMULS) };
+
+static Options elman_options(int index, double *rounding) {
+    const bool narrow = index >= COUNT_OF(MATMULS);
+    const Formats *formats = MATMULS[index % COUNT_OF(MATMULS)];
+    Options options = options_for(formats);
+    options.choice.elementwise = narrow ? FORMAT_BF16 : FORMAT_FP32;
+    *rounding = hypot(formats->rounding, narrow ? BF16_ROUNDING : 0);
+    return options;
+}
+
+START_TEST(elman_matches_in_every_format) {
+    double rounding;
+    Options options = elman_options(_i / SQUASH_COUNT, &rounding);
+    Example example = example_of_shape(example_elman(_i % SQUASH_COUNT), 3, 23);
+    if (_i % 3 != 0) {
+        example_add_options(&example);
+        options.micro_batch = _i % 3;
+        options.recompute = true;
+    }
+    assert_matches_reference(&example, options, rounding);
+    example_destroy(&example);
+}
+END_TEST
+
 static const char *const FROZEN[] = {"embed", "head", "embed,0", "1", "embed,0-1", "0-1,head"};
 
-// A frozen parameter's gradient is zero on both sides.
+// A frozen parameter's gradient is zero on both sides. The last list would leave elman, whose head
+// is its embedding, nothing to train.
 START_TEST(frozen_parts_leave_the_other_gradients_right) {
-    const char *frozen = FROZEN[_i / 2];
-    Example example = _i % 2 == 0 ? example_create("e128h1d2w8", 31, 2, 9)
-                                  : example_of_shape(example_llama(0), 2, 9);
+    const char *frozen = FROZEN[_i / 3];
+    Example example =
+        _i % 3 == 0
+            ? example_create("e128h1d2w8", 31, 2, 9)
+            : example_of_shape(_i % 3 == 1 ? example_llama(0) : example_elman(SQUASH_TANH), 2, 9);
     ASSERT_OK(parameters_freeze(&example.parameters, frozen));
     Options options = options_for(FP32);
     options.frozen = frozen;
-    options.recompute = _i % 3 == 0;
+    options.recompute = _i % 2 == 0;
     assert_matches_reference(&example, options, FP32->rounding);
     example_destroy(&example);
 }
@@ -248,6 +282,19 @@ START_TEST(recomputation_and_threads_change_no_bit) {
 }
 END_TEST
 
+// One thread takes the 13 sequences through time together, and three take 4, 4 and 5.
+START_TEST(nor_do_they_change_a_bit_of_elman) {
+    Example example = example_of_shape(example_elman(_i % SQUASH_COUNT), 13, 7);
+    example_add_options(&example);
+    const Options plain = elman_options(_i, &(double){0});
+    Options other = plain;
+    other.recompute = true;
+    other.threads = 3;
+    ck_assert(same_gradients(&example, plain, other, 0));
+    example_destroy(&example);
+}
+END_TEST
+
 START_TEST(micro_batches_change_fp32_only_by_rounding) {
     Example example = example_create("e128h1d4w16", 77, 5, 17);
     Options split = options_for(FP32);
@@ -283,19 +330,35 @@ START_TEST(llama_is_causal_too) {
 }
 END_TEST
 
-START_TEST(a_nan_in_any_matrix_reaches_the_loss) {
-    Example example = example_create("e128h1d1w16", 20, 1, 9);
+START_TEST(elman_is_causal_too) {
+    assert_causal(example_of_shape(example_elman(_i % SQUASH_COUNT), 1, 75),
+                  elman_options(_i, &(double){0}));
+}
+END_TEST
+
+// Destroys the example, which has 9 tokens.
+static void assert_keeps_nans(Example example, Options options) {
     for (int64_t index = 1; index < example.parameters.count; index++) {
         const Parameter *item = &example.parameters.items[index];
         float *weight = example.weights + item->offset + index * 997 % (item->rows * item->cols);
         const float kept = *weight;
         *weight = NAN;
-        ReferenceOutput output = run_model(&example, options_for(&FORMATS[_i]));
+        ReferenceOutput output = run_model(&example, options);
         ck_assert_msg(!isfinite(output.losses[8]), "a NaN in %s is lost", item->name);
         example_free_output(&output);
         *weight = kept;
     }
     example_destroy(&example);
+}
+
+START_TEST(a_nan_in_any_matrix_reaches_the_loss) {
+    assert_keeps_nans(example_create("e128h1d1w16", 20, 1, 9), options_for(&FORMATS[_i]));
+}
+END_TEST
+
+START_TEST(no_squash_hides_a_nan) {
+    assert_keeps_nans(example_of_shape(example_elman(_i), 1, 9),
+                      elman_options(3 * _i, &(double){0}));
 }
 END_TEST
 
@@ -304,15 +367,19 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, every_format_matches, 0, formats);
     tcase_add_loop_test(tests, every_format_matches_with_every_option, 0, formats);
     tcase_add_loop_test(tests, llama_matches_in_every_format, 0, formats * EXAMPLE_LLAMAS);
+    tcase_add_loop_test(tests, elman_matches_in_every_format, 0, ELMAN_FORMATS * SQUASH_COUNT);
     tcase_add_loop_test(tests, frozen_parts_leave_the_other_gradients_right, 0,
-                        2 * COUNT_OF(FROZEN));
+                        3 * COUNT_OF(FROZEN) - 1);
     tcase_add_loop_test(tests, other_shapes_match, 0, COUNT_OF(DIMS));
     tcase_add_loop_test(tests, a_large_odd_vocabulary_matches, 0, 2);
     tcase_add_loop_test(tests, every_other_key_takes_effect_and_matches, 0, OTHER_KEYS);
     tcase_add_loop_test(tests, recomputation_and_threads_change_no_bit, 0, 2 * formats);
+    tcase_add_loop_test(tests, nor_do_they_change_a_bit_of_elman, 0, ELMAN_FORMATS);
     tcase_add_loop_test(tests, micro_batches_change_fp32_only_by_rounding, 1, 4);
     tcase_add_loop_test(tests, later_tokens_change_no_bit_of_earlier_logits, 0,
                         formats + OTHER_KEYS);
     tcase_add_loop_test(tests, llama_is_causal_too, 0, formats);
+    tcase_add_loop_test(tests, elman_is_causal_too, 0, ELMAN_FORMATS);
+    tcase_add_loop_test(tests, no_squash_hides_a_nan, 0, SQUASH_COUNT);
     tcase_add_loop_test(tests, a_nan_in_any_matrix_reaches_the_loss, 0, formats);
 }

@@ -4,14 +4,15 @@
 #include "base/size.h"
 #include "device/device.h"
 #include "gpt/model.h"
+#include "support/example_model.h"
 #include "support/harness.h"
 
 enum { VOCAB = 67, TOKENS = 150 };
 
 typedef struct {
     Arch arch;
-    Format matmul, cache;
-    double tolerance; // on the logits' error, relative to their norm
+    Format matmul, cache; // for elman, the recurrence's format stands for the cache's
+    double tolerance;     // on the logits' error, relative to their norm
 } Case;
 
 // In fp32 only the order of sums differs: 2^-24 a term, over a few hundred terms and 4 layers. An
@@ -21,19 +22,23 @@ static const Case CASES[] = {
     {ARCH_TSCALE, FORMAT_FP32, FORMAT_FP32, 1e-5},   {ARCH_LLAMA, FORMAT_FP32, FORMAT_FP32, 1e-5},
     {ARCH_TSCALE, FORMAT_FP32, FORMAT_BF16, 0x1p-8}, {ARCH_LLAMA, FORMAT_FP32, FORMAT_E4M3, 0x1p-4},
     {ARCH_TSCALE, FORMAT_INT8, FORMAT_BF16, 0x1p-5}, {ARCH_LLAMA, FORMAT_BF16, FORMAT_BF16, 0x1p-6},
+    {ARCH_ELMAN, FORMAT_FP32, FORMAT_FP32, 1e-5},    {ARCH_ELMAN, FORMAT_INT8, FORMAT_BF16, 0x1p-5},
 };
 
 static ModelPlan plan_for(const Case *test) {
     ModelPlan plan = {.sequences = 1, .length = TOKENS};
     if (test->arch == ARCH_TSCALE) {
         ASSERT_OK(shape_parse_dims("e128h1d4w20", &plan.shape));
+    } else if (test->arch == ARCH_ELMAN) {
+        plan.shape = example_elman(SQUASH_TANH);
     } else {
         plan.shape = (ModelShape){ARCH_LLAMA, .width = 96,       .layers = 2,
                                   .heads = 6, .kv_heads = 2,     .head_width = 64,
                                   .ffn = 160, .rope_theta = 1e4, .norm_epsilon = 1e-5};
     }
     plan.shape.vocab = VOCAB;
-    const PrecisionChoice choice = precision_choice((int)test->matmul, FORMAT_FP32);
+    PrecisionChoice choice = precision_choice((int)test->matmul, FORMAT_FP32);
+    choice.elementwise = test->arch == ARCH_ELMAN ? test->cache : FORMAT_FP32;
     ASSERT_OK(precision_resolve(&choice, &plan.precision));
     return plan;
 }
@@ -100,10 +105,10 @@ START_TEST(pieces_give_the_logits_of_a_whole_pass) {
 }
 END_TEST
 
-START_TEST(a_cache_is_as_large_as_the_windows_and_not_the_context) {
+START_TEST(memory_follows_the_windows_or_the_state_and_not_the_context) {
     Backend *backend;
     ASSERT_OK(device_open(&(DeviceChoice){.device = "cpu"}, &backend));
-    ModelPlan plan = plan_for(&CASES[0]);
+    ModelPlan plan = plan_for(&(Case){.arch = _i == 0 ? ARCH_TSCALE : ARCH_ELMAN});
     size_t bytes[2];
     plan.context = 100;
     ASSERT_OK(model_bytes(backend, &plan, &bytes[0]));
@@ -116,5 +121,5 @@ END_TEST
 
 void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, pieces_give_the_logits_of_a_whole_pass, 0, COUNT_OF(CASES));
-    tcase_add_test(tests, a_cache_is_as_large_as_the_windows_and_not_the_context);
+    tcase_add_loop_test(tests, memory_follows_the_windows_or_the_state_and_not_the_context, 0, 2);
 }

@@ -1,5 +1,5 @@
 // The reference and the real model in fp32, against values that PyTorch computed in float64.
-// tests/outside/test_llama_gradients.py makes the llama files, and runs this program on them.
+// tests/outside/test_{llama_gradients,elman}.py make those models' files, and run this program.
 #include "device/device.h"
 #include "store/safetensors.h"
 #include "support/example_model.h"
@@ -42,6 +42,12 @@ static void load_example(const Safetensors *file, const Example *example) {
         const float *token = golden.values + t + t / example->batch.length;
         example->batch.tokens[t] = (int32_t)token[0];
         example->batch.targets[t] = (int32_t)token[1];
+    }
+    if (example->shape.arch == ARCH_ELMAN) {
+        read_golden(file, "", "starts", &golden);
+        for (int64_t t = 0; t < example->tokens; t++) {
+            example->batch.starts[t] = (int32_t)golden.values[t];
+        }
     }
     free(golden.values);
 }
@@ -106,7 +112,15 @@ START_TEST(llama_matches) {
 }
 END_TEST
 
+START_TEST(elman_matches) {
+    char name[64];
+    snprintf(name, sizeof name, "elman_%s.safetensors", squash_name(_i));
+    check_file(name, example_of_shape(example_elman(_i), 2, 96));
+}
+END_TEST
+
 void add_tests(TCase *tests) {
+    tcase_add_loop_test(tests, elman_matches, 0, SQUASH_COUNT);
     tcase_add_test(tests, tscale_matches);
     tcase_add_loop_test(tests, llama_matches, 0, EXAMPLE_LLAMAS);
 }

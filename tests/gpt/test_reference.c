@@ -44,10 +44,8 @@ static void assert_slope(const Example *example, const Parameter *item, const fl
 
 static const char *const DIMS[] = {"e128h1d4w5", "e256h2d1w64relu2"};
 
-START_TEST(gradients_match_finite_differences) {
-    Example example = _i < COUNT_OF(DIMS)
-                          ? example_create(DIMS[_i], 19, 2, 11)
-                          : example_of_shape(example_llama(_i - (int)COUNT_OF(DIMS)), 2, 11);
+// Destroys the example.
+static void assert_slopes(Example example) {
     example_add_options(&example);
     ReferenceOutput output = example_run_reference(&example);
     for (int64_t index = 0; index < example.parameters.count; index++) {
@@ -58,6 +56,17 @@ START_TEST(gradients_match_finite_differences) {
     }
     example_free_output(&output);
     example_destroy(&example);
+}
+
+START_TEST(gradients_match_finite_differences) {
+    assert_slopes(_i < COUNT_OF(DIMS)
+                      ? example_create(DIMS[_i], 19, 2, 11)
+                      : example_of_shape(example_llama(_i - (int)COUNT_OF(DIMS)), 2, 11));
+}
+END_TEST
+
+START_TEST(elman_gradients_match_finite_differences) {
+    assert_slopes(example_of_shape(example_elman(_i), 2, 11));
 }
 END_TEST
 
@@ -77,12 +86,13 @@ END_TEST
 
 START_TEST(a_document_sees_nothing_before_it) {
     enum { VOCAB = 50, LENGTH = 20, START = 8 };
-    Example example = example_create("e128h1d4w64", VOCAB, 1, LENGTH);
+    Example example = _i == 0 ? example_create("e128h1d4w64", VOCAB, 1, LENGTH)
+                              : example_of_shape(example_elman(SQUASH_TANH), 1, LENGTH);
     for (int t = START; t < LENGTH; t++) {
         example.batch.starts[t] = START;
     }
     ReferenceOutput before = example_run_reference(&example);
-    example.batch.tokens[START - 1] ^= 1;
+    example.batch.tokens[START - 1] = (example.batch.tokens[START - 1] + 1) % VOCAB;
     ReferenceOutput after = example_run_reference(&example);
     ck_assert(before.losses[START - 1] != after.losses[START - 1]);
     ck_assert(relative_distance(after.losses + START, before.losses + START, LENGTH - START) == 0);
@@ -95,6 +105,7 @@ END_TEST
 void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, gradients_match_finite_differences, 0,
                         COUNT_OF(DIMS) + EXAMPLE_LLAMAS);
+    tcase_add_loop_test(tests, elman_gradients_match_finite_differences, 0, SQUASH_COUNT);
     tcase_add_test(tests, threads_change_no_bit);
-    tcase_add_test(tests, a_document_sees_nothing_before_it);
+    tcase_add_loop_test(tests, a_document_sees_nothing_before_it, 0, 2);
 }

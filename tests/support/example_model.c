@@ -40,6 +40,15 @@ ModelShape example_llama(int index) {
     return index == 0 ? grouped : tied;
 }
 
+ModelShape example_elman(Squash squash) {
+    const ShapeChoice choice = {
+        .width = 96, .layers = 2, .inner = squash % 2 == 0 ? 64 : 160, .activation = squash};
+    ModelShape shape;
+    ASSERT_OK(elman_architecture.resolve_shape(&choice, &shape));
+    shape.vocab = 67;
+    return shape;
+}
+
 Example example_create(const char *dims, int64_t vocab, int64_t sequences, int64_t length) {
     ModelShape shape;
     ASSERT_OK(shape_parse_dims(dims, &shape));
@@ -54,9 +63,9 @@ Example example_of_shape(ModelShape shape, int64_t sequences, int64_t length) {
     example.weights = new_zeros(example.parameters.floats);
     for (int64_t index = 0; index < example.parameters.count; index++) {
         const Parameter *item = &example.parameters.items[index];
-        // tscale divides its products by the root of the width itself.
-        const double size =
-            shape.arch == ARCH_TSCALE || item->is_vector ? 1 : 1 / sqrt((double)item->cols);
+        const double size = architecture_of(shape.arch)->unit_weights || item->is_vector
+                                ? 1
+                                : 1 / sqrt((double)item->cols);
         for (int64_t i = 0; i < item->rows * item->cols; i++) {
             example.weights[item->offset + i] =
                 (float)(item->initial_mean + size * (2 * random_uniform(index, i) - 1));
@@ -92,7 +101,7 @@ void example_add_options(Example *example) {
         batch->starts[t] = starts_document ? (int32_t)position : batch->starts[t - 1];
         batch->weights[t] = (float)(t % 3) / 2;
     }
-    if (example->shape.arch != ARCH_TSCALE) {
+    if (!architecture_of(example->shape.arch)->takes_dropout) {
         return;
     }
     for (int64_t t = 3; t < example->tokens; t += 7) {

@@ -23,6 +23,9 @@ void example_destroy(Example *example);
 enum { EXAMPLE_LLAMAS = 2 };
 ModelShape example_llama(int index);
 
+// An elman of two layers, whose state is narrower or wider than its stream by turns.
+ModelShape example_elman(Squash squash);
+
 // Adds documents and uneven loss weights, and for tscale dropped tokens and a channel mask.
 void example_add_options(Example *example);
 
