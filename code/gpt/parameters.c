@@ -69,7 +69,15 @@ void parameters_destroy(ParameterList *list) {
 const Parameter *parameters_find(const ParameterList *list, int64_t layer, const char *name) {
     Parameter wanted;
     set_name(list, &wanted, layer, name);
-    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
+    // The layers lie in order after the embedding, so the earlier ones can be leapt over.
+    const Parameter *item = list->items;
+    const Parameter *end = list->items + list->count;
+    for (int64_t leap = list->count / 2; leap > 0; leap /= 2) {
+        while (leap < end - item && item[leap].layer != NO_LAYER && item[leap].layer < layer) {
+            item += leap;
+        }
+    }
+    for (; item < end; item++) {
         if (item->layer == layer && strcmp(item->name, wanted.name) == 0) {
             return item;
         }
