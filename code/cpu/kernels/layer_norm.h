@@ -19,10 +19,16 @@ ALWAYS_INLINE float pooled(const float lanes[WELFORD_LANES]) {
 
 // Reads the row once. Each lane follows every 32nd value, and the lanes are pooled at the end.
 static Moments moments_of(const float *x, int64_t count) {
-    float means[WELFORD_LANES] = {0};
-    float squares[WELFORD_LANES] = {0};
-    float seen = 0;
-    for (int64_t first = 0; first < count; first += WELFORD_LANES) {
+    float means[WELFORD_LANES];
+    float squares[WELFORD_LANES];
+#pragma omp simd
+    for (int lane = 0; lane < WELFORD_LANES; lane++) {
+        const Moments start = moments_with((Moments){0, 0}, x[lane], 1);
+        means[lane] = start.mean;
+        squares[lane] = start.squares;
+    }
+    float seen = 1;
+    for (int64_t first = WELFORD_LANES; first < count; first += WELFORD_LANES) {
         const float share = 1 / ++seen;
 #pragma omp simd
         for (int lane = 0; lane < WELFORD_LANES; lane++) {
@@ -61,6 +67,7 @@ ALWAYS_INLINE void layer_norm_row(bool narrow, const Cpu *cpu, const NormForward
     }
     store_row(&op->sum, token, values);
     standardize(narrow, values, values, norm);
+#pragma omp simd
     for (int64_t i = 0; i < norm->group; i++) {
         values[i] =
             element_add(narrow, element_mul(narrow, values[i], norm->gain[i]), norm->bias[i]);
@@ -80,14 +87,15 @@ ALWAYS_INLINE void layer_norm_backward_row(bool narrow, const Cpu *cpu, const No
                                            int64_t token, float *restrict share) {
     const int64_t width = op->x.cols;
     float *restrict gradient = row_buffer(cpu, 0);
-    float *restrict y = row_buffer(cpu, 1);
+    float *y = row_buffer(cpu, 1);
     load_row(gradient, &op->product, token);
     const float inverse = standardize(narrow, y, read_row(y, &op->x, token), &op->norm);
+#pragma omp simd
     for (int64_t i = 0; i < width; i++) {
         share[i] += gradient[i] * y[i];
         share[width + i] += gradient[i];
+        gradient[i] = element_mul(narrow, gradient[i], op->norm.gain[i]);
     }
-    apply_gain(narrow, gradient, op->norm.gain, width);
     const float mean = dot(gradient, NULL, width) / (float)width;
     const float mean_dy_y = dot(gradient, y, width) / (float)width;
     for (int64_t i = 0; i < width; i++) {

@@ -56,7 +56,7 @@ static Cohort cohort_at(Arena *arena, const RecurrenceForward *op, int64_t index
     return cohort;
 }
 
-// `values` is a row buffer, already rounded.
+// `values` are already rounded, and fill a whole number of words.
 static void pass_on(const Cohort *cohort, int64_t member, float *values) {
     pack_line(&cohort->lines, cohort->lines.data + member * cohort->lines.stride, values,
               cohort->width);
@@ -90,22 +90,54 @@ static float *fed_back_to(const Cohort *cohort, int64_t member, bool passes) {
     return row;
 }
 
-// Leaves the state in row buffer 2.
-ALWAYS_INLINE void step_forward(bool narrow, Squash squash, const Cpu *cpu,
-                                const RecurrenceForward *op, int64_t token, const float *fed_back) {
-    float *sums = row_buffer(cpu, 0);
-    const float *gate = read_row(row_buffer(cpu, 1), &op->gate, token);
-    float *state = row_buffer(cpu, 2);
-    float *out = row_buffer(cpu, 3);
-    const float *bias = op->bias;
-    load_row(sums, &op->product, token);
+// The token that a cohort takes after one of its members', going one way or the other in time.
+static int64_t next_token(const Cohort *cohort, int64_t length, int64_t member, int64_t token,
+                          int direction) {
+    return member + 1 < cohort->count ? token + length : token - member * length + direction;
+}
+
+// Hopping from sequence to sequence, the processor would not foresee which rows are wanted. Nor
+// would it keep them for a whole step, since their addresses tend to share a set of the cache.
+static void prefetch_row(const Tensor *tensor, int64_t row) {
+    enum { LINE_BYTES = 64 };
+    if (row >= 0 && row < tensor->rows) {
+        const char *data = tensor_row_data(tensor, row);
+        const int64_t bytes = tensor->cols * format_bytes(tensor->format);
+        for (int64_t offset = 0; offset < bytes; offset += LINE_BYTES) {
+            __builtin_prefetch(data + offset);
+        }
+    }
+}
+
+// Saying that a width is a multiple of 32 spares each copy of a loop its remainders.
+ALWAYS_INLINE int64_t whole_vectors(int64_t width) {
+    return width & ~(int64_t)31;
+}
+
+// `sums` holds the drive on entry, and `fed_back` holds the state on return.
+ALWAYS_INLINE void recur_row(bool narrow, Squash squash, int64_t width, float *fed_back,
+                             float *sums, const float *bias, const float *gate, float *out) {
 #pragma omp simd
-    for (int64_t i = 0; i < op->shape.width; i++) {
+    for (int64_t i = 0; i < whole_vectors(width); i++) {
         const Recurrent step = recur(narrow, squash, fed_back[i], sums[i], bias[i], gate[i]);
         sums[i] = step.sum;
-        state[i] = step.state;
+        fed_back[i] = step.state;
         out[i] = step.out;
     }
+}
+
+// Leaves the token's state in place of `fed_back`.
+static void step_forward(const Cpu *cpu, const RecurrenceForward *op, int64_t token, int64_t next,
+                         float *fed_back) {
+    float *sums = row_buffer(cpu, 0);
+    const float *gate = read_row(row_buffer(cpu, 1), &op->gate, token);
+    float *out = row_buffer(cpu, 2);
+    load_row(sums, &op->product, token);
+    prefetch_row(&op->product, next);
+    prefetch_row(&op->gate, next);
+    prefetch_row(&op->out, next);
+    WITH_SQUASH(recur_row, recurrence_is_narrow(op), op->shape.squash, op->shape.width, fed_back,
+                sums, op->bias, gate, out)
     store_row(&op->sums, token, sums);
     store_row(&op->out, token, out);
 }
@@ -113,23 +145,22 @@ ALWAYS_INLINE void step_forward(bool narrow, Squash squash, const Cpu *cpu,
 static void cohort_forward(const Cpu *cpu, const RecurrenceForward *op, const Cohort *cohort) {
     const Operand weight = packed_of(op->weight).forward;
     const Tensor carried = tensor_of_floats(op->carried, op->shape.sequences, cohort->width);
-    float *state = row_buffer(cpu, 2);
+    const int64_t length = op->shape.length;
     for (int64_t member = 0; op->carried != NULL && member < cohort->count; member++) {
-        load_row(state, &carried, cohort->first + member);
-        pass_on(cohort, member, state);
+        pass_on(cohort, member, tensor_row_data(&carried, cohort->first + member));
     }
-    for (int64_t position = 0; position < op->shape.length; position++) {
+    for (int64_t position = 0; position < length; position++) {
         if (position > 0 || op->carried != NULL) {
             feed_back(cohort, &weight);
         }
         for (int64_t member = 0; member < cohort->count; member++) {
             const int64_t sequence = cohort->first + member;
-            const float *fed_back =
+            const int64_t token = sequence * length + position;
+            float *state =
                 fed_back_to(cohort, member, recurrence_continues(op, sequence, position));
-            WITH_SQUASH(step_forward, recurrence_is_narrow(op), op->shape.squash, cpu, op,
-                        sequence * op->shape.length + position, fed_back)
+            step_forward(cpu, op, token, next_token(cohort, length, member, token, 1), state);
             pass_on(cohort, member, state);
-            if (op->carried != NULL && position == op->shape.length - 1) {
+            if (op->carried != NULL && position == length - 1) {
                 store_row(&carried, sequence, state);
             }
         }
@@ -147,38 +178,38 @@ static void recurrence_forward(Backend *backend, const RecurrenceForward *op) {
     }
 }
 
-// Leaves the gradient of the sums in row buffer 0, and the token's state in place of `fed_back`.
-ALWAYS_INLINE void step_backward(bool narrow, Squash squash, const Cpu *cpu,
-                                 const RecurrenceBackward *op, int64_t token, float *fed_back) {
-    float *gradient = row_buffer(cpu, 0);
-    const float *gate = read_row(row_buffer(cpu, 1), &op->forward.gate, token);
-    const float *sums = read_row(row_buffer(cpu, 2), &op->forward.sums, token);
-    float *d_gate = row_buffer(cpu, 3);
-    load_row(gradient, &op->product, token);
+// `gradient` is that of the output on entry, and of the sums on return.
+ALWAYS_INLINE void recur_row_backward(bool narrow, Squash squash, int64_t width, float *fed_back,
+                                      float *gradient, const float *sums, const float *gate,
+                                      float *d_gate) {
 #pragma omp simd
-    for (int64_t i = 0; i < op->forward.shape.width; i++) {
+    for (int64_t i = 0; i < whole_vectors(width); i++) {
         const RecurrentGradient step =
             recur_backward(narrow, squash, fed_back[i], gradient[i], sums[i], gate[i]);
         fed_back[i] = step.state;
         gradient[i] = step.d_sum;
         d_gate[i] = step.d_gate;
     }
-    store_row(&op->d_sums, token, gradient);
-    store_row(&op->d_gate, token, d_gate);
 }
 
-// Going back in time, the processor would not foresee which rows are wanted.
-static void prefetch_behind(const RecurrenceBackward *op, int64_t token) {
-    enum { ROWS_BEHIND = 2, LINE_BYTES = 64 };
-    const Tensor *tensors[] = {&op->product, &op->forward.gate, &op->forward.sums, &op->d_gate,
-                               &op->previous};
-    for (int64_t i = 0; token >= ROWS_BEHIND && i < COUNT_OF(tensors); i++) {
-        const char *row = tensor_row_data(tensors[i], token - ROWS_BEHIND);
-        const int64_t bytes = tensors[i]->cols * format_bytes(tensors[i]->format);
-        for (int64_t offset = 0; offset < bytes; offset += LINE_BYTES) {
-            __builtin_prefetch(row + offset, 0, 2);
-        }
-    }
+// Leaves the gradient of the sums in row buffer 0, and the token's state in place of `fed_back`.
+static void step_backward(const Cpu *cpu, const RecurrenceBackward *op, int64_t token, int64_t next,
+                          float *fed_back) {
+    const RecurrenceForward *forward = &op->forward;
+    float *gradient = row_buffer(cpu, 0);
+    const float *gate = read_row(row_buffer(cpu, 1), &forward->gate, token);
+    const float *sums = read_row(row_buffer(cpu, 2), &forward->sums, token);
+    float *d_gate = row_buffer(cpu, 3);
+    load_row(gradient, &op->product, token);
+    prefetch_row(&op->product, next);
+    prefetch_row(&forward->gate, next);
+    prefetch_row(&forward->sums, next);
+    prefetch_row(&op->d_gate, next);
+    prefetch_row(&op->previous, next + 1);
+    WITH_SQUASH(recur_row_backward, recurrence_is_narrow(forward), forward->shape.squash,
+                forward->shape.width, fed_back, gradient, sums, gate, d_gate)
+    store_row(&op->d_sums, token, gradient);
+    store_row(&op->d_gate, token, d_gate);
 }
 
 // `d_biases` is [sequences, width].
@@ -196,9 +227,8 @@ static void cohort_backward(const Cpu *cpu, const RecurrenceBackward *op, const 
             const int64_t sequence = cohort->first + member;
             const int64_t token = sequence * length + position;
             const bool passes = recurrence_continues(forward, sequence, position + 1);
-            prefetch_behind(op, token);
-            WITH_SQUASH(step_backward, recurrence_is_narrow(forward), forward->shape.squash, cpu,
-                        op, token, fed_back_to(cohort, member, passes))
+            step_backward(cpu, op, token, next_token(cohort, length, member, token, -1),
+                          fed_back_to(cohort, member, passes));
             // The last token's state goes nowhere, so its zeros serve as the first's `previous`.
             store_row(&op->previous, position < length - 1 ? token + 1 : token - position,
                       fed_back_to(cohort, member, passes));
