@@ -77,6 +77,8 @@ static void find_emulated(const Backend *backend, const ModelPlan *plan, Variant
     const Precision *precision = &plan->precision;
     const Recipe *linear = &precision->linear;
     const Format head = precision->head.matmul;
+    const bool recurrent = plan->shape.arch == ARCH_ELMAN;
+    const Format mixing = recurrent ? precision->recurrence.matmul : precision->attention;
     const struct {
         bool emulated;
         Format format;
@@ -84,8 +86,7 @@ static void find_emulated(const Backend *backend, const ModelPlan *plan, Variant
     } parts[] = {
         {!backend->ops->is_native(backend, linear->matmul), linear->matmul, "matmuls"},
         {head != linear->matmul && !backend->ops->is_native(backend, head), head, "head"},
-        {plan->shape.heads > 0 && !backend->ops->is_native(backend, precision->attention),
-         precision->attention, "attention"},
+        {!backend->ops->is_native(backend, mixing), mixing, recurrent ? "recurrence" : "attention"},
         {linear->params != linear->matmul, linear->params, "params"},
         {linear->state != linear->matmul, linear->state, "state"},
         {precision->narrow, FORMAT_BF16, "element-wise"},

@@ -88,6 +88,13 @@ def test_the_table_names_the_winner_and_what_is_emulated(octet, tiny):
     assert f"{min(losses, key=losses.get)} has the lowest val_loss" in table
 
 
+def test_a_recurrence_in_bf16_is_emulated(octet, tiny):
+    elman = ["model.dims=auto", "model.arch=elman", "model.width=64", "precision.matmul=fp32"]
+    vary = ["--vary", "precision.elementwise=fp32,bf16"]
+    runs = octet.json("compare", tiny, *elman, "run.isa=portable", *vary, *MOMENT)["runs"]
+    assert [run["emulated"] for run in runs] == [[], ["bf16 recurrence", "bf16 element-wise"]]
+
+
 def test_any_value_gets_a_folder_and_nothing_is_overwritten(octet, tiny):
     vary = ["--vary", "train.freeze='', \"embed, 0\""]
     first = octet.json("compare", tiny, *vary, *MOMENT)

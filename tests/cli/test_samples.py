@@ -14,11 +14,18 @@ def samples(run="run"):
     return [json.loads(line) for line in Path(run, "samples.jsonl").read_bytes().splitlines()]
 
 
-@pytest.mark.parametrize("model", [["train.channel_drop=0.1"], LLAMA], ids=["tscale", "llama"])
+MODELS = {
+    "tscale": ["train.channel_drop=0.1", *FP32],
+    "llama": [*LLAMA, *FP32],
+    "elman": ["model.dims=auto", "model.arch=elman", "model.width=64", "precision.matmul=fp32"],
+}
+
+
+@pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 def test_samples_are_what_generate_writes_and_change_no_weight(octet, tiny, model):
     """The text fits in train.length, beyond which a sample forgets its start."""
-    octet.run("train", tiny, *model, *FP32, "train.eval_every=2", "run.dir=plain")
-    octet.run("train", tiny, *model, *FP32, *SAMPLING)
+    octet.run("train", tiny, *model, "train.eval_every=2", "run.dir=plain")
+    octet.run("train", tiny, *model, *SAMPLING)
     assert model_bytes() == model_bytes("plain")
     assert not Path("plain/samples.jsonl").exists()
     assert [sample["step"] for sample in samples()] == [2, 4, 6]
