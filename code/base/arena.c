@@ -1,15 +1,9 @@
 #include "base/arena.h"
 
+#include "base/sanitizer.h"
 #include "base/size.h"
 
-#ifdef OCTET_SANITIZE
-#include <sanitizer/asan_interface.h>
-enum { GAP_BYTES = 64 };
-#else
-#define ASAN_POISON_MEMORY_REGION(start, bytes) ((void)(start), (void)(bytes))
-#define ASAN_UNPOISON_MEMORY_REGION(start, bytes) ((void)(start), (void)(bytes))
-enum { GAP_BYTES = 0 };
-#endif
+enum { GAP_BYTES = IS_SANITIZED ? 64 : 0 };
 
 void *arena_take(Arena *arena, int64_t count, size_t element_bytes) {
     const size_t bytes = size_mul((size_t)count, element_bytes);

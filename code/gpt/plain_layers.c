@@ -1,5 +1,6 @@
 #include "gpt/plain_layers.h"
 
+#include "base/sanitizer.h"
 #include "base/size.h"
 
 #include <math.h>
@@ -7,7 +8,8 @@
 
 enum { TOKEN_BLOCK = 16, COLUMN_BLOCK = 128 }; // what shares one trip through a matrix
 
-static float dot(const float *a, const float *b, int64_t count) {
+CHECKED_BY_SPANS static float dot(const float *a, const float *b, int64_t count) {
+    CHECK_SPAN(a, count), CHECK_SPAN(b, count);
     float sum = 0;
 #pragma omp simd reduction(+ : sum) simdlen(16)
     for (int64_t i = 0; i < count; i++) {
@@ -16,7 +18,18 @@ static float dot(const float *a, const float *b, int64_t count) {
     return sum;
 }
 
-static void add_scaled(float *restrict sum, float factor, const float *restrict x, int64_t count) {
+CHECKED_BY_SPANS static void add_scaled(float *sum, float factor, const float *x, int64_t count) {
+    CHECK_SPAN(sum, count), CHECK_SPAN(x, count);
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) {
+        sum[i] += factor * x[i];
+    }
+}
+
+CHECKED_BY_SPANS static void add_scaled_in_double(double *sum, float factor, const float *x,
+                                                  int64_t count) {
+    CHECK_SPAN(sum, count), CHECK_SPAN(x, count);
+#pragma omp simd
     for (int64_t i = 0; i < count; i++) {
         sum[i] += factor * x[i];
     }
@@ -41,9 +54,7 @@ static void add_input_gradient(PlainLinear linear, int64_t tokens, int64_t colum
     double sums[TOKEN_BLOCK][COLUMN_BLOCK] = {0};
     for (int64_t o = 0; o < linear.out; o++) {
         for (int64_t t = 0; t < tokens; t++) {
-            for (int64_t i = 0; i < columns; i++) {
-                sums[t][i] += dy[t * linear.out + o] * w[o * linear.in + i];
-            }
+            add_scaled_in_double(sums[t], dy[t * linear.out + o], w + o * linear.in, columns);
         }
     }
     for (int64_t t = 0; t < tokens; t++) {

@@ -1,7 +1,10 @@
 #include "base/arena.h"
 #include "base/memory.h"
+#include "base/sanitizer.h"
 #include "base/size.h"
 #include "support/harness.h"
+
+#include <stdio.h>
 
 START_TEST(an_arena_carves_what_it_counted) {
     Arena arena = {0};
@@ -54,7 +57,21 @@ START_TEST(messages_are_readable) {
 }
 END_TEST
 
+#ifdef OCTET_SANITIZE
+START_TEST(a_span_past_an_arena_buffer_is_caught) {
+    static _Alignas(ARENA_ALIGNMENT) char block[4 * ARENA_ALIGNMENT];
+    Arena arena = {.base = block};
+    const float *values = ARENA_TAKE(&arena, float, 10);
+    ck_assert_ptr_nonnull(freopen("report.txt", "w", stderr));
+    CHECK_SPAN(values, 11);
+}
+END_TEST
+#endif
+
 void add_tests(TCase *tests) {
+#ifdef OCTET_SANITIZE
+    tcase_add_exit_test(tests, a_span_past_an_arena_buffer_is_caught, 1);
+#endif
     tcase_add_test(tests, an_arena_carves_what_it_counted);
     tcase_add_test(tests, absurd_sizes_fail_instead_of_wrapping);
     tcase_add_test(tests, a_growing_array_keeps_its_items);

@@ -5,6 +5,7 @@
 // kernel takes any number of rows and words but always whole panels, which packing pads with zeros.
 #pragma once
 
+#include "base/sanitizer.h"
 #include "cpu/kernels/vector.h"
 
 enum {
@@ -132,8 +133,8 @@ typedef struct {
 
 typedef int32_t Integers __attribute__((vector_size(4 * VECTOR_LANES)));
 
-ALWAYS_INLINE void multiply_tile(bool halved, Packing packing, int rows,
-                                 const PanelProduct *product, int64_t first_row) {
+CHECKED_BY_SPANS ALWAYS_INLINE void multiply_tile(bool halved, Packing packing, int rows,
+                                                  const PanelProduct *product, int64_t first_row) {
     const Word *left = product->left + first_row * product->left_stride;
     Word *sums = product->sums + first_row * product->sums_stride;
     const int64_t sums_stride = product->sums_stride;
@@ -180,7 +181,8 @@ ALWAYS_INLINE void multiply_tile(bool halved, Packing packing, int rows,
     }
 }
 
-ALWAYS_INLINE void multiply_tiles(bool halved, Packing packing, const PanelProduct *product) {
+CHECKED_BY_SPANS ALWAYS_INLINE void multiply_tiles(bool halved, Packing packing,
+                                                   const PanelProduct *product) {
     int64_t row = 0;
     for (; product->rows - row >= TILE_ROWS; row += TILE_ROWS) {
         multiply_tile(halved, packing, TILE_ROWS, product, row);
@@ -198,10 +200,18 @@ ALWAYS_INLINE void multiply_tiles(bool halved, Packing packing, const PanelProdu
     }
 }
 
-ALWAYS_INLINE void multiply_panel_as(Packing packing, const PanelProduct *product) {
+CHECKED_BY_SPANS ALWAYS_INLINE void multiply_panel_as(Packing packing,
+                                                      const PanelProduct *product) {
     SPECIALISED(multiply_tiles, is_widened(packing) && product->halved, packing, product);
 }
 
-__attribute__((noinline)) static void multiply_panel(Packing packing, PanelProduct product) {
+CHECKED_BY_SPANS __attribute__((noinline)) static void multiply_panel(Packing packing,
+                                                                      PanelProduct product) {
+    if (product.rows > 0 && product.words > 0) {
+        const int64_t panel_words = product.halved ? PANEL_COLS / 2 : PANEL_COLS;
+        CHECK_SPAN(product.left, (product.rows - 1) * product.left_stride + product.words);
+        CHECK_SPAN(product.panel, (product.words - 1) * product.panel_stride + panel_words);
+        CHECK_SPAN(product.sums, (product.rows - 1) * product.sums_stride + PANEL_COLS);
+    }
     WITH_PACKING(multiply_panel_as, packing, &product);
 }
