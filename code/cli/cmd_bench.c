@@ -117,7 +117,8 @@ static Status report_formats(const Bench *bench, Invocation *call) {
     const Precision *precision = &bench->plan.model.precision;
     TRY(result_text(call, "device", bench->backend->description));
     TRY(result_text(call, "matmul", arithmetic_name(precision->linear.matmul)));
-    return result_text(call, "attention", arithmetic_name(precision->attention));
+    const Mixing mixing = model_mixing(bench->plan.model.shape.arch, precision);
+    return result_text(call, mixing.name, mixing.format);
 }
 
 static Status report_speed(const Bench *bench, Timing timing, Invocation *call) {

@@ -98,7 +98,7 @@ static Tensor time_linear_forward(Backend *backend, const LinearForward *op) {
 }
 
 static Tensor time_linear_backward(Backend *backend, const LinearBackward *op) {
-    const int products = op->dw.data != NULL ? 2 : 1;
+    const int products = (op->dx.data != NULL) + (op->dw.data != NULL);
     Profile *profile = begin_linear(backend, "linear_backward", op->weight, op->x.rows, products);
     const Tensor product = backend->ops->linear_backward(backend, op);
     end(profile);
@@ -114,6 +114,22 @@ static void time_attention_forward(Backend *backend, const AttentionForward *op)
 static void time_attention_backward(Backend *backend, const AttentionBackward *op) {
     Profile *profile = begin_attention(backend, "attention_backward", &op->forward.shape, 2);
     backend->ops->attention_backward(backend, op);
+    end(profile);
+}
+
+static Profile *begin_recurrence(Backend *backend, const char *name, const RecurrenceForward *op) {
+    return begin_linear(backend, name, op->weight, op->sums.rows, 1);
+}
+
+static void time_recurrence_forward(Backend *backend, const RecurrenceForward *op) {
+    Profile *profile = begin_recurrence(backend, "recurrence_forward", op);
+    backend->ops->recurrence_forward(backend, op);
+    end(profile);
+}
+
+static void time_recurrence_backward(Backend *backend, const RecurrenceBackward *op) {
+    Profile *profile = begin_recurrence(backend, "recurrence_backward", &op->forward);
+    backend->ops->recurrence_backward(backend, op);
     end(profile);
 }
 
@@ -144,6 +160,9 @@ static void repeat_plainly(Backend *backend, Enqueue *enqueue, void *context) {
     X(norm_forward, NormForward, BYTES(op->x, op->addend, op->sum, op->out))                       \
     X(norm_backward, NormBackward,                                                                 \
       BYTES(op->x, op->product, op->dx) + op->accumulate * BYTES(op->dx))                          \
+    X(layer_norm_forward, NormForward, BYTES(op->x, op->addend, op->sum, op->out))                 \
+    X(layer_norm_backward, NormBackward,                                                           \
+      BYTES(op->x, op->product, op->dx) + op->accumulate * BYTES(op->dx))                          \
     X(heads_forward, HeadsForward, BYTES(op->product, op->out))                                    \
     X(heads_backward, HeadsBackward, BYTES(op->out, op->gradient, op->gradient))                   \
     X(combine_forward, CombineForward, BYTES(op->gate, op->attended, op->out))                     \
@@ -151,6 +170,8 @@ static void repeat_plainly(Backend *backend, Enqueue *enqueue, void *context) {
       BYTES(op->gate, op->attended, op->product, op->d_gate, op->d_attended))                      \
     X(activation_forward, ActivationForward, BYTES(op->product, op->hidden, op->out))              \
     X(activation_backward, ActivationBackward, BYTES(op->hidden, op->product, op->gradient))       \
+    X(silu_forward, SiluForward, BYTES(op->product, op->hidden, op->out))                          \
+    X(silu_backward, SiluBackward, BYTES(op->x, op->product, op->dx))                              \
     X(cross_entropy, CrossEntropy, BYTES(op->product, op->out))                                    \
     X(pack_weight, Weight, BYTES(op->master) + (double)backend->ops->packed_bytes(backend, op))    \
     X(measure_gradient, MeasureGradient, BYTES(op->gradient))                                      \
@@ -179,6 +200,8 @@ Status profile_attach(Backend *backend, Profile **profile) {
     timed->linear_backward = time_linear_backward;
     timed->attention_forward = time_attention_forward;
     timed->attention_backward = time_attention_backward;
+    timed->recurrence_forward = time_recurrence_forward;
+    timed->recurrence_backward = time_recurrence_backward;
 #define USE_TIMER(name, Argument, traffic) timed->name = time_##name;
     SIMPLE_OPERATIONS(USE_TIMER)
     backend->ops = timed;
