@@ -30,7 +30,11 @@ ALWAYS_INLINE void normalize_gradient(bool narrow, float *restrict gradient,
 }
 
 ALWAYS_INLINE void apply_gain(bool narrow, float *values, const float *gain, int64_t count) {
-    for (int64_t i = 0; gain != NULL && i < count; i++) {
+    if (gain == NULL) {
+        return;
+    }
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) {
         values[i] = element_mul(narrow, values[i], gain[i]);
     }
 }
