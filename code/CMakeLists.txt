@@ -1,6 +1,6 @@
 # octet_core is everything but the command line and the choice of a device, so that tests can link
 # it with other back ends than the product's.
-set(folders base ops cpu gpt data store selftest train infer report)
+set(folders base ops cpu gpt data store dist selftest train infer report)
 list(TRANSFORM folders APPEND /*.c OUTPUT_VARIABLE patterns)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns})
 add_library(octet_core STATIC ${sources})
@@ -14,6 +14,7 @@ if(CUDAToolkit_FOUND)
     add_subdirectory(cuda)
 endif()
 
-foreach(folder device store library cli)
+foreach(folder device dist/job store library cli)
     add_subdirectory(${folder})
 endforeach()
+target_link_libraries(octet_commands PUBLIC octet_job)

@@ -3,7 +3,6 @@
 #include "base/clock.h"
 
 #include <stdarg.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
@@ -14,6 +13,12 @@ static const double PLAIN_INTERVAL = 5.0;
 // Both are guarded by the lock of stderr.
 static bool progress_on_screen;
 static double progress_shown_at; // 0 before the first line of a piece of work
+
+static bool is_muted;
+
+void log_set_muted(bool muted) {
+    is_muted = muted;
+}
 
 static void erase_progress(void) {
     if (progress_on_screen) {
@@ -29,6 +34,9 @@ static int terminal_columns(void) {
 }
 
 void log_line(const char *format, ...) {
+    if (is_muted) {
+        return;
+    }
     va_list arguments;
     va_start(arguments, format);
     flockfile(stderr);
@@ -40,6 +48,9 @@ void log_line(const char *format, ...) {
 }
 
 void log_progress(const char *format, ...) {
+    if (is_muted) {
+        return;
+    }
     char line[256];
     va_list arguments;
     va_start(arguments, format);

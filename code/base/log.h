@@ -3,6 +3,8 @@
 
 #include "base/error.h"
 
+#include <stdbool.h>
+
 // Prints one line, above the progress line if there is one.
 void log_line(const char *format, ...) PRINTF_LIKE(1);
 
@@ -12,3 +14,6 @@ void log_progress(const char *format, ...) PRINTF_LIKE(1);
 
 // Removes the progress line.
 void log_progress_end(void);
+
+// A muted process prints neither lines nor progress. Set this while no other thread logs.
+void log_set_muted(bool muted);

@@ -3,6 +3,8 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "cli/command.h"
+#include "dist/job/job.h"
+#include "dist/launcher.h"
 #include "train/config.h"
 
 #include <errno.h>
@@ -48,10 +50,39 @@ static Status find_command(const char *name, const Command **found) {
     return BAD_INPUT("unknown command \"%s\"; see `octet --help`", name);
 }
 
+// Rank 0 speaks for all. A rank that failed before it joined the others joins them now, to tell
+// them why.
+static Status run_as_rank(const Command *command, Invocation *call, Status parsed,
+                          RankPlace place) {
+    log_set_muted(place.rank > 0);
+    if (place.rank > 0 && freopen("/dev/null", "w", stdout) == NULL) {
+        parsed = FAILED("cannot open /dev/null: %s", strerror(errno));
+    }
+    Status status = parsed == STATUS_OK ? command->run(call) : parsed;
+    Team *team;
+    const Status joined = job_join(DEFAULT_TIMEOUT, &team);
+    status = joined == STATUS_OK ? team_settle(team, status) : joined;
+    if (team == NULL || team->broken) {
+        log_set_muted(false);
+        if (place.rank > 0) {
+            error_prefix("rank %d", place.rank);
+        }
+    }
+    return status;
+}
+
 static Status run_command(const Command *command, int argc, char **argv) {
+    const Launcher launcher = launcher_find();
+    if (launcher.name != NULL && strcmp(command->name, "train") != 0) {
+        return BAD_INPUT("%s started %d ranks, and only `octet train` can share its work among "
+                         "them; start one, or set OCTET_ALONE=1 if each has work of its own",
+                         launcher.name, launcher.place.ranks);
+    }
     Invocation call;
     Status status = command_parse(command, argc, argv, &call);
-    if (status == STATUS_OK) {
+    if (launcher.name != NULL) {
+        status = run_as_rank(command, &call, status, launcher.place);
+    } else if (status == STATUS_OK) {
         status = command->run(&call);
     }
     if (call.json && json_object_size(call.result) > 0) {
@@ -97,6 +128,9 @@ int main(int argc, char **argv) {
     log_progress_end();
     if (status != STATUS_OK) {
         log_line("octet: %s", error_message());
+    }
+    job_leave((int)status);
+    if (status != STATUS_OK) {
         return (int)status;
     }
     return interrupt_signal() != 0 ? EXIT_BY_SIGNAL + interrupt_signal() : 0;

@@ -1,5 +1,7 @@
 #include "cuda/card.h"
 
+#include "cuda/backend.h"
+
 #include <cuda_runtime_api.h>
 #include <stdio.h>
 
@@ -17,6 +19,11 @@ static Status explain_absence(cudaError_t error) {
                          CUDART_VERSION % 1000 / 10);
     }
     return BAD_INPUT("the NVIDIA driver offers no GPU: %s", cudaGetErrorString(error));
+}
+
+int cuda_count(void) {
+    int count = 0;
+    return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
 Status card_select(int index, Card *card) {
@@ -41,6 +48,7 @@ Status card_select(int index, Card *card) {
         .memory_bytes = properties.totalGlobalMem,
     };
     snprintf(card->name, sizeof card->name, "%.*s", (int)sizeof card->name - 1, properties.name);
+    memcpy(card->uuid, properties.uuid.bytes, sizeof card->uuid);
     if (card->capability < OLDEST_CAPABILITY) {
         return BAD_INPUT("the %s has compute capability %d.%d, and octet needs 8.0 or later",
                          card->name, properties.major, properties.minor);

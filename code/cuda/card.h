@@ -7,6 +7,7 @@ typedef struct {
     char name[64];
     int capability; // 89 for compute capability 8.9
     size_t memory_bytes;
+    char uuid[16]; // tells it from every other card
 } Card;
 
 // Makes that card the calling thread's device, or says what is missing.

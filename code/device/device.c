@@ -4,20 +4,36 @@
 #include "cuda/backend.h"
 
 #include <ctype.h>
+#include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
+
+// A launcher may have bound this rank to cores of its own, or left all ranks free to use any.
+static int cpu_threads(const DeviceChoice *choice) {
+    if (choice->threads > 0 || choice->local.ranks <= 1) {
+        return choice->threads;
+    }
+    const int64_t share = sysconf(_SC_NPROCESSORS_ONLN) / choice->local.ranks;
+    return (int)max_i64(1, min_i64(share, omp_get_max_threads()));
+}
+
+// A launcher may show each rank only the GPU that is meant for it.
+static int own_gpu(const DeviceChoice *choice) {
+    return choice->local.rank > 0 ? choice->local.rank % (int)max_i64(cuda_count(), 1) : 0;
+}
 
 static Status open_cpu(const DeviceChoice *choice, Backend **backend) {
     const InstructionSet *set;
     TRY(cpu_find_instruction_set(choice->isa, &set));
-    return cpu_open(set, choice->threads, backend);
+    return cpu_open(set, cpu_threads(choice), backend);
 }
 
-// The first GPU, or else the CPU, whose description then says why.
+// This rank's GPU, or else the CPU, whose description then says why.
 static Status open_best(const DeviceChoice *choice, Backend **backend) {
-    if (cuda_open(0, backend) == STATUS_OK) {
+    if (cuda_open(own_gpu(choice), backend) == STATUS_OK) {
         return STATUS_OK;
     }
     char reason[sizeof(*backend)->description];
@@ -39,11 +55,12 @@ static Status open_gpu(const DeviceChoice *choice, int index, Backend **backend)
     return status;
 }
 
-// N for "cuda:N", 0 for "cuda", and -1 for any other name.
-static int gpu_index(const char *name) {
+// N for "cuda:N", this rank's for "cuda", and -1 for any other name.
+static int gpu_index(const DeviceChoice *choice) {
+    const char *name = choice->device;
     static const char prefix[] = "cuda:";
     if (strncasecmp(name, prefix, strlen(prefix)) != 0) {
-        return strcasecmp(name, "cuda") == 0 ? 0 : -1;
+        return strcasecmp(name, "cuda") == 0 ? own_gpu(choice) : -1;
     }
     const char *digits = name + strlen(prefix);
     char *end;
@@ -58,11 +75,21 @@ Status device_open(const DeviceChoice *choice, Backend **backend) {
     if (strcasecmp(choice->device, "cpu") == 0) {
         return open_cpu(choice, backend);
     }
-    const int index = gpu_index(choice->device);
+    const int index = gpu_index(choice);
     if (index < 0) {
         return BAD_INPUT("run.device = %s is not auto, cpu, cuda or cuda:N", choice->device);
     }
     return open_gpu(choice, index, backend);
+}
+
+Status device_open_link(Backend *backend, Team *team, Link **link) {
+    *link = NULL;
+    return backend->is_gpu ? cuda_link_open(backend, team, link) : host_link_open(team, link);
+}
+
+const char *device_isa_in_use(const char *isa) {
+    const InstructionSet *set;
+    return cpu_find_instruction_set(isa, &set) == STATUS_OK ? set->name : isa;
 }
 
 const char *device_isa_name(int index) {

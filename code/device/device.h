@@ -1,17 +1,28 @@
 // Picks a back end. Nothing else outside cpu/ and cuda/ knows that they exist.
 #pragma once
 
+#include "dist/team.h"
 #include "ops/backend.h"
+
+typedef struct Link Link; // dist/link.h
 
 typedef struct {
     const char *device; // "auto", "cpu", "cuda" or "cuda:N"; NULL means auto
     const char *isa;    // the CPU's instruction set; NULL or "auto" for the best that it has
     int threads;        // 0 for every core
     bool plan_only;     // only sizes will be asked for, so a GPU need not be present
+    RankPlace local;    // among the ranks of this machine, which share out its GPUs and its cores
 } DeviceChoice;
 
 // Close the result with backend_close.
 Status device_open(const DeviceChoice *choice, Backend **backend);
+
+// Joins the back ends of a team's ranks, which all call this. Refuses two that have the same GPU.
+// Close the result with link_close, even if this fails.
+Status device_open_link(Backend *backend, Team *team, Link **link);
+
+// The instruction set that a valid choice stands for.
+const char *device_isa_in_use(const char *isa);
 
 // The instruction sets that this processor can run, best first; NULL after the last.
 const char *device_isa_name(int index);

@@ -10,3 +10,12 @@ Status cuda_open(int index, Backend **backend) {
     (void)index;
     return cuda_open_planner(backend);
 }
+
+int cuda_count(void) {
+    return 0;
+}
+
+Status cuda_link_open(Backend *backend, Team *team, Link **link) {
+    (void)team, (void)link;
+    return cuda_open_planner(&backend);
+}

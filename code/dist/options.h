@@ -4,6 +4,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+enum { DEFAULT_TIMEOUT = 600 }; // seconds
+
 typedef enum { COMPRESS_NONE, COMPRESS_BF16, COMPRESS_INT8, COMPRESS_SIGN } Compression;
 
 typedef struct {

@@ -3,7 +3,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/memory.h"
-#include "base/size.h"
+#include "store/rank_files.h"
 
 #include <inttypes.h>
 #include <xxhash.h>
@@ -42,6 +42,10 @@ static Status file_checksum(const char *folder, const char *name, Hex *checksum)
 // Of state.json without its checksums, and whatever its layout.
 static Status state_checksum(json_t *document, Hex *checksum) {
     json_t *rest = json_copy(document);
+    if (json_object_size(rest) != json_object_size(document)) {
+        json_decref(rest);
+        return FAILED("out of memory"); // json_copy skips what it cannot allocate
+    }
     json_object_del(rest, "checksums");
     char *text;
     const Status status = json_line(rest, JSON_COMPACT | JSON_SORT_KEYS, &text);
@@ -83,7 +87,7 @@ static FileNames needed_files(const CheckpointState *state, bool has_tokenizer_c
 static json_t *describe(const CheckpointState *state) {
     return json_pack("{s:s, s:i, s:I, s:I, s:I, s:s, s:I, s:s, s:o, s:o, s:f, s:O, s:{}}", //
                      "format", FORMAT,                                                     //
-                     "version", CHECKPOINT_VERSION,                                        //
+                     "version", state->rank_files > 0 ? CHECKPOINT_VERSION : 1,            //
                      "step", (json_int_t)state->step,                                      //
                      "updates", (json_int_t)state->updates,                                //
                      "data_position", (json_int_t)state->data_position,                    //
@@ -97,8 +101,18 @@ static json_t *describe(const CheckpointState *state) {
                      "checksums");
 }
 
+// Each rank has taken the checksum of its own file.
+static Status add_rank_files(int64_t count, const Hex *checksums, json_t *document) {
+    for (int64_t rank = 0; rank < count; rank++) {
+        TRY(json_put(json_object_get(document, "checksums"), rank_file_name(rank).text,
+                     json_string(checksums[rank].text)));
+    }
+    return count > 0 ? json_put(document, "rank_files", json_integer(count)) : STATUS_OK;
+}
+
 static Status add_checksums(const char *folder, const CheckpointContents *contents,
-                            json_t *document) {
+                            const Hex *rank_checksums, json_t *document) {
+    TRY(add_rank_files(contents->state.rank_files, rank_checksums, document));
     const FileNames names =
         needed_files(&contents->state, contents->tokenizer_config.size > 0, NEED_OPTIMIZER);
     for (int i = 0; i < names.count; i++) {
@@ -127,13 +141,14 @@ static Status write_tensors(const char *folder, const char *name, Backend *backe
     return status;
 }
 
-static Status write_state(const char *folder, const CheckpointContents *contents) {
+static Status write_state(const char *folder, const CheckpointContents *contents,
+                          const Hex *rank_checksums) {
     json_t *document = describe(&contents->state);
     if (document == NULL) {
         return FAILED("out of memory");
     }
     char *text = NULL;
-    Status status = add_checksums(folder, contents, document);
+    Status status = add_checksums(folder, contents, rank_checksums, document);
     if (status == STATUS_OK) {
         status = json_line(document, JSON_INDENT(2), &text);
     }
@@ -145,9 +160,7 @@ static Status write_state(const char *folder, const CheckpointContents *contents
     return status;
 }
 
-static Status write_files(const char *folder, const CheckpointContents *contents) {
-    TRY(path_remove(folder));
-    TRY(folder_make(folder));
+static Status write_common_files(const char *folder, const CheckpointContents *contents) {
     TRY(write_tensors(folder, CHECKPOINT_MODEL, contents->backend, contents->weights));
     TRY(write_tensors(folder, CHECKPOINT_OPTIMIZER, contents->backend, contents->moments));
     if (contents->state.tokenizer == TOKENIZER_FILE) {
@@ -156,20 +169,50 @@ static Status write_files(const char *folder, const CheckpointContents *contents
     if (contents->tokenizer_config.size > 0) {
         TRY(write_text(folder, TOKENIZER_CONFIG, contents->tokenizer_config));
     }
-    return write_state(folder, contents);
+    return STATUS_OK;
+}
+
+static Status write_files(const char *folder, const CheckpointContents *contents,
+                          Hex *rank_checksums) {
+    Team *team = contents->team;
+    const int rank = team_place(team).rank;
+    if (rank == 0) {
+        TRY(path_remove(folder));
+        TRY(folder_make(folder));
+    }
+    TRY(team_agree(team, STATUS_OK));
+    if (rank == 0) {
+        TRY(write_common_files(folder, contents));
+    }
+    if (contents->state.rank_files > 0) {
+        const RankFileName name = rank_file_name(rank);
+        TRY(write_tensors(folder, name.text, contents->backend, contents->own));
+        TRY(file_checksum(folder, name.text, &rank_checksums[rank]));
+    }
+    TRY(team_gather(team, rank_checksums, sizeof *rank_checksums));
+    return rank == 0 ? write_state(folder, contents, rank_checksums) : STATUS_OK;
 }
 
 Status checkpoint_save(const char *folder, const CheckpointContents *contents) {
     char *partial;
     TRY(text_format(&partial, "%s.partial", folder));
-    Status status = write_files(partial, contents);
+    const bool leads = team_leads(contents->team);
+    Hex *rank_checksums;
+    Status status = ALLOCATE(&rank_checksums, team_place(contents->team).ranks);
     if (status == STATUS_OK) {
+        status = write_files(partial, contents, rank_checksums);
+    }
+    if (status == STATUS_OK && leads) {
         status = path_publish(partial, folder);
     }
-    if (status != STATUS_OK) {
+    status = team_settle(contents->team, status);
+    if (status != STATUS_OK && leads) {
         path_remove(partial);
+    }
+    if (status != STATUS_OK) {
         error_prefix("%s was not saved", folder);
     }
+    free(rank_checksums);
     free(partial);
     return status;
 }
@@ -222,6 +265,9 @@ static Status read_state(Checkpoint *checkpoint) {
     TRY(read_count(document, "updates", state->step, &state->updates));
     TRY(read_count(document, "data_position", INT32_MAX, &state->data_position));
     TRY(read_count(document, "vocab", INT32_MAX - 1, &state->vocab));
+    if (json_object_get(document, "rank_files") != NULL) {
+        TRY(read_count(document, "rank_files", INT32_MAX, &state->rank_files));
+    }
     const char *fingerprint;
     const char *tokenizer;
     json_error_t error;
@@ -239,19 +285,30 @@ static Status read_state(Checkpoint *checkpoint) {
     return read_tokenizer_kind(tokenizer, &state->tokenizer);
 }
 
+static Status verify_file(const Checkpoint *checkpoint, const json_t *checksums, const char *name) {
+    const char *recorded = json_string_value(json_object_get(checksums, name));
+    Hex checksum;
+    TRY(checksum_of(checkpoint->folder, checkpoint->document, name, &checksum));
+    if (recorded == NULL || strcmp(recorded, checksum.text) != 0) {
+        return BAD_INPUT("%s/%s is damaged: it does not match its checksum", checkpoint->folder,
+                         name);
+    }
+    return STATUS_OK;
+}
+
 // Null checksums are how a user vouches for files that were edited on purpose.
 static Status verify(const Checkpoint *checkpoint, CheckpointNeed need) {
     const json_t *checksums = json_object_get(checkpoint->document, "checksums");
+    if (json_is_null(checksums)) {
+        return STATUS_OK;
+    }
     const FileNames names = needed_files(
         &checkpoint->state, json_object_get(checksums, TOKENIZER_CONFIG) != NULL, need);
-    for (int i = 0; i < names.count && !json_is_null(checksums); i++) {
-        const char *recorded = json_string_value(json_object_get(checksums, names.items[i]));
-        Hex checksum;
-        TRY(checksum_of(checkpoint->folder, checkpoint->document, names.items[i], &checksum));
-        if (recorded == NULL || strcmp(recorded, checksum.text) != 0) {
-            return BAD_INPUT("%s/%s is damaged: it does not match its checksum", checkpoint->folder,
-                             names.items[i]);
-        }
+    for (int i = 0; i < names.count; i++) {
+        TRY(verify_file(checkpoint, checksums, names.items[i]));
+    }
+    for (int64_t rank = 0; need >= NEED_OPTIMIZER && rank < checkpoint->state.rank_files; rank++) {
+        TRY(verify_file(checkpoint, checksums, rank_file_name(rank).text));
     }
     return STATUS_OK;
 }

@@ -4,11 +4,13 @@
 
 #include "data/text.h"
 #include "data/usage.h"
+#include "dist/team.h"
 #include "store/tensors.h"
 
 #include <jansson.h>
 
-enum { CHECKPOINT_VERSION = 1, MOST_STATE_BYTES = 4 << 20 };
+// Version 2 adds a file for each rank. A checkpoint that needs none is written as version 1.
+enum { CHECKPOINT_VERSION = 2, MOST_STATE_BYTES = 4 << 20 };
 
 #define CHECKPOINT_STATE "state.json"
 #define CHECKPOINT_MODEL "model.safetensors"
@@ -27,18 +29,22 @@ typedef struct {
     TokenizerKind tokenizer;
     double loss, val_loss; // at this step; NaN where unknown
     double seconds;        // spent on the run so far
+    int64_t rank_files;    // how many ranks each wrote a file of their own; 0 if none had to
     json_t *settings;
 } CheckpointState;
 
 typedef struct {
     CheckpointState state;
-    Backend *backend; // holds the tensors
-    NamedTensors weights, moments;
-    Text tokenizer_json;   // for TOKENIZER_FILE
-    Text tokenizer_config; // may be empty even then
+    Team *team;
+    Backend *backend;              // holds the tensors
+    NamedTensors weights, moments; // rank 0's are saved
+    NamedTensors own;              // for this rank's file
+    Text tokenizer_json;           // for TOKENIZER_FILE
+    Text tokenizer_config;         // may be empty even then
 } CheckpointContents;
 
-// Nothing may have the name `folder` yet. Refuses values that are not finite.
+// Nothing may have the name `folder` yet. Refuses values that are not finite. All ranks call this,
+// and the folder appears once each has written its part.
 Status checkpoint_save(const char *folder, const CheckpointContents *contents);
 
 typedef struct {

@@ -4,9 +4,12 @@
 
 enum { BYTE_VOCAB = 256 };
 
-static Status open_origin(const Settings *settings, const char *resume, Blueprint *blueprint) {
+static Status open_origin(const Settings *settings, const char *resume, bool verified,
+                          Blueprint *blueprint) {
     blueprint->has_origin = true;
-    if (resume != NULL) {
+    if (resume != NULL && verified) {
+        TRY(saved_model_open(resume, NULL, &blueprint->origin));
+    } else if (resume != NULL) {
         TRY(saved_model_open_to_resume(resume, &blueprint->origin));
     } else {
         const Status status = saved_model_open(settings->model.init, NULL, &blueprint->origin);
@@ -22,7 +25,7 @@ static Status open_origin(const Settings *settings, const char *resume, Blueprin
 Status blueprint_open(const Settings *settings, const char *resume, Blueprint *blueprint) {
     *blueprint = (Blueprint){0};
     if (resume != NULL || settings->model.init != NULL) {
-        return open_origin(settings, resume, blueprint);
+        return open_origin(settings, resume, false, blueprint);
     }
     int64_t vocab = BYTE_VOCAB;
     if (settings->data.tokenizer != NULL) {
@@ -33,6 +36,12 @@ Status blueprint_open(const Settings *settings, const char *resume, Blueprint *b
         vocab = settings->data.vocab_size;
     }
     return settings_shape(settings, vocab, &blueprint->shape);
+}
+
+Status blueprint_open_verified(const Settings *settings, const char *checkpoint,
+                               Blueprint *blueprint) {
+    *blueprint = (Blueprint){0};
+    return open_origin(settings, checkpoint, true, blueprint);
 }
 
 void blueprint_close(Blueprint *blueprint) {

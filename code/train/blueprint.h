@@ -17,6 +17,10 @@ typedef struct {
 Status blueprint_open(const Settings *settings, const char *resume, Blueprint *blueprint);
 void blueprint_close(Blueprint *blueprint); // accepts a zeroed one
 
+// The same for a checkpoint whose optimizer state, that of all ranks, another rank has checked.
+Status blueprint_open_verified(const Settings *settings, const char *checkpoint,
+                               Blueprint *blueprint);
+
 Status blueprint_open_data(Blueprint *blueprint, const Settings *settings);
 
 // Gives a model of this shape the origin's weights, or else fresh ones.

@@ -21,8 +21,8 @@ typedef struct {
 
 typedef struct {
     Run *run;
-    double began; // the clock when the run would have begun, had it been one sitting
-    double saved_at;
+    double began;    // the clock when the run would have begun, had it been one sitting
+    double saved_at; // in the seconds of the run
     int64_t saved_step;
     int64_t skips_in_a_row;
     bool complete;
@@ -94,6 +94,13 @@ static Status diverged(Loop *loop) {
     return status;
 }
 
+// The ranks go by the clock of rank 0, so that they agree on the rate and on the end.
+static Status read_clock(const Loop *loop, double *seconds) {
+    Team *team = loop->run->options.team;
+    *seconds = team_leads(team) ? clock_seconds() - loop->began : 0;
+    return team_sum(team, STATUS_OK, seconds, 1);
+}
+
 static Status take_step(Loop *loop, MetricsLine *line) {
     Run *run = loop->run;
     const Settings *settings = run->settings;
@@ -108,7 +115,6 @@ static Status take_step(Loop *loop, MetricsLine *line) {
     loop->since_line = (Pace){loop->since_line.steps + 1, loop->since_line.seconds + seconds};
     loop->skips_in_a_row = outcome.skipped ? loop->skips_in_a_row + 1 : 0;
     progress->step++;
-    progress->seconds = start + seconds - loop->began;
     progress->loss = outcome.loss;
     progress->val_loss = NAN;
     progress->tokens_per_s = tokens_per_s(settings, loop->sitting);
@@ -121,7 +127,7 @@ static Status take_step(Loop *loop, MetricsLine *line) {
     if (outcome.skipped) {
         log_line("warning: step %" PRId64 " was skipped: its gradient is not finite", line->step);
     }
-    return STATUS_OK;
+    return read_clock(loop, &progress->seconds);
 }
 
 static void show_progress(const Loop *loop) {
@@ -146,14 +152,19 @@ static Status validate_if_due(Run *run, bool *validated) {
     const bool last = part_done(run) == 1;
     Dataset *dataset = run->blueprint.dataset;
     *validated = false;
-    if (dataset_facts(dataset)->val_windows == 0 ||
-        !(last || is_multiple(step, settings->train.eval_every))) {
+    const bool due = dataset_facts(dataset)->val_windows > 0 &&
+                     (last || is_multiple(step, settings->train.eval_every));
+    if (due || last) {
+        TRY(trainer_synchronize(run->trainer));
+    }
+    if (!due) {
         return STATUS_OK;
     }
     const ScoreOptions options = {.sequences = settings->train.batch,
                                   .length = settings->train.length,
                                   .most_batches = last ? 0 : settings->train.eval_batches,
-                                  .show_progress = last};
+                                  .show_progress = last,
+                                  .team = run->options.team};
     Score score;
     TRY(score_validation(trainer_lend_model(run->trainer), dataset, &options, &score));
     if (!score.interrupted) {
@@ -179,22 +190,23 @@ static bool save_is_due(const Loop *loop) {
     const double minutes = settings->run.save_minutes;
     return loop->skips_in_a_row == 0 &&
            (is_multiple(loop->run->progress.step, settings->run.save_every) ||
-            (minutes > 0 && clock_seconds() - loop->saved_at >= 60 * minutes));
+            (minutes > 0 && loop->run->progress.seconds - loop->saved_at >= 60 * minutes));
 }
 
 static Status save(Loop *loop) {
     TRY(run_save(loop->run));
     loop->saved_step = loop->run->progress.step;
-    loop->saved_at = clock_seconds();
-    return STATUS_OK;
+    return read_clock(loop, &loop->saved_at);
 }
 
 // Data that turns out to be damaged costs none of the steps before it.
 static Status save_before_failing(Loop *loop, Status status) {
+    Team *team = loop->run->options.team;
+    status = team_settle(team, status);
     char *reason;
     if (status == STATUS_BAD_INPUT && loop->run->progress.step > loop->saved_step &&
         text_format(&reason, "%s", error_message()) == STATUS_OK) {
-        if (save(loop) != STATUS_OK) {
+        if (team_settle(team, save(loop)) != STATUS_OK) {
             log_line("warning: %s", error_message());
         }
         error_set("%s", reason);
@@ -211,17 +223,20 @@ static Status advance(Loop *loop, bool *ending) {
     show_progress(loop);
     loop->complete = part_done(run) == 1;
     TRY(validate_if_due(run, &line.validated));
-    TRY(sample_text_if_due(run, loop->complete));
+    TRY(team_leads(run->options.team) ? sample_text_if_due(run, loop->complete) : STATUS_OK);
     line.val_loss = run->progress.val_loss;
-    line.seconds = run->progress.seconds = clock_seconds() - loop->began;
+    TRY(read_clock(loop, &run->progress.seconds));
+    line.seconds = run->progress.seconds;
 
     const RunOptions *options = &run->options;
     const bool wanted =
         options->observe == NULL || options->observe(options->observer, &run->progress);
-    *ending = loop->complete || has_reached_stop(run) || !wanted || interrupt_signal() != 0;
+    double requests_to_stop = !wanted || interrupt_signal() != 0;
+    TRY(team_sum(options->team, STATUS_OK, &requests_to_stop, 1));
+    *ending = loop->complete || has_reached_stop(run) || requests_to_stop > 0;
     if (*ending || line.validated || line.skipped ||
         is_multiple(line.step, settings->run.log_every)) {
-        TRY(metrics_append(&run->metrics, &line));
+        TRY(team_leads(options->team) ? metrics_append(&run->metrics, &line) : STATUS_OK);
         loop->since_line = (Pace){0};
     }
     if (has_diverged(loop, &line, *ending)) {
@@ -246,12 +261,11 @@ static Status report_nothing_to_do(Run *run) {
 Status run_train(Run *run) {
     const RunProgress *progress = &run->progress;
     if (part_done(run) == 1 || has_reached_stop(run)) {
-        return report_nothing_to_do(run);
+        return team_settle(run->options.team, report_nothing_to_do(run));
     }
-    const double now = clock_seconds();
     Loop loop = {.run = run,
-                 .began = now - progress->seconds,
-                 .saved_at = now,
+                 .began = clock_seconds() - progress->seconds,
+                 .saved_at = progress->seconds,
                  .saved_step = progress->step};
     for (bool ending = false; !ending;) {
         TRY(save_before_failing(&loop, advance(&loop, &ending)));

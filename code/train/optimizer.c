@@ -1,7 +1,7 @@
 #include "train/optimizer.h"
 
 #include "base/memory.h"
-#include "base/size.h"
+#include "ops/arena_block.h"
 
 #include <stdio.h>
 
@@ -9,7 +9,8 @@
 typedef struct {
     const Parameter *parameter;
     MeasureGradient measure;
-    Update update;
+    bool owned;
+    Update update; // if it is owned
 } Slot;
 
 struct Optimizer {
@@ -19,9 +20,9 @@ struct Optimizer {
     Arena arena;
 
     Slot *slots;
-    NamedTensor *moments; // two for each slot
     int64_t slot_count;
-    float *totals; // [slot_count], in the back end's memory
+    NamedTensors moments; // two for each owned slot
+    float *totals;        // [slot_count], in the back end's memory
     StepResult *result;
 
     int64_t updates;
@@ -35,12 +36,30 @@ static Tensor take_moment(Arena *arena, Format format, int64_t rows, int64_t col
     return moment;
 }
 
+// The owner is the rank in whose share of all trained values the parameter's middle lies.
+int optimizer_owner(const ParameterList *parameters, int64_t index, int ranks) {
+    int64_t middle = parameters->items[index].rows * parameters->items[index].cols / 2;
+    for (const Parameter *item = parameters->items; item < parameters->items + index; item++) {
+        middle += item->trained ? item->rows * item->cols : 0;
+    }
+    return (int)((double)middle / (double)parameters->trained * ranks);
+}
+
 // Takes a parameter's memory, and fills in all of its operations that does not point elsewhere.
-static Slot take_slot(Arena *arena, const OptimizerSettings *settings, const Parameter *parameter) {
+static Slot take_slot(Optimizer *optimizer, int64_t index) {
+    Arena *arena = &optimizer->arena;
+    const OptimizerSettings *settings = &optimizer->settings;
+    const OptimizerTarget *target = &optimizer->target;
+    const Parameter *parameter = &target->parameters->items[index];
     const Format format = (Format)settings->moments;
     const bool adamw = settings->kind == OPTIMIZER_ADAMW;
     Slot slot = {.parameter = parameter};
     slot.measure.row_squares = ARENA_TAKE(arena, float, parameter->rows);
+    slot.owned =
+        optimizer_owner(target->parameters, index, target->shard.ranks) == target->shard.rank;
+    if (!slot.owned) {
+        return slot;
+    }
     slot.update = (Update){
         .kind = (OptimizerKind)settings->kind,
         .first = take_moment(arena, format, parameter->rows, parameter->cols),
@@ -62,8 +81,7 @@ static void lay_out(Optimizer *optimizer) {
     optimizer->slot_count = 0;
     for (int64_t i = 0; i < parameters->count; i++) {
         if (parameters->items[i].trained) {
-            const Slot slot =
-                take_slot(&optimizer->arena, &optimizer->settings, &parameters->items[i]);
+            const Slot slot = take_slot(optimizer, i);
             if (optimizer->slots != NULL) {
                 optimizer->slots[optimizer->slot_count] = slot;
             }
@@ -74,8 +92,10 @@ static void lay_out(Optimizer *optimizer) {
     optimizer->result = ARENA_TAKE(&optimizer->arena, StepResult, 1);
 }
 
-size_t optimizer_bytes(const OptimizerSettings *settings, const ParameterList *parameters) {
-    Optimizer counted = {.settings = *settings, .target.parameters = parameters};
+size_t optimizer_bytes(const OptimizerSettings *settings, const ParameterList *parameters,
+                       RankPlace shard) {
+    Optimizer counted = {.settings = *settings,
+                         .target = {.parameters = parameters, .shard = shard}};
     lay_out(&counted);
     return counted.arena.used;
 }
@@ -114,17 +134,18 @@ static void name_moments(const Slot *slot, NamedTensor *moments) {
 
 static Status allocate(Optimizer *optimizer) {
     const ParameterList *parameters = optimizer->target.parameters;
-    Backend *backend = optimizer->backend;
     TRY(ALLOCATE(&optimizer->slots, parameters->count));
-    TRY(ALLOCATE(&optimizer->moments, 2 * parameters->count));
-    void *memory;
-    TRY(backend->ops->allocate(backend, optimizer_bytes(&optimizer->settings, parameters),
-                               &memory));
-    optimizer->arena.base = memory;
+    NamedTensors *moments = &optimizer->moments;
+    TRY(ALLOCATE(&moments->items, 2 * parameters->count));
+    const size_t bytes = optimizer_bytes(&optimizer->settings, parameters, optimizer->target.shard);
+    TRY(arena_allocate(optimizer->backend, bytes, &optimizer->arena));
     lay_out(optimizer);
     for (int64_t i = 0; i < optimizer->slot_count; i++) {
         connect_slot(optimizer, i);
-        name_moments(&optimizer->slots[i], &optimizer->moments[2 * i]);
+        if (optimizer->slots[i].owned) {
+            name_moments(&optimizer->slots[i], moments->items + moments->count);
+            moments->count += 2;
+        }
     }
     return STATUS_OK;
 }
@@ -145,13 +166,9 @@ void optimizer_destroy(Optimizer *optimizer) {
     if (optimizer == NULL) {
         return;
     }
-    if (optimizer->arena.base != NULL) {
-        const size_t bytes = optimizer->arena.used;
-        arena_reset(&optimizer->arena);
-        optimizer->backend->ops->release(optimizer->backend, optimizer->arena.base, bytes);
-    }
+    arena_release(optimizer->backend, &optimizer->arena);
     free(optimizer->slots);
-    free(optimizer->moments);
+    free(optimizer->moments.items);
     free(optimizer);
 }
 
@@ -188,7 +205,7 @@ UpdateRates optimizer_rates(const Optimizer *optimizer, double lr) {
     };
 }
 
-void optimizer_enqueue(Optimizer *optimizer) {
+static void enqueue_norm(Optimizer *optimizer) {
     Backend *backend = optimizer->backend;
     for (int64_t i = 0; i < optimizer->slot_count; i++) {
         backend->ops->measure_gradient(backend, &optimizer->slots[i].measure);
@@ -198,20 +215,46 @@ void optimizer_enqueue(Optimizer *optimizer) {
                                         .limit = (float)optimizer->settings.clip,
                                         .step = optimizer->target.step,
                                         .result = optimizer->result});
+}
+
+static void enqueue_updates(Optimizer *optimizer) {
+    Backend *backend = optimizer->backend;
     for (int64_t i = 0; i < optimizer->slot_count; i++) {
-        backend->ops->update(backend, &optimizer->slots[i].update);
+        if (optimizer->slots[i].owned) {
+            backend->ops->update(backend, &optimizer->slots[i].update);
+        }
     }
 }
 
-Status optimizer_finish(Optimizer *optimizer, float *gradient_norm) {
+static Status read_norm(Optimizer *optimizer, float *gradient_norm) {
     Backend *backend = optimizer->backend;
     StepResult result;
     TRY(backend->ops->download(backend, &result, optimizer->result, sizeof result));
     *gradient_norm = result.gradient_norm;
-    if (is_finite(result.gradient_norm)) {
+    return STATUS_OK;
+}
+
+void optimizer_enqueue(Optimizer *optimizer) {
+    enqueue_norm(optimizer);
+    enqueue_updates(optimizer);
+}
+
+Status optimizer_finish(Optimizer *optimizer, float *gradient_norm) {
+    TRY(read_norm(optimizer, gradient_norm));
+    if (is_finite(*gradient_norm)) {
         count_update(optimizer);
     }
     return STATUS_OK;
+}
+
+Status optimizer_measure(Optimizer *optimizer, float *gradient_norm) {
+    enqueue_norm(optimizer);
+    return read_norm(optimizer, gradient_norm);
+}
+
+void optimizer_update(Optimizer *optimizer) {
+    enqueue_updates(optimizer);
+    count_update(optimizer);
 }
 
 // The backward pass reaches the parameters from last to first.
@@ -227,7 +270,7 @@ Status optimizer_find_fault(Optimizer *optimizer, const Parameter **parameter) {
 }
 
 NamedTensors optimizer_tensors(const Optimizer *optimizer) {
-    return (NamedTensors){.items = optimizer->moments, .count = 2 * optimizer->slot_count};
+    return optimizer->moments;
 }
 
 int64_t optimizer_updates(const Optimizer *optimizer) {

@@ -5,6 +5,7 @@
 // The back end must have scratch memory bound, as it has while it serves a model.
 #pragma once
 
+#include "dist/place.h"
 #include "gpt/parameters.h"
 #include "ops/backend.h"
 #include "store/tensors.h"
@@ -22,12 +23,18 @@ typedef struct {
     const ParameterList *parameters;
     float *weights, *gradients; // flat arrays in the back end's memory
     const StepInput *step;      // likewise there
+    RankPlace shard;            // only the parameters that this rank owns get moments and updates
 } OptimizerTarget;
 
 typedef struct Optimizer Optimizer;
 
 // The device memory that optimizer_create would take.
-size_t optimizer_bytes(const OptimizerSettings *settings, const ParameterList *parameters);
+size_t optimizer_bytes(const OptimizerSettings *settings, const ParameterList *parameters,
+                       RankPlace shard);
+
+// The rank that updates a trained parameter when so many share the work. Each gets whole
+// parameters, which are neighbours and about as many values as the others'.
+int optimizer_owner(const ParameterList *parameters, int64_t index, int ranks);
 
 Status optimizer_create(Backend *backend, const OptimizerSettings *settings,
                         const OptimizerTarget *target, Optimizer **optimizer);
@@ -42,6 +49,10 @@ void optimizer_enqueue(Optimizer *optimizer);
 // Waits for the update, and gives the gradient's norm before clipping. If that is not finite, the
 // update was skipped: the weights and the optimizer are as they were.
 Status optimizer_finish(Optimizer *optimizer, float *gradient_norm);
+
+// The same in two halves, for ranks that must agree in between on whether to skip the update.
+Status optimizer_measure(Optimizer *optimizer, float *gradient_norm);
+void optimizer_update(Optimizer *optimizer);
 
 // After a skipped update, the first parameter that the backward pass gave a gradient that is not
 // finite; NULL if only their sum overflowed.

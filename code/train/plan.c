@@ -2,7 +2,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "base/size.h"
+#include "train/replica.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -15,9 +15,13 @@ static Status measure(const Backend *backend, TrainingPlan *plan) {
     plan->parameters = list.trained;
     plan->matmul_parameters =
         list.trained - (embedding != list.head ? embedding->rows * embedding->cols : 0);
-    const Status status = parameters_freeze(&list, plan->model.frozen);
+    Status status = parameters_freeze(&list, plan->model.frozen);
     plan->trained_parameters = list.trained;
-    plan->bytes = size_add(plan->bytes, optimizer_bytes(&plan->optimizer, &list));
+    plan->bytes =
+        size_add(plan->bytes, optimizer_bytes(&plan->optimizer, &list, plan_optimizer_shard(plan)));
+    if (status == STATUS_OK && plan->is_shared) {
+        status = replica_measure(&list, plan);
+    }
     parameters_destroy(&list);
     return status;
 }
@@ -39,6 +43,9 @@ Status plan_training(const Backend *backend, const ModelShape *shape, Settings *
                   .training = true,
                   .recompute = settings->train.recompute,
                   .frozen = settings->train.freeze},
+        .batch = batch,
+        .place = {.ranks = 1},
+        .distributed = {.sync_every = 1},
         .optimizer = settings->optimizer,
         .dropout = {.seed = seed,
                     .token_drop = settings->train.token_drop,
@@ -47,6 +54,42 @@ Status plan_training(const Backend *backend, const ModelShape *shape, Settings *
     };
     TRY(model_resolve_precision(backend, shape->arch, &settings->precision,
                                 &plan->model.precision));
+    return measure(backend, plan);
+}
+
+static Status check_combination(const DistributedOptions *options) {
+    if (options->shard_optimizer && options->sync_every > 1) {
+        return BAD_INPUT("distributed.shard_optimizer cannot be combined with "
+                         "distributed.sync_every: a rank that steps alone needs all the moments");
+    }
+    if (options->compress == COMPRESS_SIGN && options->shard_optimizer) {
+        return BAD_INPUT("distributed.shard_optimizer cannot be combined with distributed.compress "
+                         "= sign: it sends the weights in fp32, which would undo the saving");
+    }
+    if (options->compress == COMPRESS_SIGN && options->sync_every > 1) {
+        return BAD_INPUT("distributed.sync_every cannot be combined with distributed.compress = "
+                         "sign, whose errors must be mended at every step; use int8");
+    }
+    return STATUS_OK;
+}
+
+Status plan_for_rank(const Backend *backend, const Team *team, const DistributedOptions *options,
+                     TrainingPlan *plan) {
+    TRY(check_combination(options));
+    if (team == NULL) {
+        return STATUS_OK;
+    }
+    const RankPlace place = team_place(team);
+    if (plan->batch < place.ranks) {
+        return BAD_INPUT("train.batch = %" PRId64 " is for all ranks together, and each of the %d "
+                         "needs a sequence; raise it, or start fewer ranks",
+                         plan->batch, place.ranks);
+    }
+    plan->is_shared = true;
+    plan->place = place;
+    plan->distributed = *options;
+    plan->model.sequences = share_of(place, plan->batch).count;
+    plan->model.micro_batch = min_i64(plan->model.micro_batch, plan->model.sequences);
     return measure(backend, plan);
 }
 

@@ -5,7 +5,11 @@
 #include "train/settings.h"
 
 typedef struct {
-    ModelPlan model;
+    ModelPlan model; // for this rank's sequences
+    int64_t batch;   // sequences over all ranks
+    bool is_shared;  // with a team
+    RankPlace place;
+    DistributedOptions distributed; // the defaults for a rank that is alone
     OptimizerSettings optimizer;
     Dropout dropout;
     uint64_t seed;
@@ -13,11 +17,25 @@ typedef struct {
     int64_t trained_parameters;
     int64_t matmul_parameters; // those beside the input embedding
     size_t bytes;              // of the device's memory
+    size_t sent_bytes;         // by a rank in a step, on average
 } TrainingPlan;
 
 // Also writes into `settings` the shape, the formats and the rates that were left to the program.
 Status plan_training(const Backend *backend, const ModelShape *shape, Settings *settings,
                      TrainingPlan *plan);
+
+// Cuts a plan down to one rank's part of it, unless `team` is NULL. Refuses options that cannot be
+// combined.
+Status plan_for_rank(const Backend *backend, const Team *team, const DistributedOptions *options,
+                     TrainingPlan *plan);
+
+static inline int64_t plan_first_sequence(const TrainingPlan *plan) {
+    return share_of(plan->place, plan->batch).first;
+}
+
+static inline RankPlace plan_optimizer_shard(const TrainingPlan *plan) {
+    return plan->distributed.shard_optimizer ? plan->place : (RankPlace){0};
+}
 
 // Refuses a plan that needs more memory than is free, and names settings with which it would fit.
 Status plan_check_fit(const Backend *backend, const TrainingPlan *plan);

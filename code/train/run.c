@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "store/run_folder.h"
+#include "train/agreement.h"
 #include "train/config.h"
 #include "train/resume.h"
 #include "train/run_name.h"
@@ -56,6 +57,51 @@ static Status open_blueprint(Run *run, int64_t last_step) {
     return status;
 }
 
+// Tells the ranks which folder rank 0 has settled on. Those that `follow` take it for their own.
+static Status share_folder(Run *run, bool follow) {
+    char *folder;
+    const Status status = team_share(run->options.team, run->settings->run.dir, &folder);
+    if (status == STATUS_OK && follow) {
+        free(run->settings->run.dir);
+        run->settings->run.dir = folder;
+    } else {
+        free(folder);
+    }
+    return status;
+}
+
+static Status follow_origin(Run *run, const char *checkpoint) {
+    run->resumed = checkpoint[0] != '\0';
+    return run->resumed ? blueprint_open_verified(run->settings, checkpoint, &run->blueprint)
+                        : blueprint_open(run->settings, NULL, &run->blueprint);
+}
+
+// Rank 0 finds the folder and the checkpoint to go on from, and the others follow.
+static Status find_origin(Run *run) {
+    Team *team = run->options.team;
+    if (team_leads(team)) {
+        int64_t last_step;
+        TRY(check_folder(run, &last_step));
+        TRY(open_blueprint(run, last_step));
+    }
+    TRY(share_folder(run, run->settings->run.dir == NULL));
+    char *checkpoint;
+    Status status =
+        team_share(team, run->resumed ? run->blueprint.origin.checkpoint.folder : "", &checkpoint);
+    if (status == STATUS_OK && !team_leads(team)) {
+        status = follow_origin(run, checkpoint);
+    }
+    free(checkpoint);
+    return status;
+}
+
+static void log_ranks(const Run *run) {
+    const TrainingPlan *plan = &run->plan;
+    log_line("ranks   %d over %s, each sending %s a step", plan->place.ranks,
+             run->backend->is_gpu ? "NCCL" : run->options.team->host->engine,
+             readable_bytes(plan->sent_bytes).text);
+}
+
 static void log_plan(const Run *run) {
     const Settings *settings = run->settings;
     log_model(run->backend, &run->plan.model, run->plan.parameters);
@@ -67,6 +113,9 @@ static void log_plan(const Run *run) {
     if (shape->arch == ARCH_LLAMA && shape->width % shape->heads != 0) {
         log_line("warning: model.heads does not divide model.width, so transformers will refuse an "
                  "export of this model");
+    }
+    if (run->options.team != NULL) {
+        log_ranks(run);
     }
     log_line("memory  %s", readable_bytes(run->plan.bytes).text);
     if (run->blueprint.dataset != NULL) {
@@ -81,14 +130,10 @@ static void log_plan(const Run *run) {
     }
 }
 
-Status run_plan(Settings *settings, const RunOptions *options, Run *run) {
-    *run = (Run){.settings = settings,
-                 .options = *options,
-                 .progress = {.loss = NAN, .val_loss = NAN, .tokens_per_s = NAN},
-                 .lock = -1};
-    int64_t last_step;
-    TRY(check_folder(run, &last_step));
-    TRY(open_blueprint(run, last_step));
+static Status plan(Run *run) {
+    Settings *settings = run->settings;
+    const RunOptions *options = &run->options;
+    TRY(find_origin(run));
     if (run->blueprint.has_origin && settings->model.context == SETTING_AUTO) {
         settings->model.context = run->blueprint.origin.settings.model.context;
     }
@@ -100,6 +145,7 @@ Status run_plan(Settings *settings, const RunOptions *options, Run *run) {
     }
     DeviceChoice device = settings_device(settings);
     device.plan_only = options->dry;
+    device.local = options->team != NULL ? options->team->local : (RankPlace){0};
     TRY(device_open(&device, &run->backend));
     // The formats are checked before the data, which may take a while to read.
     TRY(model_resolve_precision(run->backend, run->blueprint.shape.arch, &settings->precision,
@@ -111,30 +157,49 @@ Status run_plan(Settings *settings, const RunOptions *options, Run *run) {
     }
     TRY(plan_training(run->backend, &run->blueprint.shape, settings, &run->plan));
     TRY(sample_text_check(run));
+    TRY(plan_for_rank(run->backend, options->team, &settings->distributed, &run->plan));
+    if (options->team != NULL) {
+        TRY(ranks_check_plans(run));
+    }
     log_plan(run);
     return run->resumed ? resume_report(&run->blueprint.origin, settings,
                                         dataset_facts(run->blueprint.dataset))
                         : STATUS_OK;
 }
 
+Status run_plan(Settings *settings, const RunOptions *options, Run *run) {
+    *run = (Run){.settings = settings,
+                 .options = *options,
+                 .progress = {.loss = NAN, .val_loss = NAN, .tokens_per_s = NAN},
+                 .lock = -1};
+    return team_settle(options->team, plan(run));
+}
+
 static Status fill_batch(void *context, int64_t step, const Batch *batch) {
     const Run *run = context;
-    return dataset_train_batch(run->blueprint.dataset, step + run->settings->train.skip_batches, 0,
-                               batch);
+    return dataset_train_batch(run->blueprint.dataset, step + run->settings->train.skip_batches,
+                               plan_first_sequence(&run->plan), batch);
+}
+
+static Status join_ranks(Run *run) {
+    int strays;
+    TRY(ranks_compare_weights(run, model_weights(trainer_lend_model(run->trainer)), &strays));
+    if (strays > 0) {
+        return BAD_INPUT("%d of the ranks start from other weights than rank 0; model.init must "
+                         "be the same model on every machine",
+                         strays);
+    }
+    return trainer_join(run->trainer, run->options.team);
 }
 
 static Status create_trainer(Run *run) {
     TRY(trainer_create(run->backend, &run->plan, (BatchSource){fill_batch, run}, &run->trainer));
     TRY(blueprint_set_weights(&run->blueprint, run->plan.seed, run->backend,
                               trainer_lend_model(run->trainer)));
-    if (!run->resumed) {
-        return STATUS_OK;
+    if (run->options.team != NULL) {
+        TRY(join_ranks(run));
     }
-    const Checkpoint *checkpoint = &run->blueprint.origin.checkpoint;
-    Optimizer *optimizer = trainer_optimizer(run->trainer);
-    optimizer_set_updates(optimizer, checkpoint->state.updates);
-    return checkpoint_load(checkpoint, CHECKPOINT_OPTIMIZER, run->backend,
-                           optimizer_tensors(optimizer));
+    return run->resumed ? run_restore(run) : STATUS_OK;
 }
 
 // Another run may have made the folder since it was looked at.
@@ -163,8 +228,7 @@ static Status write_config(const Run *run) {
     return status;
 }
 
-Status run_start(Run *run) {
-    TRY(create_trainer(run));
+static Status open_folder(Run *run) {
     if (run->lock < 0) {
         TRY(claim_folder(run));
     }
@@ -172,60 +236,32 @@ Status run_start(Run *run) {
     log_line("folder  %s", folder);
     TRY(run_folder_rewind(folder, run->progress.step));
     const ParameterList *parameters = model_parameters(trainer_lend_model(run->trainer));
-    TRY(run_folder_check_space(folder, (size_t)parameters->floats * sizeof(float) +
-                                           optimizer_bytes(&run->plan.optimizer, parameters)));
+    TRY(run_folder_check_space(
+        folder, (size_t)parameters->floats * sizeof(float) +
+                    optimizer_bytes(&run->plan.optimizer, parameters, (RankPlace){0})));
     TRY(write_config(run));
     TRY(metrics_open(folder, run->progress.step, &run->metrics));
     return run->settings->run.tensorboard ? metrics_start_events(&run->metrics, run->progress.step)
                                           : STATUS_OK;
 }
 
-static CheckpointContents describe(const Run *run) {
-    const DataFacts *data = dataset_facts(run->blueprint.dataset);
-    const Optimizer *optimizer = trainer_optimizer(run->trainer);
-    const Tokenizer *tokenizer = data->tokenizer;
-    const Text json = tokenizer != NULL ? tokenizer_json(tokenizer) : (Text){0};
-    const TokenizerKind kind = json.size > 0 ? TOKENIZER_FILE : TOKENIZER_BYTES;
-    return (CheckpointContents){
-        .state = {.step = run->progress.step,
-                  .updates = optimizer_updates(optimizer),
-                  .data_position = run->progress.step + run->settings->train.skip_batches,
-                  .data_fingerprint = data->fingerprint,
-                  .vocab = run->blueprint.shape.vocab,
-                  .tokenizer = tokenizer != NULL ? kind : TOKENIZER_NONE,
-                  .loss = run->progress.loss,
-                  .val_loss = run->progress.val_loss,
-                  .seconds = run->progress.seconds},
-        .backend = run->backend,
-        .moments = optimizer_tensors(optimizer),
-        .tokenizer_json = json,
-        .tokenizer_config = json.size > 0 ? tokenizer_config(tokenizer) : (Text){0},
-    };
+static Status start(Run *run) {
+    TRY(create_trainer(run));
+    TRY(team_agree(run->options.team, STATUS_OK)); // a job that cannot start leaves no folder
+    if (team_leads(run->options.team)) {
+        TRY(open_folder(run));
+    }
+    TRY(share_folder(run, !team_leads(run->options.team)));
+    if (run_has_rank_files(run) && !path_is_folder(run->settings->run.dir)) {
+        return BAD_INPUT("each rank must save state of its own in %s, which this one cannot see; "
+                         "put run.dir on a file system that all machines share",
+                         run->settings->run.dir);
+    }
+    return STATUS_OK;
 }
 
-Status run_save(Run *run) {
-    const Settings *settings = run->settings;
-    const Model *model = trainer_lend_model(run->trainer);
-    TRY(metrics_sync(&run->metrics));
-    CheckpointContents contents = describe(run);
-    char *path;
-    TRY(run_folder_checkpoint_path(settings->run.dir, run->progress.step, &path));
-    Status status = name_weights(model_parameters(model), model_weights(model), &contents.weights);
-    if (status == STATUS_OK) {
-        status = config_to_json(settings, &contents.state.settings);
-    }
-    if (status == STATUS_OK) {
-        status = checkpoint_save(path, &contents);
-    }
-    if (status == STATUS_OK) {
-        log_line("saved %s", path);
-    }
-    json_decref(contents.state.settings);
-    free(contents.weights.items);
-    free(path);
-    TRY(status);
-    return settings->run.keep > 0 ? run_folder_prune(settings->run.dir, settings->run.keep)
-                                  : STATUS_OK;
+Status run_start(Run *run) {
+    return team_settle(run->options.team, start(run));
 }
 
 void run_close(Run *run) {

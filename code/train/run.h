@@ -19,6 +19,7 @@ typedef struct {
     bool resume;         // go on from the folder's newest good checkpoint, if it has any
     int64_t resume_from; // or from this step's; 0 for none
     bool dry;            // only run_plan will be called
+    Team *team;          // whose ranks all make the same calls, with the same outcome; or NULL
 
     // If not NULL, is called after each step. Returning false saves and stops the run.
     bool (*observe)(void *observer, const RunProgress *progress);
@@ -34,8 +35,8 @@ typedef struct {
     TrainingPlan plan;
     RunProgress progress;
 
-    int lock; // on the folder, or -1
     Trainer *trainer;
+    int lock; // on the folder, or -1; this and the metrics are rank 0's
     Metrics metrics;
 } Run;
 
@@ -46,6 +47,12 @@ void run_close(Run *run);
 
 // Trains until the last step or run.seconds, run.stop_after or a signal, and saves.
 Status run_train(Run *run);
+
+// Whether the ranks have state of their own, which each saves.
+bool run_has_rank_files(const Run *run);
+
+// Takes the state beside the weights from the checkpoint that is resumed.
+Status run_restore(Run *run);
 
 // Writes the checkpoint of the current step, then prunes the old ones.
 Status run_save(Run *run);

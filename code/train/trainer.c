@@ -13,6 +13,9 @@ struct Trainer {
     BatchSource source;
     Model *model;
     Optimizer *optimizer;
+    Team *team; // both NULL for a rank that is alone
+    Replica *replica;
+    uint64_t last_key;    // of the latest step
     HostBatch batches[2]; // of even and odd steps, since one is fetched while the other runs
     float *channel_mask;
     int64_t staged; // the step whose batch is on the device, or NO_STEP
@@ -35,6 +38,7 @@ static Status allocate(Trainer *trainer) {
         .weights = model_weights(trainer->model),
         .gradients = model_gradients(trainer->model),
         .step = model_step_input(trainer->model),
+        .shard = plan_optimizer_shard(&trainer->plan),
     };
     return optimizer_create(backend, &trainer->plan.optimizer, &target, &trainer->optimizer);
 }
@@ -53,6 +57,7 @@ Status trainer_create(Backend *backend, const TrainingPlan *plan, BatchSource so
 
 void trainer_destroy(Trainer *trainer) {
     if (trainer != NULL) {
+        replica_destroy(trainer->replica);
         optimizer_destroy(trainer->optimizer);
         model_destroy(trainer->model);
         host_batch_destroy(&trainer->batches[0]);
@@ -62,15 +67,22 @@ void trainer_destroy(Trainer *trainer) {
     }
 }
 
+Status trainer_join(Trainer *trainer, Team *team) {
+    trainer->team = team;
+    return replica_create(trainer->backend, team, &trainer->plan, trainer->model,
+                          &trainer->replica);
+}
+
 static Status stage(Trainer *trainer, int64_t step) {
     const Dropout *dropout = &trainer->plan.dropout;
     const ModelShape *shape = &trainer->plan.model.shape;
     const Batch *batch = &trainer->batches[step % 2].batch;
+    const int64_t first_token = plan_first_sequence(&trainer->plan) * batch->length;
     TRY(trainer->source.fill(trainer->source.context, step, batch));
     if (dropout->token_drop > 0) {
-        dropout_tokens(dropout, step, 0, (int32_t)shape->vocab, batch);
+        dropout_tokens(dropout, step, first_token, (int32_t)shape->vocab, batch);
     }
-    model_set_batch(trainer->model, batch, 0);
+    model_set_batch(trainer->model, batch, first_token);
     if (dropout->channel_drop > 0) {
         dropout_channels(dropout, step, shape->width, trainer->channel_mask);
         model_set_channel_mask(trainer->model, trainer->channel_mask);
@@ -86,37 +98,125 @@ static void enqueue_step(void *context) {
     model_pack_weights(trainer->model);
 }
 
-Status trainer_step(Trainer *trainer, int64_t step, double lr, StepOutcome *outcome) {
-    Backend *backend = trainer->backend;
-    HostBatch *host = &trainer->batches[step % 2];
-    if (trainer->staged != step) {
-        TRY(stage(trainer, step));
-    }
-    const double weight = host_batch_weight(host);
-    const double mean_factor = weight > 0 ? 1 / weight : 0;
+// A batch that cannot be fetched is the next step's failure, if there is a next step.
+static void stage_ahead(Trainer *trainer, int64_t step) {
+    (void)stage(trainer, step + 1);
+}
+
+static uint64_t step_key(const Trainer *trainer, int64_t step) {
+    return random_bits(random_bits(trainer->plan.seed, RANDOM_DITHER), (uint64_t)step);
+}
+
+// What turns a sum over predictions into their mean.
+static double mean_factor(double weight) {
+    return weight > 0 ? 1 / weight : 1;
+}
+
+// `weight` is that of the predictions whose gradients will be summed.
+static void upload_input(Trainer *trainer, int64_t step, double lr, double weight) {
     const StepInput input = {
-        .dither_key = random_bits(random_bits(trainer->plan.seed, RANDOM_DITHER), (uint64_t)step),
-        .gradient_scale = (float)(mean_factor / LOSS_SCALE),
+        .dither_key = step_key(trainer, step),
+        .gradient_scale = (float)(mean_factor(weight) / LOSS_SCALE),
         .rates = optimizer_rates(trainer->optimizer, lr),
     };
-    backend->ops->upload(backend, model_step_input(trainer->model), &input, sizeof input);
-    backend->ops->repeat(backend, enqueue_step, trainer);
+    trainer->backend->ops->upload(trainer->backend, model_step_input(trainer->model), &input,
+                                  sizeof input);
+}
 
-    // A batch that cannot be fetched is the next step's failure, if there is a next step.
-    (void)stage(trainer, step + 1);
+static Status step_alone(Trainer *trainer, int64_t step, double lr, StepOutcome *outcome) {
+    HostBatch *host = &trainer->batches[step % 2];
+    const double weight = host_batch_weight(host);
+    upload_input(trainer, step, lr, weight);
+    trainer->backend->ops->repeat(trainer->backend, enqueue_step, trainer);
+    stage_ahead(trainer, step);
 
     float norm;
     TRY(model_read_losses(trainer->model, host->losses));
     TRY(optimizer_finish(trainer->optimizer, &norm));
-    *outcome = (StepOutcome){.loss = host_batch_loss(host) * mean_factor,
+    *outcome = (StepOutcome){.loss = host_batch_loss(host) * mean_factor(weight),
                              .gradient_norm = norm,
                              .skipped = !is_finite(norm)};
+    return STATUS_OK;
+}
+
+// Ranks that step alone have gradients of their own. The norm is then the root of the mean of their
+// squares, so one that is not finite has all of them skip.
+static Status measure_together(Trainer *trainer, HostBatch *host, double weight,
+                               StepOutcome *outcome) {
+    float norm;
+    TRY(optimizer_measure(trainer->optimizer, &norm));
+    TRY(model_read_losses(trainer->model, host->losses));
+    double sums[] = {host_batch_loss(host), (double)norm * norm};
+    TRY(team_sum(trainer->team, STATUS_OK, sums, COUNT_OF(sums)));
+    *outcome = (StepOutcome){.loss = sums[0] * mean_factor(weight),
+                             .gradient_norm = sqrt(sums[1] / trainer->plan.place.ranks),
+                             .skipped = !isfinite(sums[1])};
+    return STATUS_OK;
+}
+
+static Status step_together(Trainer *trainer, int64_t step, double lr, StepOutcome *outcome) {
+    Backend *backend = trainer->backend;
+    Replica *replica = trainer->replica;
+    HostBatch *host = &trainer->batches[step % 2];
+    const int64_t sync_every = trainer->plan.distributed.sync_every;
+    double weight = host_batch_weight(host);
+    TRY(team_sum(trainer->team, STATUS_OK, &weight, 1));
+    upload_input(trainer, step, lr, sync_every > 1 ? host_batch_weight(host) : weight);
+    trainer->last_key = step_key(trainer, step);
+    replica_backward(replica, trainer->last_key);
+    stage_ahead(trainer, step);
+    TRY(replica_await(replica));
+
+    TRY(measure_together(trainer, host, weight, outcome));
+    if (outcome->skipped) {
+        replica_note_skip(replica);
+    } else {
+        optimizer_update(trainer->optimizer);
+        TRY(replica_note_update(replica));
+    }
+    if ((step + 1) % sync_every == 0 && replica_is_apart(replica)) {
+        TRY(replica_average(replica, trainer->last_key, true));
+    }
+    model_pack_weights(trainer->model);
+    return backend->ops->download(backend, NULL, NULL, 0);
+}
+
+Status trainer_step(Trainer *trainer, int64_t step, double lr, StepOutcome *outcome) {
+    if (trainer->staged != step) {
+        TRY(stage(trainer, step));
+    }
+    return trainer->replica == NULL ? step_alone(trainer, step, lr, outcome)
+                                    : step_together(trainer, step, lr, outcome);
+}
+
+static bool is_apart(const Trainer *trainer) {
+    return trainer->replica != NULL && replica_is_apart(trainer->replica);
+}
+
+Status trainer_synchronize(Trainer *trainer) {
+    if (is_apart(trainer)) {
+        TRY(replica_average(trainer->replica, trainer->last_key, true));
+        model_pack_weights(trainer->model);
+    }
+    return STATUS_OK;
+}
+
+Status trainer_common_weights(Trainer *trainer, float **weights) {
+    if (is_apart(trainer)) {
+        *weights = model_gradients(trainer->model);
+        return replica_average(trainer->replica, trainer->last_key, false);
+    }
+    *weights = model_weights(trainer->model);
     return STATUS_OK;
 }
 
 Model *trainer_lend_model(Trainer *trainer) {
     trainer->staged = NO_STEP;
     return trainer->model;
+}
+
+Replica *trainer_replica(const Trainer *trainer) {
+    return trainer->replica;
 }
 
 Optimizer *trainer_optimizer(const Trainer *trainer) {

@@ -1,9 +1,9 @@
 // A model and its optimizer on a device, taking whole training steps.
 #pragma once
 
-#include "train/plan.h"
+#include "train/replica.h"
 
-// Fills in the batch of a step. It must give the same batch whenever it is asked for that step.
+// Fills in this rank's part of a step's batch, and the same whenever it is asked for that step.
 typedef struct {
     Status (*fill)(void *context, int64_t step, const Batch *batch);
     void *context;
@@ -23,11 +23,23 @@ Status trainer_create(Backend *backend, const TrainingPlan *plan, BatchSource so
                       Trainer **trainer);
 void trainer_destroy(Trainer *trainer); // accepts NULL
 
+// For a plan of several ranks, once the weights are set. From then on they all call trainer_step,
+// trainer_synchronize and trainer_common_weights together, and the outcomes are the same on each.
+Status trainer_join(Trainer *trainer, Team *team);
+
 // Takes a step, counted from 0, and waits for it. While the device works, the batch of the next
 // step is fetched and uploaded.
 Status trainer_step(Trainer *trainer, int64_t step, double lr, StepOutcome *outcome);
+
+// Has ranks that have stepped alone average their changes now.
+Status trainer_synchronize(Trainer *trainer);
+
+// The weights that trainer_synchronize would give, but without changing the course of the run: a
+// flat array in the back end's memory, valid until the next step.
+Status trainer_common_weights(Trainer *trainer, float **weights);
 
 // Between steps the model may be used for anything, other batches included; ask for it each time.
 Model *trainer_lend_model(Trainer *trainer);
 
 Optimizer *trainer_optimizer(const Trainer *trainer);
+Replica *trainer_replica(const Trainer *trainer); // NULL for a rank that is alone

@@ -8,18 +8,35 @@ list(FILTER kernels EXCLUDE REGEX "/attention[^/]*$")
 add_emulated_library(emulated_kernels ${kernels})
 
 # octet_device with the emulator and the doubles in place of a GPU and NVIDIA's libraries. The back
-# end finds the double of cuBLASLt among the program's own symbols.
+# end finds the doubles of those among the program's own symbols.
 file(GLOB doubles CONFIGURE_DEPENDS doubles/*.cpp)
-add_library(octet_device_emulated STATIC ${doubles} ${PROJECT_SOURCE_DIR}/code/device/device.c)
+if(NOT NCCL_INCLUDE_DIR)
+    list(FILTER doubles EXCLUDE REGEX "/nccl\\.cpp$")
+endif()
+add_library(octet_device_emulated STATIC ${doubles} ${PROJECT_SOURCE_DIR}/code/device/device.c
+    ../support/mail.c)
 target_link_libraries(octet_device_emulated PUBLIC emulated_kernels emulated_attention octet_cuda_host)
 target_link_options(octet_device_emulated INTERFACE
-    LINKER:--wrap=dlopen,--undefined=cublasLtCreate,--export-dynamic)
+    LINKER:--wrap=dlopen,--undefined=cublasLtCreate,--undefined=ncclGetUniqueId,--export-dynamic)
 
 add_executable(octet-emulated)
 target_link_libraries(octet-emulated PRIVATE octet_cli octet_device_emulated)
 set_target_properties(octet-emulated PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
+# The program for scripts/gpu-check, whose ranks need no MPI, on each kind of device.
+function(add_gpu_check_program name device)
+    add_executable(${name} mail_engine.c ../support/mail.c)
+    target_include_directories(${name} PRIVATE ..)
+    target_link_libraries(${name} PRIVATE octet_cli ${device})
+    set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endfunction()
+add_gpu_check_program(octet-check octet_device)
+add_gpu_check_program(octet-check-emulated octet_device_emulated)
+
 file(GLOB programs CONFIGURE_DEPENDS test_*.c)
+if(NOT NCCL_INCLUDE_DIR)
+    list(FILTER programs EXCLUDE REGEX "/test_link\\.c$")
+endif()
 foreach(source ${programs})
     get_filename_component(stem ${source} NAME_WE)
     string(REPLACE test_ test_cuda_ name ${stem})

@@ -145,7 +145,7 @@ START_TEST(a_capture_cannot_hold_a_transfer) {
 END_TEST
 
 START_TEST(the_real_library_has_every_function_and_the_same_attribute_sizes) {
-    pretend_machine.cublaslt = CUBLASLT_REAL;
+    pretend_machine.cublaslt = LIBRARY_REAL;
     Blas real;
     ASSERT_OK(blas_load(&real));
     ck_assert(real.cublasLtMatmul != cublasLtMatmul);

@@ -1,4 +1,4 @@
-// cuBLASLt's calls, and the dlopen that finds them in the program itself.
+// cuBLASLt's calls.
 
 #include "cuda/doubles/device.h"
 #include "cuda/doubles/gemm.h"
@@ -87,17 +87,6 @@ size_t double_preference_attribute_bytes(int attribute) {
     case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES: return sizeof(uint32_t);
     default: return 0;
     }
-}
-
-// The linker's --wrap sends the back end's dlopen here.
-extern "C" void *__real_dlopen(const char *name, int flags);
-extern "C" void *__wrap_dlopen(const char *name, int flags) {
-    if (pretend_machine.cublaslt == CUBLASLT_REAL) {
-        return __real_dlopen(name, flags);
-    }
-    const bool found = pretend_machine.cublaslt == CUBLASLT_DOUBLE &&
-                       name == "libcublasLt.so." + std::to_string(CUBLAS_VER_MAJOR);
-    return found ? __real_dlopen(nullptr, flags) : nullptr;
 }
 
 const char *cublasLtGetStatusName(cublasStatus_t status) {

@@ -14,6 +14,8 @@ using emulator::fault;
 // Counts a call that can fail, and tells whether it is the one chosen to.
 bool call_fails();
 
+extern int current_card; // as cudaSetDevice chose
+
 // Returns `error`, and keeps it for cudaGetLastError.
 cudaError_t report(cudaError_t error);
 
@@ -61,6 +63,10 @@ void enqueue(cudaStream_t stream, Work work);
 
 // The same for a kernel or a matmul, which are counted.
 void submit(cudaStream_t stream, Work work);
+
+// Holds a stream up until other ranks have done their part. Only cudaStreamQuery may wait for that,
+// since no other wait could have a deadline.
+void hold(cudaStream_t stream, std::function<bool()> is_over);
 
 // For a call that is forbidden during capture: if one is under way, spoils it and returns true.
 bool spoils_capture();

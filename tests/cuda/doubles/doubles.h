@@ -1,4 +1,4 @@
-// Strict doubles of the CUDA runtime and of cuBLASLt, on top of the emulator.
+// Strict doubles of the CUDA runtime, cuBLASLt and NCCL, on top of the emulator.
 //
 // They return an error where NVIDIA's documentation says that the real ones do, and abort where it
 // leaves the outcome undefined. Work runs only when something waits for it, so a missing wait
@@ -14,16 +14,17 @@ extern "C" {
 #endif
 
 // What dlopen finds.
-typedef enum { CUBLASLT_DOUBLE, CUBLASLT_MISSING, CUBLASLT_REAL } CublasLtChoice;
+typedef enum { LIBRARY_DOUBLE, LIBRARY_MISSING, LIBRARY_REAL } LibraryChoice;
 
 // The machine that they pretend to be.
 typedef struct {
     int driver_version;  // such as 12040; 0 for no driver
-    int cards;           // all alike
+    int cards;           // all alike; at first OCTET_EMULATOR_CARDS, or 1
     int capability;      // at first OCTET_EMULATOR_CAPABILITY, or 89
     size_t memory_bytes; // at first OCTET_EMULATOR_MEGABYTES, or 24 GiB
-    CublasLtChoice cublaslt;
-    int64_t failing_call; // if this is N > 0, the Nth call from now that can fail does
+    LibraryChoice cublaslt, nccl;
+    int64_t failing_call;    // if this is N > 0, the Nth call from now that can fail does
+    int64_t lost_collective; // likewise for NCCL, which learns of it later; OCTET_EMULATOR_LOSE
 } PretendMachine;
 
 // Running totals. Tests may reset all but the last.

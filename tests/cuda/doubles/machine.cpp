@@ -1,9 +1,14 @@
-// The runtime's calls about errors, the driver and the cards.
+// The runtime's calls about errors, the driver and the cards, and the dlopen that finds the doubles
+// of NVIDIA's libraries in the program itself.
 
 #include "cuda/doubles/device.h"
 
+#include <cublasLt.h>
+
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <string>
 #include <utility>
 
 namespace doubles {
@@ -27,6 +32,8 @@ cudaError_t check_card(int index) {
 
 } // namespace
 
+int current_card;
+
 bool call_fails() {
     return pretend_machine.failing_call > 0 && --pretend_machine.failing_call == 0;
 }
@@ -41,13 +48,28 @@ using namespace doubles;
 
 PretendMachine pretend_machine = {
     CUDART_VERSION,
-    1,
+    setting("OCTET_EMULATOR_CARDS", 1),
     setting("OCTET_EMULATOR_CAPABILITY", 89),
     static_cast<size_t>(setting("OCTET_EMULATOR_MEGABYTES", 24 << 10)) << 20,
-    CUBLASLT_DOUBLE,
+    LIBRARY_DOUBLE,
+    LIBRARY_DOUBLE,
     0,
+    setting("OCTET_EMULATOR_LOSE", 0),
 };
 DoubleCounts double_counts;
+
+// The linker's --wrap sends every dlopen of the program's own here.
+extern "C" void *__real_dlopen(const char *name, int flags);
+extern "C" void *__wrap_dlopen(const char *name, int flags) {
+    const bool is_nccl = strstr(name, "libnccl") != nullptr;
+    const LibraryChoice choice = is_nccl ? pretend_machine.nccl : pretend_machine.cublaslt;
+    if (choice == LIBRARY_REAL) {
+        return __real_dlopen(name, flags);
+    }
+    const std::string known =
+        is_nccl ? "libnccl.so.2" : "libcublasLt.so." + std::to_string(CUBLAS_VER_MAJOR);
+    return choice == LIBRARY_DOUBLE && name == known ? __real_dlopen(nullptr, flags) : nullptr;
+}
 
 cudaError_t cudaGetLastError() {
     return std::exchange(last_error, cudaSuccess);
@@ -84,12 +106,15 @@ cudaError_t cudaGetDeviceCount(int *count) {
 }
 
 cudaError_t cudaSetDevice(int index) {
-    return check_card(index);
+    const cudaError_t error = check_card(index);
+    current_card = error == cudaSuccess ? index : current_card;
+    return error;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int index) {
     *properties = {};
     snprintf(properties->name, sizeof properties->name, "emulated GPU");
+    properties->uuid.bytes[0] = static_cast<char>(index);
     properties->major = pretend_machine.capability / 10;
     properties->minor = pretend_machine.capability % 10;
     properties->totalGlobalMem = pretend_machine.memory_bytes;

@@ -9,8 +9,13 @@
 namespace doubles {
 namespace {
 
+struct Item {
+    Work work;
+    std::function<bool()> is_ready; // empty if it always is
+};
+
 struct Timeline {
-    std::deque<Work> waiting;
+    std::deque<Item> waiting;
     size_t started = 0;
 };
 
@@ -40,12 +45,19 @@ struct {
     bool spoiled;
 } capture;
 
+void run_next(Timeline &timeline) {
+    const Work work = std::move(timeline.waiting.front().work);
+    timeline.waiting.pop_front();
+    timeline.started++;
+    work();
+}
+
 void run_until(const Event &event) {
     while (event.timeline != nullptr && event.timeline->started < event.position) {
-        const Work work = std::move(event.timeline->waiting.front());
-        event.timeline->waiting.pop_front();
-        event.timeline->started++;
-        work();
+        if (event.timeline->waiting.front().is_ready) {
+            fault("this wait depends on another rank, and has no deadline");
+        }
+        run_next(*event.timeline);
     }
 }
 
@@ -89,8 +101,12 @@ void enqueue(cudaStream_t stream, Work work) {
     if (stream == capture.stream) {
         capture.graph.push_back(std::move(work));
     } else {
-        timeline.waiting.push_back(std::move(work));
+        timeline.waiting.push_back({std::move(work), {}});
     }
+}
+
+void hold(cudaStream_t stream, std::function<bool()> is_over) {
+    streams[stream].timeline->waiting.push_back({[] {}, std::move(is_over)});
 }
 
 void submit(cudaStream_t stream, Work work) {
@@ -127,6 +143,20 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     return host_wait(streams[stream].end());
+}
+
+// Work is never done by the first time of asking.
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    Timeline &timeline = *streams[stream].timeline;
+    if (timeline.waiting.empty()) {
+        return cudaSuccess;
+    }
+    while (!timeline.waiting.empty() &&
+           (!timeline.waiting.front().is_ready || timeline.waiting.front().is_ready())) {
+        run_next(timeline);
+    }
+    hide_device_memory();
+    return report(cudaErrorNotReady);
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {

@@ -1,0 +1,17 @@
+// The collectives of a GPU's memory. NCCL is loaded at run time, so that the program starts on a
+// machine without it. It never blocks: every wait is polled for errors, and has a deadline.
+#pragma once
+
+#include "dist/team.h"
+
+#include <cuda_runtime_api.h>
+
+// All ranks call this, each with its own GPU selected. The collectives are enqueued on `stream`.
+// Close `*all` even if this fails.
+Status nccl_open(Team *team, cudaStream_t stream, Collectives **all);
+
+// Waits for all the work on the stream.
+Status nccl_wait(Collectives *all);
+
+// After a failure this aborts what is under way, and does not wait for other ranks. Accepts NULL.
+void nccl_close(Collectives *all);

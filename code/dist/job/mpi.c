@@ -1,0 +1,114 @@
+// The collectives of the host's memory. Each is started without blocking, and polled.
+#include "dist/job/engine.h"
+#include "dist/job/job.h"
+
+#include "base/clock.h"
+
+#include <mpi.h>
+
+#ifdef OCTET_SANITIZE
+#include <sanitizer/lsan_interface.h>
+
+// Open MPI does not free all that it takes, on threads of its own too.
+__attribute__((visibility("default"))) const char *__lsan_default_suppressions(void) {
+    return "leak:libmpi\nleak:libopen-pal\nleak:libopen-rte\nleak:libpmix\nleak:libevent\n"
+           "leak:libhwloc\nleak:/openmpi/\nleak:/pmix\n";
+}
+
+// That must be judged while its plug-ins are loaded, and have names.
+static void check_for_leaks(void) {
+    __lsan_do_leak_check();
+}
+#else
+static void check_for_leaks(void) {
+}
+#endif
+
+static Status check(int code) {
+    if (code == MPI_SUCCESS) {
+        return STATUS_OK;
+    }
+    char text[MPI_MAX_ERROR_STRING] = "";
+    int length;
+    MPI_Error_string(code, text, &length);
+    return FAILED("MPI failed, perhaps because another rank has died: %s", text);
+}
+
+// `code` is that of the call that made the request.
+static Status await(const Collectives *all, int code, MPI_Request *request) {
+    TRY(check(code));
+    for (const double start = clock_seconds();;) {
+        int done = 0;
+        TRY(check(MPI_Test(request, &done, MPI_STATUS_IGNORE)));
+        if (done) {
+            return STATUS_OK;
+        }
+        TRY(collectives_pause(all, start));
+    }
+}
+
+// NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it does not know that MPI_Test ends a request
+static Status sum(Collectives *all, float *values, size_t count) {
+    MPI_Request request;
+    const int code = MPI_Iallreduce(MPI_IN_PLACE, values, (int)count, MPI_FLOAT, MPI_SUM,
+                                    MPI_COMM_WORLD, &request);
+    return await(all, code, &request);
+}
+
+static Status broadcast(Collectives *all, void *bytes, size_t size, int root) {
+    MPI_Request request;
+    const int code = MPI_Ibcast(bytes, (int)size, MPI_BYTE, root, MPI_COMM_WORLD, &request);
+    return await(all, code, &request);
+}
+
+static Status all_to_all(Collectives *all, const void *send, void *receive, size_t part_bytes) {
+    MPI_Request request;
+    const int code = MPI_Ialltoall(send, (int)part_bytes, MPI_BYTE, receive, (int)part_bytes,
+                                   MPI_BYTE, MPI_COMM_WORLD, &request);
+    return await(all, code, &request);
+}
+
+static Status all_gather(Collectives *all, void *parts, size_t part_bytes) {
+    MPI_Request request;
+    const int code = MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, parts, (int)part_bytes, MPI_BYTE,
+                                    MPI_COMM_WORLD, &request);
+    return await(all, code, &request);
+}
+// NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
+
+static Status find_place(MPI_Comm ranks, RankPlace *place) {
+    TRY(check(MPI_Comm_rank(ranks, &place->rank)));
+    return check(MPI_Comm_size(ranks, &place->ranks));
+}
+
+bool job_has_mpi(void) {
+    return true;
+}
+
+Status engine_start(double timeout, Collectives **host, RankPlace *local) {
+    static const CollectiveOps OPS = {sum, broadcast, all_to_all, all_gather};
+    static Collectives world = {.ops = &OPS, .engine = "MPI"};
+    int threading;
+    if (MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &threading) != MPI_SUCCESS ||
+        threading < MPI_THREAD_SERIALIZED) {
+        return FAILED("MPI cannot start with MPI_THREAD_SERIALIZED");
+    }
+    world.timeout = timeout;
+    *host = &world;
+    TRY(check(MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN)));
+    TRY(find_place(MPI_COMM_WORLD, &world.place));
+    MPI_Comm machine;
+    TRY(check(
+        MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine)));
+    TRY(find_place(machine, local));
+    return check(MPI_Comm_free(&machine));
+}
+
+void engine_stop(void) {
+    check_for_leaks();
+    MPI_Finalize();
+}
+
+void engine_abort(int exit_status) {
+    MPI_Abort(MPI_COMM_WORLD, exit_status);
+}

@@ -1,0 +1,99 @@
+#include "dist/team.h"
+
+#include "base/memory.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { SHARED_MESSAGE_BYTES = 4096 };
+
+Status team_create(Collectives *host, RankPlace local, Team *team) {
+    *team = (Team){.host = host, .local = local};
+    return team_depends_on(team, ALLOCATE(&team->reports, host->place.ranks));
+}
+
+void team_destroy(Team *team) {
+    free(team->reports);
+    team->reports = NULL;
+}
+
+Status team_depends_on(Team *team, Status outcome) {
+    team->broken |= outcome != STATUS_OK;
+    return outcome;
+}
+
+static Status broadcast(Team *team, void *bytes, size_t size, int root) {
+    return team_depends_on(team, team->host->ops->broadcast(team->host, bytes, size, root));
+}
+
+static Status all_gather(Team *team, void *parts, size_t part_bytes) {
+    return team_depends_on(team, team->host->ops->all_gather(team->host, parts, part_bytes));
+}
+
+// Rank 0 gives the message, so only a failure of another is said to be a rank's.
+static Status fail_together(Team *team, int first, int failures) {
+    char message[SHARED_MESSAGE_BYTES] = "";
+    snprintf(message, sizeof message, "%s", error_message());
+    TRY(broadcast(team, message, sizeof message, first));
+    error_set("%s", message);
+    if (first > 0) {
+        error_prefix("rank %d%s", first, failures > 1 ? " and others" : "");
+    }
+    team->all_failed = true;
+    return (Status)team->reports[first].status;
+}
+
+Status team_sum(Team *team, Status own, double *values, int count) {
+    if (team == NULL) {
+        return own;
+    }
+    if (team->broken) {
+        return STATUS_FAILED; // with the message of what broke it
+    }
+    const RankPlace place = team_place(team);
+    MeetingReport *reports = team->reports;
+    reports[place.rank] = (MeetingReport){.status = own};
+    for (int i = 0; i < count; i++) {
+        reports[place.rank].values[i] = values[i];
+        values[i] = 0;
+    }
+    TRY(all_gather(team, reports, sizeof *reports));
+    int first_failure = 0;
+    int failures = 0;
+    for (int rank = 0; rank < place.ranks; rank++) {
+        if (reports[rank].status != STATUS_OK && failures++ == 0) {
+            first_failure = rank;
+        }
+        for (int i = 0; i < count; i++) {
+            values[i] += reports[rank].values[i];
+        }
+    }
+    team->all_failed = false;
+    return failures > 0 ? fail_together(team, first_failure, failures) : STATUS_OK;
+}
+
+Status team_agree(Team *team, Status own) {
+    return team_sum(team, own, NULL, 0);
+}
+
+Status team_settle(Team *team, Status outcome) {
+    return team != NULL && team->all_failed ? outcome : team_agree(team, outcome);
+}
+
+Status team_broadcast(Team *team, void *bytes, size_t size) {
+    TRY(team_agree(team, STATUS_OK));
+    return team != NULL ? broadcast(team, bytes, size, 0) : STATUS_OK;
+}
+
+Status team_share(Team *team, const char *own, char **first) {
+    *first = NULL;
+    double size = team_leads(team) ? (double)strlen(own) + 1 : 0;
+    TRY(team_sum(team, STATUS_OK, &size, 1));
+    TRY(team_leads(team) ? text_format(first, "%s", own) : ALLOCATE(first, (int64_t)size));
+    return team_broadcast(team, *first, (size_t)size);
+}
+
+Status team_gather(Team *team, void *parts, size_t part_bytes) {
+    TRY(team_agree(team, STATUS_OK));
+    return team != NULL ? all_gather(team, parts, part_bytes) : STATUS_OK;
+}

@@ -1,0 +1,58 @@
+// The ranks of a job, and the meetings at which they agree on how to go on.
+//
+// Every meeting has the same form, so a rank that has failed, wherever it was, can come to the one
+// that the others hold next. There they all fail with its message, and no rank is left waiting.
+// A NULL team is a rank that is alone.
+#pragma once
+
+#include "dist/collectives.h"
+
+enum { MOST_MEETING_VALUES = 4 };
+
+typedef struct {
+    int64_t status;
+    double values[MOST_MEETING_VALUES];
+} MeetingReport;
+
+typedef struct {
+    Collectives *host;
+    RankPlace local;        // among the ranks of this machine
+    MeetingReport *reports; // [ranks]
+    bool all_failed;        // at the last meeting
+    bool broken;            // a collective failed, so the ranks cannot meet again
+} Team;
+
+// Destroy `team` even if this fails.
+Status team_create(Collectives *host, RankPlace local, Team *team);
+void team_destroy(Team *team);
+
+static inline RankPlace team_place(const Team *team) {
+    return team != NULL ? team->host->place : (RankPlace){.ranks = 1};
+}
+
+// Rank 0 logs, and keeps the run folder.
+static inline bool team_leads(const Team *team) {
+    return team_place(team).rank == 0;
+}
+
+// A meeting. If any rank's `own` is a failure, gives all of them the first such, with its message.
+// Otherwise replaces each value by its sum over the ranks, the same bits on each.
+Status team_sum(Team *team, Status own, double *values, int count);
+
+// A meeting without values.
+Status team_agree(Team *team, Status own);
+
+// The same for the outcome of work that has meetings of its own, at one of which it may have ended.
+Status team_settle(Team *team, Status outcome);
+
+// Gives every rank a copy of rank 0's text, to be freed even if this fails.
+Status team_share(Team *team, const char *own, char **first);
+
+// Gives every rank the bytes of rank 0.
+Status team_broadcast(Team *team, void *bytes, size_t size);
+
+// Fills in the other ranks' parts of an array that has one for each.
+Status team_gather(Team *team, void *parts, size_t part_bytes);
+
+// Passes on the outcome of a collective, and breaks the team if that failed.
+Status team_depends_on(Team *team, Status outcome);

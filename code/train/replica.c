@@ -1,0 +1,269 @@
+#include "train/replica.h"
+
+#include "base/memory.h"
+#include "dist/exchange.h"
+#include "ops/arena_block.h"
+
+#include <stdio.h>
+
+// The trained floats, in runs that each have one owner.
+typedef struct {
+    Span *items;
+    int *owners;
+    int64_t count;
+} Runs;
+
+struct Replica {
+    Backend *backend;
+    Team *team;
+    Model *model;
+    DistributedOptions options;
+    float part_of_batch;
+
+    Link *link;
+    Exchange *exchange;
+    Runs shards; // of a sharded optimizer
+
+    Arena arena;
+    float *last_average; // NULL unless the ranks step alone
+    bool apart;
+    NamedTensor state[2];
+};
+
+static void free_runs(Runs *runs) {
+    free(runs->items);
+    free(runs->owners);
+}
+
+// With one owner, only frozen parameters part the runs. Free them even if this fails.
+static Status find_runs(const ParameterList *parameters, int owners, Runs *runs) {
+    *runs = (Runs){0};
+    TRY(ALLOCATE(&runs->items, parameters->count));
+    TRY(ALLOCATE(&runs->owners, parameters->count));
+    for (int64_t i = 0; i < parameters->count; i++) {
+        const Parameter *parameter = &parameters->items[i];
+        if (!parameter->trained) {
+            continue;
+        }
+        const int owner = optimizer_owner(parameters, i, owners);
+        if (i == 0 || !parameter[-1].trained || runs->owners[runs->count - 1] != owner) {
+            runs->items[runs->count].first = parameter->offset;
+            runs->owners[runs->count++] = owner;
+        }
+        Span *run = &runs->items[runs->count - 1];
+        run->count = parameter->offset + parameter->rows * parameter->cols - run->first;
+    }
+    return STATUS_OK;
+}
+
+static ExchangePlan plan_exchange(const TrainingPlan *plan, const Runs *trained) {
+    return (ExchangePlan){(Compression)plan->distributed.compress, plan->place, trained->items,
+                          trained->count};
+}
+
+static float *take_average(Arena *arena, const TrainingPlan *plan, const ParameterList *list) {
+    return plan->distributed.sync_every > 1 ? ARENA_TAKE(arena, float, list->floats) : NULL;
+}
+
+static size_t average_bytes(const TrainingPlan *plan, const ParameterList *parameters) {
+    Arena counter = {0};
+    take_average(&counter, plan, parameters);
+    return counter.used;
+}
+
+Status replica_measure(const ParameterList *parameters, TrainingPlan *plan) {
+    Runs trained;
+    const Status status = find_runs(parameters, 1, &trained);
+    if (status == STATUS_OK) {
+        const ExchangePlan exchange = plan_exchange(plan, &trained);
+        const size_t ranks = (size_t)plan->place.ranks;
+        const size_t shards = (size_t)parameters->trained * sizeof(float) * (ranks - 1) / ranks;
+        plan->bytes = size_add(plan->bytes, exchange_bytes(&exchange));
+        plan->bytes = size_add(plan->bytes, average_bytes(plan, parameters));
+        plan->sent_bytes = exchange_sent_bytes(&exchange) / (size_t)plan->distributed.sync_every +
+                           (plan->distributed.shard_optimizer ? shards : 0);
+    }
+    free_runs(&trained);
+    return status;
+}
+
+static void blend(const Replica *replica, float *out, float x_factor, const float *x,
+                  float y_factor, const float *y) {
+    Blend op = {NULL, x, y, x_factor, y_factor, model_parameters(replica->model)->floats};
+    op.out = out;
+    replica->link->ops->blend(replica->link, &op);
+}
+
+static void copy(const Replica *replica, float *to, const float *from) {
+    blend(replica, to, 1, from, 0, from);
+}
+
+static void beside(Replica *replica, LinkWork *work, int64_t index) {
+    replica->link->ops->beside(replica->link, work, replica, index);
+}
+
+Status replica_await(Replica *replica) {
+    return team_depends_on(replica->team, replica->link->ops->finish(replica->link));
+}
+
+static Status remember_weights(void *context, int64_t unused) {
+    const Replica *replica = context;
+    (void)unused;
+    copy(replica, replica->last_average, model_weights(replica->model));
+    return STATUS_OK;
+}
+
+static void release_buckets(void *exchange, int64_t first) {
+    exchange_release(exchange, first);
+}
+
+static Status create_exchange(Replica *replica, const TrainingPlan *plan) {
+    Runs trained;
+    Status status = find_runs(model_parameters(replica->model), 1, &trained);
+    if (status == STATUS_OK) {
+        const ExchangePlan exchange = plan_exchange(plan, &trained);
+        status = exchange_create(replica->backend, replica->link, &exchange,
+                                 model_gradients(replica->model), &replica->exchange);
+    }
+    free_runs(&trained);
+    return status;
+}
+
+static Status prepare(Replica *replica, const TrainingPlan *plan) {
+    const ParameterList *parameters = model_parameters(replica->model);
+    TRY(device_open_link(replica->backend, replica->team, &replica->link));
+    TRY(create_exchange(replica, plan));
+    if (plan->distributed.sync_every > 1) {
+        TRY(arena_allocate(replica->backend, average_bytes(plan, parameters), &replica->arena));
+        replica->last_average = take_average(&replica->arena, plan, parameters);
+        beside(replica, remember_weights, 0);
+        return replica_await(replica);
+    }
+    model_watch_gradients(replica->model, (GradientWatcher){release_buckets, replica->exchange});
+    return plan->distributed.shard_optimizer
+               ? find_runs(parameters, plan->place.ranks, &replica->shards)
+               : STATUS_OK;
+}
+
+Status replica_create(Backend *backend, Team *team, const TrainingPlan *plan, Model *model,
+                      Replica **replica) {
+    TRY(ALLOCATE(replica, 1));
+    **replica = (Replica){.backend = backend,
+                          .team = team,
+                          .model = model,
+                          .options = plan->distributed,
+                          .part_of_batch = (float)plan->model.sequences / (float)plan->batch};
+    return prepare(*replica, plan);
+}
+
+void replica_destroy(Replica *replica) {
+    if (replica != NULL) {
+        link_close(replica->link);
+        exchange_destroy(replica->exchange);
+        arena_release(replica->backend, &replica->arena);
+        free_runs(&replica->shards);
+        free(replica);
+    }
+}
+
+static void enqueue_backward(void *model) {
+    model_backward(model);
+}
+
+// A link's work cannot be replayed, so a pass that feeds one is enqueued anew each time.
+void replica_backward(Replica *replica, uint64_t key) {
+    if (replica->last_average != NULL) {
+        replica->backend->ops->repeat(replica->backend, enqueue_backward, replica->model);
+    } else {
+        exchange_begin(replica->exchange, key);
+        model_backward(replica->model);
+    }
+}
+
+static Status spread_shard(void *context, int64_t index) {
+    const Replica *replica = context;
+    const Span run = replica->shards.items[index];
+    const int64_t most = MOST_COLLECTIVE_BYTES / sizeof(float);
+    Collectives *all = replica->link->all;
+    for (int64_t done = 0; done < run.count; done += most) {
+        TRY(all->ops->broadcast(all, model_weights(replica->model) + run.first + done,
+                                (size_t)min_i64(most, run.count - done) * sizeof(float),
+                                replica->shards.owners[index]));
+    }
+    return STATUS_OK;
+}
+
+Status replica_note_update(Replica *replica) {
+    replica->apart = replica->last_average != NULL;
+    for (int64_t i = 0; i < replica->shards.count; i++) {
+        beside(replica, spread_shard, i);
+    }
+    return replica_await(replica);
+}
+
+// What the codes missed of a gradient that is not finite would spoil every later one.
+void replica_note_skip(Replica *replica) {
+    const Tensor error = exchange_error(replica->exchange);
+    if (error.data != NULL) {
+        replica->backend->ops->zero(replica->backend, error.data,
+                                    (size_t)error.cols * sizeof(float));
+    }
+}
+
+bool replica_is_apart(const Replica *replica) {
+    return replica->apart;
+}
+
+void replica_set_apart(Replica *replica) {
+    replica->apart = true;
+}
+
+// A rank's change counts as much as its part of the batch.
+static Status find_change(void *context, int64_t unused) {
+    const Replica *replica = context;
+    const float part = replica->part_of_batch;
+    (void)unused;
+    blend(replica, model_gradients(replica->model), part, model_weights(replica->model), -part,
+          replica->last_average);
+    return STATUS_OK;
+}
+
+static Status apply_change(void *context, int64_t adopt) {
+    const Replica *replica = context;
+    float *average = model_gradients(replica->model);
+    blend(replica, average, 1, replica->last_average, 1, average);
+    if (adopt) {
+        copy(replica, model_weights(replica->model), average);
+        copy(replica, replica->last_average, average);
+    }
+    return STATUS_OK;
+}
+
+Status replica_average(Replica *replica, uint64_t key, bool adopt) {
+    TRY(team_agree(replica->team, STATUS_OK));
+    beside(replica, find_change, 0);
+    exchange_begin(replica->exchange, key);
+    exchange_release(replica->exchange, 0);
+    beside(replica, apply_change, adopt);
+    replica->apart = !adopt;
+    return replica_await(replica);
+}
+
+static void add_state(NamedTensors *state, const char *name, float *values, int64_t count) {
+    NamedTensor *named = &state->items[state->count++];
+    *named = (NamedTensor){.tensor = tensor_of_floats(values, 1, count), .is_vector = true};
+    snprintf(named->name, sizeof named->name, "%s", name);
+}
+
+NamedTensors replica_state(Replica *replica) {
+    NamedTensors state = {replica->state, 0};
+    const Tensor error = exchange_error(replica->exchange);
+    const int64_t floats = model_parameters(replica->model)->floats;
+    if (error.data != NULL) {
+        add_state(&state, ERROR_FEEDBACK, error.data, error.cols);
+    } else if (replica->apart) {
+        add_state(&state, OWN_WEIGHTS, model_weights(replica->model), floats);
+        add_state(&state, LAST_AVERAGE, replica->last_average, floats);
+    }
+    return state;
+}
