@@ -181,13 +181,19 @@ static Tensor matrix_in(const RecurrenceScratch *scratch, const RecurrenceForwar
     return matrix;
 }
 
+// A kernel gets the matrix instead of the weight, which is described in the host's memory.
+static RecurrenceForward without_weight(RecurrenceForward op) {
+    op.weight = nullptr;
+    return op;
+}
+
 void cuda_recurrence_forward(Backend *backend, const RecurrenceForward *op,
                              const RecurrenceScratch *scratch) {
     const int64_t width = op->shape.width;
     const Tensor transposed = matrix_in(scratch, op);
     launch_rows(transpose_kernel, backend, width, width, op->weight->master, transposed);
     launch_rows(recurrence_forward_kernel, backend, op->shape.sequences, slice_count(width) * width,
-                *op, transposed);
+                without_weight(*op), transposed);
 }
 
 void cuda_recurrence_backward(Backend *backend, const RecurrenceBackward *op,
@@ -195,8 +201,10 @@ void cuda_recurrence_backward(Backend *backend, const RecurrenceBackward *op,
     const RecurrenceShape &shape = op->forward.shape;
     const Tensor matrix = matrix_in(scratch, &op->forward);
     cuda_copy(backend, &op->forward.weight->master, &matrix);
+    RecurrenceBackward given = *op;
+    given.forward = without_weight(op->forward);
     launch_rows(recurrence_backward_kernel, backend, shape.sequences,
-                slice_count(shape.width) * shape.width, *op, matrix, scratch->bias_parts);
+                slice_count(shape.width) * shape.width, given, matrix, scratch->bias_parts);
     if (op->d_bias != nullptr) {
         cuda_add_parts(backend, scratch->bias_parts, shape.sequences, shape.width, op->d_bias);
     }
