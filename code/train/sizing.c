@@ -20,6 +20,7 @@ static const Size SIZES[] = {
     {0, 128, 2, 64, 4, 6, 2000, 0.02, 2e-3},
     {50000, 128, 4, 64, 16, 5, 10000, 0.02, 2e-3},
     {500000, 256, 4, 128, 16, 3, 25000, 0.02, 2e-3},
+    {3000000, 256, 4, 128, 32, 3, 12000, 0.01, 2e-3},
     // The rest are too slow for a CPU.
     {10000000, 384, 6, 256, 64, 3, 12000, 0.01, 1e-3},
     {100000000, 512, 12, 512, 64, 2, 20000, 0.01, 1e-3},
@@ -29,7 +30,7 @@ static const Size SIZES[] = {
 static const Size FINE_TUNING = {.length = 512, .batch = 8, .passes = 3, .most_steps = 5000};
 
 enum {
-    CPU_SIZES = 3,
+    CPU_SIZES = 4,
     EXAMPLE_LENGTH = 512, // an example is not cut into windows, so it needs room
     LEAST_SEQUENCES = 8,  // in the data
     LEAST_STEPS = 20,

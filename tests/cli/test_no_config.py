@@ -38,7 +38,7 @@ def chosen(result):
     return {key: result[key] for key in result if key.startswith(("model.", "train.", "optim"))}
 
 
-@pytest.mark.parametrize("arch", ["tscale", "llama"])
+@pytest.mark.parametrize("arch", ["tscale", "llama", "elman"])
 def test_a_few_kilobytes_are_enough_to_learn_from(octet, arch):
     result = octet.json("train", "--data", write_text("fox.txt", 2000), f"model.arch={arch}", *CPU)
     assert result["dir"] == "runs/fox"
