@@ -3,6 +3,7 @@
 #include "cli/command.h"
 #include "cli/examples.h"
 #include "cli/train_settings.h"
+#include "dist/job/job.h"
 #include "train/config.h"
 #include "train/sizing.h"
 
@@ -20,6 +21,8 @@ static Status report(const Run *run, Invocation *call) {
     TRY(result_number(call, "seconds", progress->seconds));
     TRY(result_count(call, "parameters", run->plan.parameters));
     TRY(result_bytes(call, "memory_bytes", run->plan.bytes));
+    TRY(result_count(call, "ranks", run->plan.place.ranks));
+    TRY(result_bytes(call, "sent_bytes_per_step", run->plan.sent_bytes));
     return result_text(call, "dir", run->settings->run.dir);
 }
 
@@ -76,7 +79,8 @@ static Status train(Run *run, Invocation *call) {
     return report(run, call);
 }
 
-static Status plan_and_train(Settings *settings, const RunOptions *options, Invocation *call) {
+static Status plan_and_train(Settings *settings, RunOptions *options, Invocation *call) {
+    TRY(job_join(settings->distributed.timeout, &options->team));
     Run run;
     Status status = run_plan(settings, options, &run);
     if (status == STATUS_OK) {
@@ -90,10 +94,10 @@ static Status run_command(Invocation *call) {
     const TrainRequest request = {
         .config = call->operands[0], .data = call->flags[DATA].text, .overrides = call->overrides};
     RunName name;
-    const RunOptions options = {.name = name.text,
-                                .resume = call->flags[RESUME].given,
-                                .resume_from = call->flags[RESUME_FROM].count,
-                                .dry = call->flags[DRY_RUN].given};
+    RunOptions options = {.name = name.text,
+                          .resume = call->flags[RESUME].given,
+                          .resume_from = call->flags[RESUME_FROM].count,
+                          .dry = call->flags[DRY_RUN].given};
     Settings settings;
     Status status = train_settings_load(&request, &options, &name, &settings);
     if (status == STATUS_OK) {

@@ -3,6 +3,7 @@
 #include "cli/examples.h"
 #include "cli/info.h"
 #include "device/device.h"
+#include "dist/job/job.h"
 
 enum { MOST_GPUS = 16 };
 
@@ -70,6 +71,7 @@ static Status add_gpus(Invocation *call, json_t *devices) {
 Status info_machine(Invocation *call) {
     TRY(result_text(call, "kind", "machine"));
     TRY(result_text(call, "version", OCTET_VERSION));
+    TRY(result_set(call, "mpi", json_boolean(job_has_mpi())));
     TRY(result_set(call, "examples", example_names()));
     json_t *sets = json_array();
     for (int index = 0; device_isa_name(index) != NULL; index++) {

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/size.h"
 #include "data/estimate.h"
+#include "dist/launcher.h"
 #include "train/blueprint.h"
 
 #include <stdio.h>
@@ -152,6 +153,7 @@ static void choose_schedule(Chooser *chooser, const Size *size, int64_t tokens) 
 static Status find_gpu(const Settings *settings, bool dry, bool *is_gpu) {
     DeviceChoice device = settings_device(settings);
     device.plan_only = dry;
+    device.local = launcher_find().place; // so that not every rank wakes the first GPU
     Backend *backend;
     TRY(device_open(&device, &backend));
     *is_gpu = backend->is_gpu;
