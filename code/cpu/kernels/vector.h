@@ -55,16 +55,6 @@ static inline float peak_of(const float *values, int64_t count) {
     return float_from_bits(peak);
 }
 
-// Passes over NaN, which the exponentials of a softmax carry on.
-static inline float largest_of(const float *values, int64_t count) {
-    float largest = -INFINITY;
-#pragma omp simd reduction(max : largest)
-    for (int64_t i = 0; i < count; i++) {
-        largest = values[i] > largest ? values[i] : largest;
-    }
-    return largest;
-}
-
 static inline void raise_peaks(float *peaks, const float *values, float factor, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         peaks[i] = peak_with(peaks[i], values[i] * factor);
@@ -75,6 +65,28 @@ static inline void fill(float *values, float value, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         values[i] = value;
     }
+}
+
+// Passes over NaN, which the exponentials of a softmax carry on. clang cannot vectorise a reduction
+// of such maxima, so each lane keeps its own.
+static inline float largest_of(const float *values, int64_t count) {
+    float lanes[VECTOR_LANES];
+    fill(lanes, -INFINITY, VECTOR_LANES);
+    int64_t i = 0;
+    for (; i + VECTOR_LANES <= count; i += VECTOR_LANES) {
+#pragma omp simd
+        for (int lane = 0; lane < VECTOR_LANES; lane++) {
+            lanes[lane] = values[i + lane] > lanes[lane] ? values[i + lane] : lanes[lane];
+        }
+    }
+    float largest = -INFINITY;
+    for (int lane = 0; lane < VECTOR_LANES; lane++) {
+        largest = lanes[lane] > largest ? lanes[lane] : largest;
+    }
+    for (; i < count; i++) {
+        largest = values[i] > largest ? values[i] : largest;
+    }
+    return largest;
 }
 
 // out = values * factor; they may be the same array.
