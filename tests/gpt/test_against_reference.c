@@ -269,29 +269,27 @@ START_TEST(every_other_key_takes_effect_and_matches) {
 }
 END_TEST
 
-START_TEST(recomputation_and_threads_change_no_bit) {
-    Example example = _i % 2 == 0 ? example_create("e128h2d4w16", 77, 2, 21)
-                                  : example_of_shape(example_llama(_i / 2 % 2), 2, 21);
+// Destroys the example.
+static void assert_same_bits(Example example, Options plain) {
     example_add_options(&example);
-    const Options plain = options_for(&FORMATS[_i / 2]);
     Options other = plain;
     other.recompute = true;
     other.threads = 3;
     ck_assert(same_gradients(&example, plain, other, 0));
     example_destroy(&example);
 }
+
+START_TEST(recomputation_and_threads_change_no_bit) {
+    assert_same_bits(_i % 2 == 0 ? example_create("e128h2d4w16", 77, 2, 21)
+                                 : example_of_shape(example_llama(_i / 2 % 2), 2, 21),
+                     options_for(&FORMATS[_i / 2]));
+}
 END_TEST
 
 // One thread takes the 13 sequences through time together, and three take 4, 4 and 5.
 START_TEST(nor_do_they_change_a_bit_of_elman) {
-    Example example = example_of_shape(example_elman(_i % SQUASH_COUNT), 13, 7);
-    example_add_options(&example);
-    const Options plain = elman_options(_i, &(double){0});
-    Options other = plain;
-    other.recompute = true;
-    other.threads = 3;
-    ck_assert(same_gradients(&example, plain, other, 0));
-    example_destroy(&example);
+    assert_same_bits(example_of_shape(example_elman(_i % SQUASH_COUNT), 13, 7),
+                     elman_options(_i, &(double){0}));
 }
 END_TEST
 

@@ -45,14 +45,19 @@ START_TEST(narrowing_rounds_as_the_format_does) {
 }
 END_TEST
 
+static Example new_model(void) {
+    Example example = example_of_shape(example_elman(SQUASH_PADE), 1, 1);
+    parameters_initialize(&example.parameters, 1, NULL, example.weights);
+    return example;
+}
+
 static const float *values_of(const Example *example, const char *name) {
     return example->weights + parameters_find(&example->parameters, 1, name)->offset;
 }
 
 // Gram-Schmidt in fp32 loses 2^-24 times the condition number, which is a few times the width.
 START_TEST(a_new_recurrent_matrix_is_orthogonal) {
-    Example example = example_of_shape(example_elman(SQUASH_PADE), 1, 1);
-    parameters_initialize(&example.parameters, 1, NULL, example.weights);
+    Example example = new_model();
     const int64_t inner = example.shape.inner;
     const float *w = values_of(&example, "w_h");
     double worst = 0;
@@ -70,8 +75,7 @@ END_TEST
 
 // Of 15,360 draws, the mean square is good to 0.7%, and the largest comes within 0.1% of the limit.
 START_TEST(a_new_projection_is_uniform) {
-    Example example = example_of_shape(example_elman(SQUASH_PADE), 1, 1);
-    parameters_initialize(&example.parameters, 1, NULL, example.weights);
+    Example example = new_model();
     const int64_t inner = example.shape.inner;
     const float *w = values_of(&example, "w_out");
     double squares = 0;

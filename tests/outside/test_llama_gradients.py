@@ -1,10 +1,7 @@
 """Our llama, reference and real, against the logits and gradients of transformers."""
 
-import os
-import subprocess
-
 import torch
-from safetensors.torch import save_file
+from support import golden
 from transformers import LlamaConfig, LlamaForCausalLM
 
 # The shapes of example_llama in tests/support/example_model.c.
@@ -40,7 +37,7 @@ SHAPES = {
 }
 
 
-def golden_values(shape):
+def save_golden(name, shape):
     torch.manual_seed(0)
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **shape)).double()
     for weight in model.parameters():
@@ -52,21 +49,10 @@ def golden_values(shape):
     logits = model(tokens[:, :-1]).logits
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
     loss.backward()
-    values = {"tokens": tokens, "logits": logits, "loss": loss.reshape(1)}
-    for name, weight in model.named_parameters():
-        values[f"weight.{name}"] = 32 * weight
-        values[f"grad.{name}"] = weight.grad
-    return {name: value.detach().float().contiguous() for name, value in values.items()}
+    golden.save(name, dict(model.named_parameters()), loss, tokens=tokens, logits=logits)
 
 
-def test_logits_and_gradients_match_transformers(octet, tmp_path):
+def test_logits_and_gradients_match_transformers(octet):
     for name, shape in SHAPES.items():
-        save_file(golden_values(shape), f"{name}.safetensors")
-    done = subprocess.run(
-        [octet.program.parent / "tests" / "test_gpt_golden"],
-        env={**os.environ, "OCTET_TEST_DATA": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout
-    assert "has no llama" not in done.stdout
+        save_golden(name, shape)
+    golden.check(octet, "llama")
