@@ -158,7 +158,7 @@ const Command export_command = {
     .description =
         "Writes MODEL with its tokenizer and chat template: as a Hugging Face folder, or as a\n"
         "GGUF file for llama.cpp, which needs model.arch = llama. OUT appears whole or not at\n"
-        "all. A folder is itself a MODEL.\n"
+        "all. A folder is itself a MODEL; only octet opens that of an elman model.\n"
         "\n"
         "  octet export runs/quickstart my-model --format hf --dtype bf16\n"
         "  octet export runs/llama my-model.gguf --format gguf --dtype q8_0\n",

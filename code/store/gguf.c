@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "base/size.h"
+#include "gpt/architecture.h"
 #include "num/scale.h"
 #include "store/export_parts.h"
 
@@ -56,8 +57,9 @@ static const TensorName *name_of(const Parameter *parameter) {
 
 Status gguf_check(const ExportedModel *model) {
     if (model->config.shape.arch != ARCH_LLAMA) {
-        return BAD_INPUT("llama.cpp runs only models trained with model.arch = llama; for this "
-                         "one use --format hf with transformers, `octet generate` or liboctet");
+        return BAD_INPUT("llama.cpp runs only models trained with model.arch = llama; export "
+                         "this %s one with --format hf",
+                         architecture_of(model->config.shape.arch)->name);
     }
     if (model->tokenizer == NULL) {
         return BAD_INPUT("a GGUF file holds its tokenizer, and this model has none; name it with "

@@ -191,7 +191,8 @@ const Setting SETTINGS[] = {
     {SETTING(precision.accumulate, CHOICE, "auto"), .choices = FP32_OR_FP16,
      .help = "The format of sums under fp16; auto is fp32"},
     {SETTING(precision.elementwise, CHOICE, "auto"), .choices = FP32_OR_BF16,
-     .help = "Element-wise arithmetic; sums, norms and softmax statistics stay fp32; auto is fp32"},
+     .help = "Element-wise arithmetic, and elman's recurrence; sums, norms and softmax statistics "
+             "stay fp32; auto is fp32"},
     {SETTING(precision.dither, SWITCH, "true"), .choices = BOOLEANS,
      .help = "Round 8-bit gradients at random, and so without bias"},
     {SETTING_AT("precision.gradient_scaling", precision.one_scale, SWITCH, "token"),

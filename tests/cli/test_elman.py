@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,9 @@ ONE_THREAD = ["run.device=cpu", "run.threads=1"]
 
 
 def test_it_learns_what_only_a_state_can_hold(octet, tiny):
-    """The letter after "--" is the one before it, which costs ln 4 to a model that forgets."""
-    Path("text.txt").write_text("".join(f"{c}--{c}\n" for c in "abcdbdacadcbcbda") * 40)
+    """The letter after "--" is the one before it, and is otherwise random."""
+    letters = random.Random(1).choices("abcd", k=2000)
+    Path("text.txt").write_text("".join(f"{letter}--{letter}\n" for letter in letters))
     sizes = ["train.steps=150", "train.length=32", "optimizer.lr=0.01", "run.log_every=50"]
     done = octet.run("train", tiny, *ELMAN, *sizes)
     assert "elman, width 64, 2 layers, inner 64, tanh" in done.stderr
@@ -55,6 +57,7 @@ def test_an_export_is_the_same_model(octet, tiny):
         octet.run("export", "run", dtype, "--dtype", dtype)
         assert loss(dtype) == pytest.approx(trained, abs=0.01)
     assert "model.arch = llama" in octet.refuses("export", "run", "out.gguf")
+    assert "caches no keys" in octet.refuses("generate", "out", "--cache", "fp8")
 
     config = json.loads(Path("out/config.json").read_text())
     Path("out/config.json").write_text(json.dumps(config | {"hidden_act": "gelu"}))
