@@ -3,16 +3,19 @@
 #include "dist/job/job.h"
 
 #include "base/clock.h"
+#include "base/memory.h"
 
 #include <mpi.h>
+#include <string.h>
 
 #ifdef OCTET_SANITIZE
 #include <sanitizer/lsan_interface.h>
 
-// Open MPI does not free all that it takes, on threads of its own too.
+// Open MPI does not free all that it takes, on threads of its own too. A stack trace ends at
+// vasprintf, which octet itself never calls.
 __attribute__((visibility("default"))) const char *__lsan_default_suppressions(void) {
     return "leak:libmpi\nleak:libopen-pal\nleak:libopen-rte\nleak:libpmix\nleak:libevent\n"
-           "leak:libhwloc\nleak:/openmpi/\nleak:/pmix\n";
+           "leak:libhwloc\nleak:/openmpi/\nleak:/pmix\nleak:vasprintf\n";
 }
 
 // That must be judged while its plug-ins are loaded, and have names.
@@ -23,6 +26,13 @@ static void check_for_leaks(void) {
 static void check_for_leaks(void) {
 }
 #endif
+
+// A copy of what this rank adds. Open MPI would do a sum in place along a tree, whose root sends
+// more the more ranks there are.
+static struct {
+    float *items;
+    int64_t capacity;
+} terms;
 
 static Status check(int code) {
     if (code == MPI_SUCCESS) {
@@ -49,15 +59,11 @@ static Status await(const Collectives *all, int code, MPI_Request *request) {
 
 // NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it does not know that MPI_Test ends a request
 static Status sum(Collectives *all, float *values, size_t count) {
+    TRY(RESERVE(&terms.items, &terms.capacity, (int64_t)count));
+    memcpy(terms.items, values, count * sizeof *values);
     MPI_Request request;
-    const int code = MPI_Iallreduce(MPI_IN_PLACE, values, (int)count, MPI_FLOAT, MPI_SUM,
+    const int code = MPI_Iallreduce(terms.items, values, (int)count, MPI_FLOAT, MPI_SUM,
                                     MPI_COMM_WORLD, &request);
-    return await(all, code, &request);
-}
-
-static Status broadcast(Collectives *all, void *bytes, size_t size, int root) {
-    MPI_Request request;
-    const int code = MPI_Ibcast(bytes, (int)size, MPI_BYTE, root, MPI_COMM_WORLD, &request);
     return await(all, code, &request);
 }
 
@@ -72,6 +78,26 @@ static Status all_gather(Collectives *all, void *parts, size_t part_bytes) {
     MPI_Request request;
     const int code = MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, parts, (int)part_bytes, MPI_BYTE,
                                     MPI_COMM_WORLD, &request);
+    return await(all, code, &request);
+}
+
+// Open MPI broadcasts along a tree too. So the bulk of a long message is dealt out, and gathered.
+static Status broadcast(Collectives *all, void *bytes, size_t size, int root) {
+    enum { LONG_BYTES = 1 << 16 };
+    const size_t ranks = (size_t)all->place.ranks;
+    const size_t part_bytes = size >= LONG_BYTES && ranks > 2 ? size / ranks : 0;
+    MPI_Request request;
+    if (part_bytes > 0) {
+        char *own = (char *)bytes + (size_t)all->place.rank * part_bytes;
+        const int code = MPI_Iscatter(bytes, (int)part_bytes, MPI_BYTE,
+                                      all->place.rank == root ? MPI_IN_PLACE : own, (int)part_bytes,
+                                      MPI_BYTE, root, MPI_COMM_WORLD, &request);
+        TRY(await(all, code, &request));
+        TRY(all_gather(all, bytes, part_bytes));
+    }
+    const size_t done = ranks * part_bytes;
+    const int code = MPI_Ibcast((char *)bytes + done, (int)(size - done), MPI_BYTE, root,
+                                MPI_COMM_WORLD, &request);
     return await(all, code, &request);
 }
 // NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker)
@@ -105,6 +131,7 @@ Status engine_start(double timeout, Collectives **host, RankPlace *local) {
 }
 
 void engine_stop(void) {
+    free(terms.items);
     check_for_leaks();
     MPI_Finalize();
 }
