@@ -79,6 +79,17 @@ START_TEST(an_error_that_comes_later_is_reported) {
 }
 END_TEST
 
+START_TEST(a_collective_that_never_ends_is_aborted) {
+    float results[FLOATS];
+    ASSERT_OK(open_rig("cuda"));
+    pretend_machine.lost_collective = 2;
+    pretend_machine.loses_silently = true;
+    rig.link->all->timeout = 0.1;
+    ASSERT_ERROR(sum_rounds(COMPRESS_INT8, results), STATUS_FAILED, "NCCL had no answer");
+    close_rig();
+}
+END_TEST
+
 START_TEST(a_missing_library_is_named) {
     pretend_machine.nccl = LIBRARY_MISSING;
     ASSERT_ERROR(open_rig("cuda"), STATUS_BAD_INPUT, "cannot load libnccl.so.2");
@@ -128,6 +139,7 @@ END_TEST
 void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, the_kernels_give_the_bits_of_the_cpu, 0, COMPRESS_SIGN + 1);
     tcase_add_loop_test(tests, an_error_that_comes_later_is_reported, 0, 2);
+    tcase_add_test(tests, a_collective_that_never_ends_is_aborted);
     tcase_add_test(tests, a_missing_library_is_named);
     tcase_add_test(tests, the_double_refuses_what_nccl_does);
 }

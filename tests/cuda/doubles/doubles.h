@@ -25,6 +25,7 @@ typedef struct {
     LibraryChoice cublaslt, nccl;
     int64_t failing_call;    // if this is N > 0, the Nth call from now that can fail does
     int64_t lost_collective; // likewise for NCCL, which learns of it later; OCTET_EMULATOR_LOSE
+    bool loses_silently;     // it never does
 } PretendMachine;
 
 // Running totals. Tests may reset all but the last.

@@ -55,6 +55,7 @@ PretendMachine pretend_machine = {
     LIBRARY_DOUBLE,
     0,
     setting("OCTET_EMULATOR_LOSE", 0),
+    false,
 };
 DoubleCounts double_counts;
 

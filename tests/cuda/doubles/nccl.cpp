@@ -289,7 +289,9 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t *state) {
     } else if (!comm.finalized) {
         if (pretend_machine.lost_collective > 0 && --pretend_machine.lost_collective == 0) {
             hold(comm.pending.stream, [channel = comm.channel] { return channel->stopped; });
-            comm.error = refuse(ncclRemoteError, "the connection was closed"); // seen next time
+            if (!pretend_machine.loses_silently) {
+                comm.error = refuse(ncclRemoteError, "the connection was closed"); // seen next time
+            }
         } else {
             launch(comm.channel, comm.pending);
         }

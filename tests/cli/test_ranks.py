@@ -1,0 +1,326 @@
+"""Training on several ranks, under mpirun."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import ranks, runs
+
+FULL = "OCTET_TEST_FULL" in os.environ
+slow = pytest.mark.skipif(not FULL, reason="slow")
+
+TIMEOUT = 8  # seconds; long enough for the ranks to start on a busy machine
+
+SIGN = "distributed.compress=sign"
+SHARDED = "distributed.shard_optimizer=true"
+ALONE = "distributed.sync_every=4 distributed.compress=int8"
+
+
+def needs(program, library):
+    return library in subprocess.check_output(["readelf", "--dynamic", program], text=True)
+
+
+@pytest.fixture
+def mpi(octet):
+    if not needs(octet.program, "libmpi") or shutil.which("mpirun") is None:
+        pytest.skip("the build has no MPI")
+    return octet
+
+
+@pytest.fixture
+def gpus(mpi, monkeypatch):
+    """The program with two emulated GPUs and the double of NCCL."""
+    if not mpi.program.with_name("tests").joinpath("cuda", "test_cuda_link").exists():
+        pytest.skip("the build has no NCCL")
+    monkeypatch.setenv("OCTET_EMULATOR_CARDS", "2")
+    return type(mpi)(mpi.program.with_name("octet-emulated"))
+
+
+def distance(run, other):
+    """How far apart two runs ended, as a part of how far the second moved after its step 2."""
+    ours, theirs, start = runs.weights(run), runs.weights(other), runs.weights(other, 2)
+
+    def norm(a, b):
+        return np.sqrt(sum(np.sum((a[name] - b[name]) ** 2.0) for name in a))
+
+    return norm(ours, theirs) / norm(theirs, start)
+
+
+def files(run):
+    return {path.name: path.read_bytes() for path in runs.checkpoint(run).glob("*.safetensors")}
+
+
+# Sums in another order differ by about 1e-7 of a gradient, which six normalised steps may magnify
+# a hundredfold. A sequence that is lost or counted twice changes a fifth of it.
+ROUNDING = 1e-4
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        ["train.token_drop=0.1", "train.channel_drop=0.1", "train.micro_batch=2"],
+        pytest.param([*runs.LLAMA, "model.tied=true", "train.freeze=1"], marks=slow),
+    ],
+)
+def test_any_number_of_ranks_reaches_the_same_weights(mpi, tiny, model):
+    settings = (tiny, *model, *runs.FP32, "train.batch=5", "run.save_every=2", "run.keep=0")
+    results = {n: ranks.train(mpi, n, *settings, f"run.dir=run{n}") for n in (1, 2, 3)}
+    for count in (2, 3):
+        assert distance(f"run{count}", "run1") < ROUNDING
+        assert results[count]["val_loss"] == pytest.approx(results[1]["val_loss"], rel=1e-5)
+        assert results[count]["log"].count("finished step 6") == 1
+        for key in ("step", "loss", "grad_norm"):
+            ours, theirs = ([line[key] for line in runs.metrics(f"run{n}")] for n in (count, 1))
+            assert ours == pytest.approx(theirs, rel=ROUNDING)
+
+
+@pytest.mark.parametrize(
+    "mode", [SIGN, SHARDED, ALONE, pytest.param("distributed.compress=int8", marks=slow)]
+)
+def test_a_run_resumes_exactly(mpi, tiny, mode):
+    """Step 3 lies between two averages."""
+    settings = (tiny, *mode.split())
+    ranks.train(mpi, 2, *settings, "run.dir=whole")
+    ranks.train(mpi, 2, *settings, "run.stop_after=3")
+    assert "reset" not in ranks.train(mpi, 2, *settings, "--resume")["log"]
+    assert files("run") == files("whole")
+
+
+def test_sharding_changes_no_bit_and_resumes_on_any_number(mpi, tiny):
+    settings = (tiny, "optimizer.kind=adamw", "optimizer.moments=bf16")
+    ranks.train(mpi, 3, *settings, "run.stop_after=3", "run.dir=plain")
+    ranks.train(mpi, 3, *settings, "run.stop_after=3", SHARDED)
+    assert len(files("run")["optimizer.safetensors"]) < len(files("plain")["optimizer.safetensors"])
+    assert runs.state("plain")["version"] == 1
+    for run in ("plain", "run"):
+        ranks.train(mpi, 1, *settings, f"run.dir={run}", "--resume")
+    assert files("run") == files("plain")
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize(
+    ("mode", "words"), [(SIGN, "error feedback is reset"), (ALONE, "from their average")]
+)
+def test_another_number_of_ranks_is_told_what_it_loses(mpi, tiny, mode, words, count):
+    if count > 1 and mode != SIGN and not FULL:
+        pytest.skip("slow")
+    settings = (tiny, *mode.split())
+    ranks.train(mpi, 2, *settings, "run.stop_after=3")
+    result = ranks.train(mpi, count, *settings, "--resume")
+    assert result["step"] == 6
+    assert words in result["log"]
+
+
+@pytest.fixture
+def samples(root):
+    """Two ranks wrote each at step 3 of 6. The frozen weights repeat, so that they are small."""
+    subprocess.run(["tar", "-xf", root / "tests/cli/samples/checkpoint-v2.tar.gz"], check=True)
+
+
+@pytest.mark.parametrize("run", ["sign", "sharded", "alone"])
+@pytest.mark.usefixtures("samples")
+def test_a_checkpoint_of_version_2_serves_every_command(octet, run):
+    assert runs.state(run)["version"] == 2
+    assert len(octet.json("generate", run, "--prompt", "the", "--tokens", 2)["ids"]) == 2
+    assert octet.json("eval", run, "--data", "sample.cfg")["loss"] > 0
+    octet.run("export", run, "exported", "--format", "hf")
+    assert "resuming from" in octet.run("train", "sample.cfg", f"run.dir={run}", "--resume").stderr
+
+
+@pytest.mark.parametrize(
+    ("run", "mode", "loss"),
+    [
+        ("sign", SIGN, 5.379022),
+        pytest.param("sharded", SHARDED, 5.454055, marks=slow),
+        ("alone", "distributed.sync_every=4", 5.474365),
+    ],
+)
+@pytest.mark.usefixtures("samples")
+def test_a_checkpoint_of_version_2_still_resumes_exactly(mpi, run, mode, loss):
+    """The losses are those of the build that wrote it, when it was not stopped."""
+    result = ranks.train(mpi, 2, "sample.cfg", f"run.dir={run}", mode, "--resume")
+    assert result["loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_a_damaged_file_of_one_rank_sends_all_to_an_earlier_step(mpi, tiny):
+    ranks.train(mpi, 2, tiny, SIGN, "run.save_every=3")
+    whole = files("run")
+    (runs.checkpoint() / "rank-00001.safetensors").write_bytes(b"damaged")
+    assert "trying step 3" in ranks.train(mpi, 2, tiny, SIGN, "--resume")["log"]
+    assert files("run") == whole
+
+
+def test_sign_sends_under_a_25th(mpi, tiny):
+    sent = [
+        ranks.train(mpi, 2, tiny, "--dry-run", *mode)["sent_bytes_per_step"]
+        for mode in ([], [SIGN])
+    ]
+    assert 0 < 25 * sent[1] < sent[0]
+
+
+def test_ranks_end_together_on_a_time_budget(mpi, tiny):
+    result = ranks.train(mpi, 2, tiny, "run.seconds=0.2", "run.sample_tokens=2", "run.dir=auto")
+    assert runs.steps("runs/tiny") == [result["step"]]
+    assert [path.name for path in Path("runs").iterdir()] == ["tiny"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("optimizer.lr=0.5", 'rank 1: optimizer.lr is "0.5" here and'),
+        ("data.train=other.txt", "rank 1: the checksum of the data"),
+        ("train.batsh=3", "rank 1: "),
+        pytest.param("data.train=absent.txt", "absent.txt", marks=slow),
+        pytest.param("run.dir=elsewhere", "rank 1: run.dir", marks=slow),
+        pytest.param("--dry-run", "rank 1: --dry-run", marks=slow),
+    ],
+)
+def test_ranks_that_differ_are_refused(mpi, tiny, change, words):
+    Path("other.txt").write_text(Path("text.txt").read_text().replace("Rome", "Bonn"))
+    assert words in ranks.complaint(mpi, (1, "train", tiny), (1, "train", tiny, change))
+    assert not Path("run").exists()
+
+
+@slow
+def test_ranks_that_start_from_other_weights_are_refused(mpi, tiny):
+    for seed in (1, 2):
+        mpi.run("train", tiny, f"train.seed={seed}", f"run.dir=seed{seed}")
+    groups = [(1, "train", tiny, f"model.init=seed{seed}") for seed in (1, 2)]
+    assert "other weights than rank 0" in ranks.complaint(mpi, *groups)
+
+
+def test_every_rank_needs_a_sequence(mpi, tiny):
+    assert "train.batch = 1" in ranks.complaint(mpi, (2, "train", tiny, "train.batch=1"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [(SHARDED, SIGN), (SHARDED, "distributed.sync_every=2"), (SIGN, "distributed.sync_every=2")],
+)
+def test_options_that_cannot_be_combined_are_refused(octet, tiny, options):
+    assert "cannot be combined" in octet.refuses("train", tiny, *options)
+
+
+LAUNCHERS = {
+    "mpirun": {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "4"},
+    "mpiexec": {"MPI_LOCALRANKID": "0", "PMI_RANK": "0", "PMI_SIZE": "4"},
+    "srun": {"SLURM_PROCID": "3", "SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "4"},
+    "torchrun": {"TORCHELASTIC_RUN_ID": "none", "RANK": "0", "WORLD_SIZE": "4"},
+}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_other_commands_do_not_run_as_copies(octet, tiny, launcher):
+    arguments = ("tokenize", "text.txt", "--tokenizer", "bytes", "--out", "shards")
+    launched = os.environ | LAUNCHERS[launcher]
+    assert f"{launcher} started 4 ranks" in octet.refuses(*arguments, env=launched)
+    octet.run(*arguments, env=launched | {"OCTET_ALONE": "1"})
+
+
+def test_a_batch_script_is_not_a_rank(octet, tiny):
+    script = os.environ | {"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}
+    assert octet.json("train", tiny, "--dry-run", env=script)["ranks"] == 1
+
+
+def test_a_build_without_mpi_trains_alone_and_refuses_a_launcher(octet, tiny):
+    without = type(octet)(octet.program.with_name("octet-without-mpi"))
+    assert not needs(without.program, "libmpi")
+    message = without.refuses("train", tiny, env=os.environ | LAUNCHERS["mpirun"])
+    assert "built without MPI" in message
+    assert without.json("train", tiny)["step"] == 6
+
+
+def test_the_library_needs_no_mpi(octet):
+    assert not needs(octet.program.with_name("liboctet.so"), "libmpi")
+
+
+def rank_process(launcher, rank):
+    """The id of one of a launcher's own children."""
+    for children in Path(f"/proc/{launcher.pid}/task").glob("*/children"):
+        for child in children.read_text().split():
+            variables = Path(f"/proc/{child}/environ").read_bytes().split(b"\0")
+            if f"OMPI_COMM_WORLD_RANK={rank}".encode() in variables:
+                return int(child)
+    raise AssertionError(f"there is no rank {rank}")
+
+
+def disturb(octet, arguments, rank, number):
+    """Signals a rank of a long job once it has a checkpoint. Gives its status and its messages."""
+    before = runs.steps()[-1:]
+    command = ranks.command(octet, (2, "train", *arguments, "--resume"))
+    with Path("log").open("w") as log:
+        job = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    try:
+        while runs.steps()[-1:] == before and job.poll() is None:
+            time.sleep(0.02)
+        victim = rank_process(job, rank)
+        os.kill(victim, number)
+        job.wait(timeout=TIMEOUT + 30)  # and what a busy machine takes to end processes
+    finally:
+        job.terminate()
+        job.wait()
+    assert not Path(f"/proc/{victim}").exists() or " Z " in Path(f"/proc/{victim}/stat").read_text()
+    return job.returncode, Path("log").read_text()
+
+
+def test_a_job_survives_a_rank_that_is_killed_and_one_that_is_stopped(mpi, tiny):
+    settings = (tiny, SIGN, "train.steps=1M", "run.save_every=3", f"distributed.timeout={TIMEOUT}")
+    status, log = disturb(mpi, settings, 0, signal.SIGKILL)
+    assert status != 0
+    assert "signal 9" in log
+
+    status, log = disturb(mpi, settings, 1, signal.SIGSTOP)
+    assert status == 1
+    assert "resuming from" in log
+    assert "octet: " in log
+    assert "another rank has died or hangs: MPI had no answer within distributed.timeout" in log
+
+    # A request to one rank stops and saves them all.
+    status, log = disturb(mpi, settings, 1, signal.SIGTERM)
+    assert status == 128 + signal.SIGTERM
+    assert f"stopped at step {runs.steps()[-1]}" in log
+
+    end = f"run.stop_after={runs.steps()[-1] + 2}"
+    assert "warning" not in ranks.train(mpi, 2, *settings, end, "--resume")["log"]
+    ranks.train(mpi, 2, *settings, end, "run.dir=undisturbed", "run.save_every=0")
+    assert files("run") == files("undisturbed")
+
+
+SMALLEST = ("model.dims=e128h1d1w8", "train.batch=3", "train.length=8", "data.val_fraction=0.002")
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        SHARDED,
+        "distributed.sync_every=3 distributed.compress=bf16",
+        pytest.param("distributed.compress=int8", marks=slow),
+        pytest.param(SIGN, marks=slow),
+    ],
+)
+def test_two_emulated_gpus_agree_with_two_cpus(gpus, tiny, mode):
+    """A value near a boundary may get another code, which moves one weight by up to a step."""
+    settings = (tiny, *SMALLEST, *runs.FP32, *mode.split(), "train.steps=4", "run.save_every=2")
+    on_gpus = ranks.train(gpus, 2, *settings, "run.device=auto")
+    on_cpus = ranks.train(gpus, 2, *settings, "run.dir=cpu")
+    assert "2 over NCCL" in on_gpus["log"]
+    assert distance("run", "cpu") < (ROUNDING if mode == SHARDED else 0.02)
+    assert on_gpus["val_loss"] == pytest.approx(on_cpus["val_loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize(("count", "device"), [(2, "cuda:1"), pytest.param(3, "cuda", marks=slow)])
+def test_ranks_on_one_gpu_are_refused(gpus, tiny, count, device):
+    group = (count, "train", tiny, *SMALLEST, *runs.FP32, f"run.device={device}")
+    assert f"ranks 0 and {count - 1} have the same GPU" in ranks.complaint(gpus, group)
+
+
+def test_an_error_in_nccl_ends_the_job(gpus, tiny):
+    settings = (tiny, *SMALLEST, *runs.FP32, "run.device=cuda", "run.save_every=1")
+    done = ranks.run(gpus, (2, "train", *settings), status=1, env={"OCTET_EMULATOR_LOSE": "12"})
+    assert "NCCL failed: remote process exited" in done.stderr
+    assert gpus.json("train", *settings, "--resume", "--dry-run")["step"] == 1
