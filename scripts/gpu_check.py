@@ -1,4 +1,4 @@
-"""Checks and times octet on this machine's GPU, in under 8 minutes.
+"""Checks and times octet on this machine's GPUs, in under 8 minutes.
 
 It runs from the bundle that scripts/gpu-bundle builds, goes on after a failure, and ends with one
 table. The exit status is 1 if any check failed.
@@ -7,13 +7,15 @@ table. The exit status is 1 if any check failed.
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,6 +35,14 @@ FORMATS = {
     "fp8 e5m2": "precision.matmul=fp8 precision.attention=fp8 precision.gradients=e5m2",
 }
 
+# Between them these use every collective, and every kernel of compression.
+EXCHANGES = {
+    "sharded": "distributed.shard_optimizer=true",
+    "int8": "distributed.compress=int8",
+    "sign": "distributed.compress=sign",
+    "sync bf16": "distributed.sync_every=4 distributed.compress=bf16",
+}
+
 # On the CPU, int8 and fp8 end the short run within 0.005 of fp32, and a model that has not learned
 # is about 2 above them.
 VAL_LOSS_TOLERANCE = 0.05
@@ -41,6 +51,7 @@ PRECISION_FLOOR_BP = 1  # under this there is only the order of fp32 sums
 
 # Refusals that tell of the card, not of a fault.
 CARD_LIMITS = ("needs compute capability", "training needs")
+RANKS_DIFFER = "no longer those of rank 0"
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,7 @@ class Sizes:
     selftest: str = "--thorough"
     precision: str = ""
     training: str = "model.dims=e128h1d4w64 train.batch=16 train.length=64 train.steps=150"
+    ranks: str = "model.dims=e128h1d2w64 train.batch=16 train.length=32 train.steps=40"
     matmuls: str = "model.dims=e1280h20d2w1024 train.batch=8 data.vocab_size=256"
     step: str = ""
     patience: int = 1  # multiplies every time limit
@@ -60,6 +72,7 @@ REHEARSAL = Sizes(
     selftest="--filter copy",
     precision="precision.matmul=int8 precision.attention=bf16",
     training=f"{TINY} train.steps=3 data.val_fraction=0.0001",
+    ranks=f"{TINY} train.batch=2 train.steps=3 data.val_fraction=0.0001",
     matmuls=f"{TINY} data.vocab_size=256",
     step=f"{TINY} data.vocab_size=256",
     patience=100,  # an emulated GPU can be very slow
@@ -83,10 +96,10 @@ def row_name(row: dict[str, Any]) -> str:
 
 
 def library_path() -> str:
-    """LD_LIBRARY_PATH, and then the folder of PyTorch's cuBLASLt, or else the toolkit's."""
-    pattern = "nvidia/*/lib/libcublasLt.so*"
-    packaged = [found.parent for packages in sys.path for found in Path(packages).glob(pattern)]
-    folders = packaged or [TOOLKIT / "lib64"]
+    """LD_LIBRARY_PATH, and then the folders of PyTorch's cuBLASLt and NCCL, and the toolkit's."""
+    patterns = ("nvidia/*/lib/libcublasLt.so*", "nvidia/*/lib/libnccl.so*")
+    found = [file for path in sys.path for pattern in patterns for file in Path(path).glob(pattern)]
+    folders = [*(file.parent for file in found), TOOLKIT / "lib64"]
     return ":".join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *map(str, folders)]))
 
 
@@ -101,25 +114,31 @@ class Checks:
         self.cpu_val_loss: float | None = None
         self.runs = 0
 
-    def _run(self, *command: str | Path, show: bool = False) -> str:
-        """Gives the standard output of a command that must succeed before the deadline."""
-        print("$", *command, flush=True)
+    @contextmanager
+    def _start(
+        self, command: Sequence[str | Path], variables: dict[str, str]
+    ) -> Iterator["subprocess.Popen[str]"]:
         with subprocess.Popen(
             command,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             errors="replace",
             cwd=self.folder,
-            env=os.environ | {"LD_LIBRARY_PATH": library_path()},
+            env=os.environ | {"LD_LIBRARY_PATH": library_path()} | variables,
             start_new_session=True,
         ) as process:
             try:
-                output, messages = process.communicate(timeout=self.deadline - time.monotonic())
-            except BaseException:
-                os.killpg(process.pid, signal.SIGKILL)  # with whatever it has started
-                raise
+                yield process
+            finally:
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)  # with whatever it has started
+
+    def _finish(self, process: "subprocess.Popen[str]") -> str:
+        """Gives the standard output of a process that must succeed before the deadline."""
+        output, messages = process.communicate(timeout=self.deadline - time.monotonic())
+        if RANKS_DIFFER in messages:
+            raise FailedError("the ranks ended with different weights")
         if process.returncode == 0:
-            print(output if show else "", end="")
             return output
         print(output[-4000:], messages[-4000:], sep="", end="")
         reason = last_line(messages) or last_line(output) or f"exit status {process.returncode}"
@@ -127,17 +146,30 @@ class Checks:
             raise SkippedError(reason)
         raise FailedError(reason)
 
-    def _octet(self, words: str, *paths: str | Path, device: str = "cuda") -> Any:
-        command, *rest = words.split()
-        arguments = [command, *paths, *rest, f"run.device={device}", "--json"]
-        return json.loads(self._run(self.program, *arguments))
+    def _run(self, *command: str | Path, show: bool = False) -> str:
+        print("$", *command, flush=True)
+        with self._start(command, {}) as process:
+            output = self._finish(process)
+        print(output if show else "", end="")
+        return output
 
-    def _train(self, name: str, device: str = "cuda") -> Any:
+    def _command(self, words: str, *paths: str | Path, device: str) -> list[str | Path]:
+        command, *rest = words.split()
+        return [self.program, command, *paths, *rest, f"run.device={device}", "--json"]
+
+    def _octet(self, words: str, *paths: str | Path, device: str = "cuda") -> Any:
+        return json.loads(self._run(*self._command(words, *paths, device=device)))
+
+    def _training(self, words: str, device: str) -> list[str | Path]:
+        """The command for a short run into a new folder."""
         self.runs += 1
         config = self.folder / "short.cfg"
         config.write_text(f'[data]\ntrain = "{BUNDLE / "text.txt"}"\n[optimizer]\nlr = 0.02\n')
-        words = f"train {self.sizes.training} {FORMATS[name]} run.dir=run-{self.runs}"
-        return self._octet(words, config, device=device)
+        return self._command(f"train {words} run.dir=run-{self.runs}", config, device=device)
+
+    def _train(self, name: str, device: str = "cuda") -> Any:
+        command = self._training(f"{self.sizes.training} {FORMATS[name]}", device)
+        return json.loads(self._run(*command))
 
     def _bench(self, words: str) -> Any:
         return self._octet(f"bench {words}", BUNDLE / "cfg" / "speed-1.5b.cfg")
@@ -185,6 +217,41 @@ class Checks:
             self.cpu_val_loss = self._train("fp32", device="cpu")["val_loss"]
         summary = f"val_loss {val_loss:.4f}; {self.cpu_val_loss:.4f} in fp32 on the CPU"
         if abs(val_loss - self.cpu_val_loss) > VAL_LOSS_TOLERANCE:
+            raise FailedError(summary)
+        return summary
+
+    def _count_gpus(self) -> int:
+        try:
+            self._octet("selftest", device=f"cuda:{2**31 - 1}")
+        except FailedError as error:
+            if last := re.search(r"the last one here is cuda:(\d+)", str(error)):
+                return int(last[1]) + 1
+            raise
+        raise FailedError("a GPU that cannot exist was opened")
+
+    def _train_ranks(self, ranks: int, words: str, device: str) -> Any:
+        """Starts the ranks as torchrun would. They meet through files, in place of MPI."""
+        command = self._training(f"data.val_fraction=0.01 run.threads=1 {words}", device)
+        print(f"$ {ranks} times", *command, flush=True)
+        mail = tempfile.mkdtemp(dir=self.folder)
+        job = {"TORCHELASTIC_RUN_ID": "gpu-check", "WORLD_SIZE": str(ranks)}
+        job |= {"OCTET_MAIL": mail, "OCTET_ALONE": "0"}
+        with ExitStack() as stack:
+            processes = [
+                stack.enter_context(self._start(command, job | {"RANK": str(rank)}))
+                for rank in range(ranks)
+            ]
+            outputs = [self._finish(process) for process in processes]
+        return json.loads(outputs[0])
+
+    def nccl(self, name: str) -> str:
+        ranks = self._count_gpus()
+        words = f"{self.sizes.ranks} {FORMATS['fp32']} {EXCHANGES[name]}"
+        gpu, cpu = (self._train_ranks(ranks, words, device) for device in ("cuda", "cpu"))
+        summary = (
+            f"{gpu['ranks']} GPUs: val_loss {gpu['val_loss']:.4f}; {cpu['val_loss']:.4f} on the CPU"
+        )
+        if abs(gpu["val_loss"] - cpu["val_loss"]) > VAL_LOSS_TOLERANCE:
             raise FailedError(summary)
         return summary
 
@@ -237,6 +304,7 @@ def plan(checks: Checks) -> list[Check]:
         ("precision", 60, checks.precision),
         *((f"train {name}", 40, partial(checks.training, name)) for name in FORMATS),
         ("repetition", 30, checks.repetition),
+        *((f"nccl {name}", 45, partial(checks.nccl, name)) for name in EXCHANGES),
         *((f"matmuls {name}", 20, partial(checks.matmuls, name)) for name in timed),
         ("1.5B step int8", 70, partial(checks.step, "int8")),
         ("attention", 60, checks.attention),

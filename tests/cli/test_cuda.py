@@ -119,6 +119,12 @@ def test_generation_agrees_with_the_cpu(emulated, tiny, model):
     assert ids[0] == ids[1]
 
 
+@pytest.fixture
+def checkable(emulated):
+    """The emulated twin of the bundle's program, whose ranks need no MPI."""
+    return emulated.program.with_name("octet-check-emulated")
+
+
 def gpu_check(root, program, *arguments, env=os.environ):
     """Runs the script in a bundle that has only octet. Gives its status, and its table by name."""
     for name in ("scripts/gpu-check", "scripts/gpu_check.py", "cfg/speed-1.5b.cfg"):
@@ -139,16 +145,17 @@ def test_gpu_check_goes_on_after_failures(octet, root):
     assert "ok" not in table.values()
 
 
-def test_gpu_check_skips_what_a_card_lacks(emulated, root):
+def test_gpu_check_skips_what_a_card_lacks(checkable, root):
     older = os.environ | {"OCTET_EMULATOR_CAPABILITY": "80"}
-    status, table = gpu_check(root, emulated.program, "--only", "8", env=older)
+    status, table = gpu_check(root, checkable, "--only", "8", env=older)
     assert status == 0
     assert table["train int8"] == table["matmuls int8"] == table["1.5B step int8"] == "ok"
+    assert table["nccl int8"] == "ok"
     assert table["train fp8"] == table["1.5B step fp8"] == "skipped"
 
 
 @pytest.mark.skipif("OCTET_TEST_FULL" not in os.environ, reason="slow")
-def test_gpu_check_passes_on_the_emulated_gpu(emulated, root):
-    _, table = gpu_check(root, emulated.program)
+def test_gpu_check_passes_on_the_emulated_gpu(checkable, root):
+    _, table = gpu_check(root, checkable, env=os.environ | {"OCTET_EMULATOR_CARDS": "2"})
     need_a_card = ("ptx twins", "attention", "memcheck", "racecheck attention", "racecheck norms")
     assert {table[name] for name in table if name not in need_a_card} == {"ok"}
