@@ -60,7 +60,7 @@ START_TEST(an_unusable_gpu_is_explained) {
     pretend_machine.driver_version = UNUSABLE[_i].driver_version;
     pretend_machine.cards = UNUSABLE[_i].cards;
     pretend_machine.capability = UNUSABLE[_i].capability;
-    pretend_machine.cublaslt = UNUSABLE[_i].has_cublaslt ? LIBRARY_DOUBLE : CUBLASLT_MISSING;
+    pretend_machine.cublaslt = UNUSABLE[_i].has_cublaslt ? LIBRARY_DOUBLE : LIBRARY_MISSING;
     if (!UNUSABLE[_i].has_kernels) {
         emulator_settings.shared_bytes_limit = 0; // the emulator's one way to refuse a kernel
     }
