@@ -38,6 +38,9 @@ static Tensor take_moment(Arena *arena, Format format, int64_t rows, int64_t col
 
 // The owner is the rank in whose share of all trained values the parameter's middle lies.
 int optimizer_owner(const ParameterList *parameters, int64_t index, int ranks) {
+    if (ranks <= 1) {
+        return 0;
+    }
     int64_t middle = parameters->items[index].rows * parameters->items[index].cols / 2;
     for (const Parameter *item = parameters->items; item < parameters->items + index; item++) {
         middle += item->trained ? item->rows * item->cols : 0;
