@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "cli/info.h"
+#include "gpt/architecture.h"
 #include "store/export_parts.h"
 #include "store/gguf_read.h"
 #include "store/run_folder.h"
@@ -62,16 +63,19 @@ static bool exports_to_gguf(const SavedModel *saved) {
 
 static Status add_model(Invocation *call, const SavedModel *saved, json_t *settings) {
     const Tokenizer *tokenizer = saved->tokenizer;
+    const bool recurrent = is_recurrent(saved->shape.arch);
     const Format stored = saved->hf != NULL ? hf_folder_format(saved->hf) : FORMAT_FP32;
     TRY(pass_on(call, "arch", settings, "model.arch"));
     TRY(result_set(call, "shape", describe_shape(settings)));
     TRY(result_count(call, "parameters", saved->parameters.trained));
     TRY(result_text(call, "dtype", arithmetic_name(stored)));
-    TRY(result_count(call, "context", saved_model_context(saved)));
+    TRY(result_set(call, "context",
+                   recurrent ? json_null() : json_integer(saved_model_context(saved))));
     TRY(result_count(call, "vocab", saved->shape.vocab));
     TRY(info_tokenizer(call, tokenizer));
     TRY(pass_on(call, "matmul", settings, "precision.matmul"));
-    TRY(pass_on(call, "attention", settings, "precision.attention"));
+    TRY(recurrent ? result_set(call, "attention", json_null())
+                  : pass_on(call, "attention", settings, "precision.attention"));
     return result_set(call, "gguf_export", json_boolean(exports_to_gguf(saved)));
 }
 

@@ -15,20 +15,22 @@ typedef struct {
     int64_t passes;     // over the data
     int64_t most_steps; // about 20 tokens for each parameter; beyond that a larger model pays more
     double tscale_lr, adamw_lr;
+    int64_t micro_batch_tokens; // with these, any size fits a card of 8 GB
 } Size;
 
 static const Size SIZES[] = {
-    {0, 128, 2, 64, 4, 6, 2000, 0.02, 2e-3},
-    {50000, 128, 4, 64, 16, 5, 10000, 0.02, 2e-3},
-    {500000, 256, 4, 128, 16, 3, 25000, 0.02, 2e-3},
-    {3000000, 256, 4, 128, 32, 3, 12000, 0.01, 2e-3},
+    {0, 128, 2, 64, 4, 6, 2000, 0.02, 2e-3, 8192},
+    {50000, 128, 4, 64, 16, 5, 10000, 0.02, 2e-3, 8192},
+    {500000, 256, 4, 128, 16, 3, 25000, 0.02, 2e-3, 8192},
+    {3000000, 256, 4, 128, 32, 3, 12000, 0.01, 2e-3, 8192},
     // The rest are too slow for a CPU.
-    {10000000, 384, 6, 256, 64, 3, 12000, 0.01, 1e-3},
-    {100000000, 512, 12, 512, 64, 2, 20000, 0.01, 1e-3},
-    {1000000000, 768, 16, 1024, 96, 1, 25000, 0.01, 6e-4},
+    {10000000, 384, 6, 256, 64, 3, 12000, 0.01, 1e-3, 16384},
+    {100000000, 512, 12, 512, 64, 2, 20000, 0.01, 1e-3, 8192},
+    {1000000000, 768, 16, 1024, 96, 1, 25000, 0.01, 6e-4, 4096},
 };
 
-static const Size FINE_TUNING = {.length = 512, .batch = 8, .passes = 3, .most_steps = 5000};
+static const Size FINE_TUNING = {
+    .length = 512, .batch = 8, .passes = 3, .most_steps = 5000, .micro_batch_tokens = 1024};
 
 enum {
     CPU_SIZES = 4,
@@ -36,10 +38,6 @@ enum {
     LEAST_SEQUENCES = 8,  // in the data
     LEAST_STEPS = 20,
     VALIDATIONS = 10, // in a run
-
-    // Tokens that pass through the layers at once. With these the largest size fits a card of 8 GB.
-    MICRO_BATCH_TOKENS = 8192,
-    FINE_TUNING_MICRO_BATCH_TOKENS = 1024,
 };
 
 typedef struct {
@@ -122,8 +120,7 @@ static void choose_batch(Chooser *chooser, const Size *size, int64_t tokens) {
     const int64_t length = settings->train.length;
     const int64_t step_tokens = min_i64(size->batch * size->length, tokens / 4);
     choose(chooser, "train.batch", (double)max_i64(step_tokens / length, 1));
-    const int64_t at_once =
-        size == &FINE_TUNING ? FINE_TUNING_MICRO_BATCH_TOKENS : MICRO_BATCH_TOKENS;
+    const int64_t at_once = size->micro_batch_tokens;
     if (settings->train.batch * length > at_once) {
         choose(chooser, "train.micro_batch", (double)max_i64(at_once / length, 1));
     }

@@ -60,6 +60,13 @@ def test_a_run_and_its_checkpoints(octet, tiny):
     assert octet.json("info", "run") == {"kind": "run", "checkpoints": []}
 
 
+def test_a_recurrent_model_has_no_attention_and_no_limit_to_its_context(octet, tiny):
+    shape = ["model.dims=auto", "model.arch=elman", "model.width=32", "model.layers=1"]
+    octet.run("train", tiny, *shape, "train.steps=1")
+    run = octet.json("info", "run")
+    assert (run["shape"]["inner"], run["attention"], run["context"]) == (32, None, None)
+
+
 def test_a_hugging_face_folder_and_its_exports(octet):
     weights = write_random_llama("llama")
     config = json.loads(Path("llama/config.json").read_text())

@@ -66,7 +66,7 @@ def test_a_gpu_gets_a_larger_model_that_fits_8_gb(octet, arch):
     if "built without CUDA" in octet.json("info").get("no_gpu", ""):
         pytest.skip("this build cannot plan for a GPU")
     gpu = [f"model.arch={arch}", "run.device=cuda"]
-    plans = [plan(octet, *write_tokens(10**power), *gpu) for power in (6, 8, 9, 10)]
+    plans = [plan(octet, *write_tokens(10**power), *gpu) for power in (6, 7, 8, 10)]
     assert len({p["parameters"] for p in plans}) == 4
     assert plans[-1]["seen"] > 2e9
     assert all(p["memory_bytes"] < 7e9 for p in plans)
@@ -164,7 +164,7 @@ def test_the_messages_lead_to_llama_cpp(octet):
         (["--data", "."], "inside its own data"),
         (["--data", "pipe"], "is a pipe"),
         (["--data", "a.txt", "data.train=a.txt"], "give one of them"),
-        (["--data", "a.txt", "model.width=256"], "model.arch = llama"),
+        (["--data", "a.txt", "model.width=256"], "use model.dims"),
         (["--data", "a.txt", "a.txt"], "a quoted glob"),
         (["a.txt"], "name it with --data"),
         (["quikstart"], 'did you mean the example "quickstart"?'),
