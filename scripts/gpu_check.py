@@ -248,9 +248,7 @@ class Checks:
         ranks = self._count_gpus()
         words = f"{self.sizes.ranks} {FORMATS['fp32']} {EXCHANGES[name]}"
         gpu, cpu = (self._train_ranks(ranks, words, device) for device in ("cuda", "cpu"))
-        summary = (
-            f"{gpu['ranks']} GPUs: val_loss {gpu['val_loss']:.4f}; {cpu['val_loss']:.4f} on the CPU"
-        )
+        summary = f"{gpu['ranks']} ranks: val_loss {gpu['val_loss']:.4f}; {cpu['val_loss']:.4f} on the CPU"
         if abs(gpu["val_loss"] - cpu["val_loss"]) > VAL_LOSS_TOLERANCE:
             raise FailedError(summary)
         return summary

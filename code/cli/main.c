@@ -74,6 +74,7 @@ static Status run_as_rank(const Command *command, Invocation *call, Status parse
 static Status run_command(const Command *command, int argc, char **argv) {
     const Launcher launcher = launcher_find();
     if (launcher.name != NULL && strcmp(command->name, "train") != 0) {
+        setlinebuf(stderr); // every copy will say this, and their lines must not mix
         return BAD_INPUT("%s started %d ranks, and only `octet train` can share its work among "
                          "them; start one, or set OCTET_ALONE=1 if each has work of its own",
                          launcher.name, launcher.place.ranks);

@@ -122,6 +122,8 @@ def test_generation_agrees_with_the_cpu(emulated, tiny, model):
 @pytest.fixture
 def checkable(emulated):
     """The emulated twin of the bundle's program, whose ranks need no MPI."""
+    if b"built without NCCL" in emulated.program.read_bytes():
+        pytest.skip("the build has no NCCL")
     return emulated.program.with_name("octet-check-emulated")
 
 

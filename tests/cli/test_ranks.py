@@ -65,6 +65,7 @@ ROUNDING = 1e-4
     [
         ["train.token_drop=0.1", "train.channel_drop=0.1", "train.micro_batch=2"],
         pytest.param([*runs.LLAMA, "model.tied=true", "train.freeze=1"], marks=slow),
+        pytest.param(["model.dims=auto", "model.arch=elman", "model.width=64"], marks=slow),
     ],
 )
 def test_any_number_of_ranks_reaches_the_same_weights(mpi, tiny, model):

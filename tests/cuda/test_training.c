@@ -4,8 +4,7 @@
 #include "base/size.h"
 #include "cuda/doubles/doubles.h"
 #include "emulator/emulator.h"
-#include "support/harness.h"
-#include "train/trainer.h"
+#include "support/small_trainer.h"
 
 #include <stdio.h>
 
@@ -48,17 +47,7 @@ static Trainer *create_trainer(Backend *backend, const char *words, double *lr) 
     for (int i = 1; overrides[i - 1] != NULL; i++) {
         overrides[i] = strtok(NULL, " ");
     }
-    Settings settings;
-    ModelShape shape;
-    TrainingPlan plan;
-    Trainer *trainer;
-    ASSERT_OK(settings_load(NULL, overrides, &settings));
-    ASSERT_OK(settings_shape(&settings, VOCAB, &shape));
-    ASSERT_OK(plan_training(backend, &shape, &settings, &plan));
-    ASSERT_OK(trainer_create(backend, &plan, (BatchSource){fill, NULL}, &trainer));
-    *lr = settings.schedule.lr;
-    settings_destroy(&settings);
-    return trainer;
+    return small_trainer(backend, NULL, overrides, VOCAB, (BatchSource){fill, NULL}, lr);
 }
 
 static Trained train(const char *device, const char *model_words, const char *other_words) {

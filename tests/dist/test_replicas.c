@@ -1,9 +1,8 @@
 // Three trainers take steps together, in every mode.
 #include "base/memory.h"
 #include "base/random.h"
-#include "support/harness.h"
+#include "support/small_trainer.h"
 #include "support/thread_ranks.h"
-#include "train/trainer.h"
 
 enum { RANKS = 3, PATIENCE = 300, VOCAB = 50, STEPS = 5, SPOILT_STEP = 2 };
 
@@ -36,19 +35,11 @@ static Status fill(void *context, int64_t step, const Batch *batch) {
     return STATUS_OK;
 }
 
-static Trainer *join(Backend *backend, Team *team, const char *const *mode) {
+static Trainer *join(Backend *backend, Team *team, const char *const *mode, double *lr) {
     const char *overrides[] = {
         "model.dims=e128h1d1w8", "train.batch=4", "train.length=8", mode[0], mode[1], NULL};
-    Settings settings;
-    ModelShape shape;
-    TrainingPlan plan;
-    Trainer *trainer;
-    ASSERT_OK(settings_load(NULL, overrides, &settings));
-    ASSERT_OK(settings_shape(&settings, VOCAB, &shape));
-    ASSERT_OK(plan_training(backend, &shape, &settings, &plan));
-    ASSERT_OK(plan_for_rank(backend, team, &settings.distributed, &plan));
-    ASSERT_OK(trainer_create(backend, &plan, (BatchSource){fill, team}, &trainer));
-    settings_destroy(&settings);
+    Trainer *trainer =
+        small_trainer(backend, team, overrides, VOCAB, (BatchSource){fill, team}, lr);
     Model *model = trainer_lend_model(trainer);
     parameters_initialize(model_parameters(model), 1, NULL, model_weights(model));
     model_pack_weights(model);
@@ -61,11 +52,12 @@ static void take_steps(Team *team, void *context) {
     const int rank = team_place(team).rank;
     Backend *backend;
     ASSERT_OK(device_open(&(DeviceChoice){"cpu", .threads = 1}, &backend));
-    Trainer *trainer = join(backend, team, job->mode);
+    double lr;
+    Trainer *trainer = join(backend, team, job->mode, &lr);
     const Model *model = trainer_lend_model(trainer);
     const int64_t floats = model_parameters(model)->floats;
     for (int step = 0; step < STEPS; step++) {
-        ASSERT_OK(trainer_step(trainer, step, 0.01, &job->outcomes[rank][step]));
+        ASSERT_OK(trainer_step(trainer, step, lr, &job->outcomes[rank][step]));
         ASSERT_OK(ALLOCATE(&job->weights[rank][step], floats));
         memcpy(job->weights[rank][step], model_weights(model), (size_t)floats * sizeof(float));
     }
