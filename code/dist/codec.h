@@ -34,8 +34,8 @@ NUM_INLINE float measures_join(Compression kind, float a, float b) {
     return kind == COMPRESS_SIGN ? a + b : peak_with(a, b);
 }
 
-// With the mean magnitude as their scale, signs are orthogonal to their error. Once that is fed back
-// they keep the gradient's mean square, by which the optimizers divide.
+// With the mean magnitude as their scale, signs are orthogonal to their error. Once that is fed
+// back they keep the gradient's mean square, by which the optimizers divide.
 NUM_INLINE Scale block_scale(Compression kind, float measure) {
     if (kind != COMPRESS_SIGN) {
         return scale_for_peak(kind == COMPRESS_INT8 ? FORMAT_INT8 : FORMAT_BF16, measure);

@@ -12,8 +12,7 @@ NUM_INLINE float measure_block(Compression kind, const float *values) {
     float lanes[BLOCK_LANES] = {0};
     for (int first = 0; first < BLOCK_VALUES; first += BLOCK_LANES) {
         for (int lane = 0; lane < BLOCK_LANES; lane++) {
-            lanes[lane] =
-                measures_join(kind, lanes[lane], fabsf(values[first + lane]));
+            lanes[lane] = measures_join(kind, lanes[lane], fabsf(values[first + lane]));
         }
     }
     for (int half = BLOCK_LANES / 2; half > 0; half /= 2) {
