@@ -255,6 +255,14 @@ void model_pack_weights(Model *model) {
     }
 }
 
+void model_pack_after(Model *model, const Parameter *changed) {
+    for (const Linear *linear = model->linears; linear <= head_linear(model); linear++) {
+        if (linear->first + linear->parameter_count - 1 == changed) {
+            model->backend->ops->pack_weight(model->backend, linear->weight);
+        }
+    }
+}
+
 void model_set_batch(Model *model, const Batch *batch, int64_t first_token) {
     const int64_t tokens = batch->sequences * batch->length;
     model->batch.sequences = batch->sequences;

@@ -63,6 +63,10 @@ void model_set_weights(Model *model, const float *weights);
 // Enqueues the rounding of the weights for the matmuls, which must follow any change to them.
 void model_pack_weights(Model *model);
 
+// The same in parts, for parameters that change in order: rounds the matrix that ends with this
+// one.
+void model_pack_after(Model *model, const Parameter *changed);
+
 // The step's state in the back end's memory, for the caller to upload before model_backward.
 StepInput *model_step_input(const Model *model);
 

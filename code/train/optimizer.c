@@ -220,11 +220,14 @@ static void enqueue_norm(Optimizer *optimizer) {
                                         .result = optimizer->result});
 }
 
-static void enqueue_updates(Optimizer *optimizer) {
+static void enqueue_updates(Optimizer *optimizer, UpdateWatcher watcher) {
     Backend *backend = optimizer->backend;
     for (int64_t i = 0; i < optimizer->slot_count; i++) {
         if (optimizer->slots[i].owned) {
             backend->ops->update(backend, &optimizer->slots[i].update);
+        }
+        if (watcher.updated != NULL) {
+            watcher.updated(watcher.context, optimizer->slots[i].parameter);
         }
     }
 }
@@ -237,9 +240,9 @@ static Status read_norm(Optimizer *optimizer, float *gradient_norm) {
     return STATUS_OK;
 }
 
-void optimizer_enqueue(Optimizer *optimizer) {
+void optimizer_enqueue(Optimizer *optimizer, UpdateWatcher watcher) {
     enqueue_norm(optimizer);
-    enqueue_updates(optimizer);
+    enqueue_updates(optimizer, watcher);
 }
 
 Status optimizer_finish(Optimizer *optimizer, float *gradient_norm) {
@@ -256,7 +259,7 @@ Status optimizer_measure(Optimizer *optimizer, float *gradient_norm) {
 }
 
 void optimizer_update(Optimizer *optimizer) {
-    enqueue_updates(optimizer);
+    enqueue_updates(optimizer, (UpdateWatcher){0});
     count_update(optimizer);
 }
 

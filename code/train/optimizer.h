@@ -43,8 +43,14 @@ void optimizer_destroy(Optimizer *optimizer); // accepts NULL
 // The rates of the next update.
 UpdateRates optimizer_rates(const Optimizer *optimizer, double lr);
 
+// Is told of each parameter as soon as its update is enqueued, while it is still in the caches.
+typedef struct {
+    void (*updated)(void *context, const Parameter *parameter); // or NULL
+    void *context;
+} UpdateWatcher;
+
 // Enqueues the same calls at every step, so that a back end may `repeat` them.
-void optimizer_enqueue(Optimizer *optimizer);
+void optimizer_enqueue(Optimizer *optimizer, UpdateWatcher watcher);
 
 // Waits for the update, and gives the gradient's norm before clipping. If that is not finite, the
 // update was skipped: the weights and the optimizer are as they were.

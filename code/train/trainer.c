@@ -91,11 +91,14 @@ static Status stage(Trainer *trainer, int64_t step) {
     return STATUS_OK;
 }
 
+static void pack_updated(void *model, const Parameter *parameter) {
+    model_pack_after(model, parameter);
+}
+
 static void enqueue_step(void *context) {
     Trainer *trainer = context;
     model_backward(trainer->model);
-    optimizer_enqueue(trainer->optimizer);
-    model_pack_weights(trainer->model);
+    optimizer_enqueue(trainer->optimizer, (UpdateWatcher){pack_updated, trainer->model});
 }
 
 // A batch that cannot be fetched is the next step's failure, if there is a next step.

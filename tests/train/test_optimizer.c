@@ -74,7 +74,7 @@ static float rig_step(Rig *rig) {
                              .gradient_scale = GRADIENT_SCALE,
                              .rates = optimizer_rates(rig->optimizer, LR)};
     float norm;
-    optimizer_enqueue(rig->optimizer);
+    optimizer_enqueue(rig->optimizer, (UpdateWatcher){0});
     ASSERT_OK(optimizer_finish(rig->optimizer, &norm));
     return norm;
 }
