@@ -4,6 +4,7 @@
 #include "base/random.h"
 #include "base/size.h"
 #include "cli/command.h"
+#include "cli/examples.h"
 #include "train/blueprint.h"
 #include "train/kernel_timing.h"
 #include "train/profile.h"
@@ -48,7 +49,7 @@ static Status fill_random(void *context, int64_t step, const Batch *batch) {
 
 static Status prepare(Bench *bench, const Invocation *call) {
     Settings *settings = &bench->settings;
-    TRY(settings_load(call->operands[0], call->overrides, settings));
+    TRY(config_load(call->operands[0], call->overrides, settings));
     TRY(blueprint_open(settings, NULL, &bench->blueprint));
     const DeviceChoice device = settings_device(settings);
     TRY(device_open(&device, &bench->backend));

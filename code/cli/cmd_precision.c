@@ -37,7 +37,7 @@ static Status open_subject(Job *job) {
         return STATUS_OK;
     }
     Settings *settings = job->settings = &job->config;
-    TRY(settings_load(path, overrides, settings));
+    TRY(config_load(path, overrides, settings));
     const ShapeChoice *shape = &settings->model.shape;
     if (path == NULL && shape->dims == NULL && settings->model.init == NULL &&
         count_or_default(shape->arch, ARCH_TSCALE) == ARCH_TSCALE) {
