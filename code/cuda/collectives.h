@@ -1,5 +1,5 @@
 // The collectives of a GPU's memory. NCCL is loaded at run time, so that the program starts on a
-// machine without it. It never blocks: every wait is polled for errors, and has a deadline.
+// machine without it. Every wait has a deadline, and all but the closing one are polled for errors.
 #pragma once
 
 #include "dist/team.h"
@@ -13,5 +13,5 @@ Status nccl_open(Team *team, cudaStream_t stream, Collectives **all);
 // Waits for all the work on the stream.
 Status nccl_wait(Collectives *all);
 
-// After a failure this aborts what is under way, and does not wait for other ranks. Accepts NULL.
+// After a failure this aborts what is under way, within the team's limit_wait. Accepts NULL.
 void nccl_close(Collectives *all);

@@ -160,15 +160,22 @@ Status nccl_open(Team *team, cudaStream_t stream, Collectives **all) {
     return connect_ranks(nccl);
 }
 
+static void limit_wait(const Team *team, double seconds) {
+    if (team->limit_wait != NULL) {
+        team->limit_wait(seconds);
+    }
+}
+
+// Even an abort may wait for the other ranks of this machine, and it cannot be polled.
 void nccl_close(Collectives *all) {
     Nccl *nccl = (Nccl *)all;
     if (nccl != NULL && nccl->comm != NULL) {
         const bool sound = !nccl->team->broken && !nccl->team->all_failed;
-        if (sound && complete(nccl, nccl->ncclCommFinalize(nccl->comm)) == STATUS_OK) {
-            nccl->ncclCommDestroy(nccl->comm);
-        } else {
-            nccl->ncclCommAbort(nccl->comm);
-        }
+        const bool finalized =
+            sound && complete(nccl, nccl->ncclCommFinalize(nccl->comm)) == STATUS_OK;
+        limit_wait(nccl->team, all->timeout);
+        (finalized ? nccl->ncclCommDestroy : nccl->ncclCommAbort)(nccl->comm);
+        limit_wait(nccl->team, 0);
     }
     free(nccl);
 }

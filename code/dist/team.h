@@ -20,6 +20,10 @@ typedef struct {
     MeetingReport *reports; // [ranks]
     bool all_failed;        // at the last meeting
     bool broken;            // a collective failed, so the ranks cannot meet again
+
+    // Optional, for a call that cannot be polled: ends the process unless it is called again, with
+    // 0, within that time.
+    void (*limit_wait)(double seconds);
 } Team;
 
 // Destroy `team` even if this fails.

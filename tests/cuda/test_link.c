@@ -79,14 +79,24 @@ START_TEST(an_error_that_comes_later_is_reported) {
 }
 END_TEST
 
+static int limits_set, limits_lifted;
+
+static void count_limit(double seconds) {
+    limits_set += seconds > 0;
+    limits_lifted += seconds <= 0;
+}
+
 START_TEST(a_collective_that_never_ends_is_aborted) {
     float results[FLOATS];
     ASSERT_OK(open_rig("cuda"));
+    rig.team.limit_wait = count_limit;
     pretend_machine.lost_collective = 2;
     pretend_machine.loses_silently = true;
     rig.link->all->timeout = 0.1;
     ASSERT_ERROR(sum_rounds(COMPRESS_INT8, results), STATUS_FAILED, "NCCL had no answer");
     close_rig();
+    ck_assert_int_eq(limits_set, 1);
+    ck_assert_int_eq(limits_lifted, 1);
 }
 END_TEST
 

@@ -17,7 +17,7 @@ static void give_up(int number) {
     _exit(STATUS_FAILED);
 }
 
-// For the calls that MPI has no way to poll. 0 lifts the limit.
+// For the calls that MPI and NCCL have no way to poll. 0 lifts the limit.
 static void limit_wait(double seconds) {
     signal(SIGALRM, give_up);
     alarm((unsigned)ceil(seconds));
@@ -39,7 +39,9 @@ static Status start(Launcher launcher, double timeout) {
                          "octet was built with, or srun --mpi=pmix",
                          launcher.name, launcher.place.ranks, host->engine, host->place.ranks);
     }
-    return team_create(host, local, &job);
+    TRY(team_create(host, local, &job));
+    job.limit_wait = limit_wait;
+    return STATUS_OK;
 }
 
 Status job_join(double timeout, Team **team) {
