@@ -10,7 +10,7 @@
 // Layers first..last; the embedding counts as layer -1, and all after the layers as one more.
 typedef struct {
     int64_t first, last;
-} Span;
+} LayerRange;
 
 static bool read_word(const char **text, const char *word) {
     const bool found = strncasecmp(*text, word, strlen(word)) == 0;
@@ -29,33 +29,33 @@ static bool read_layer(const char **text, int64_t layers, int64_t *layer) {
     return *layer < layers;
 }
 
-static bool read_span(const char **text, int64_t layers, Span *span) {
+static bool read_range(const char **text, int64_t layers, LayerRange *range) {
     *text += strspn(*text, " \t");
     if (read_word(text, "embed")) {
-        *span = (Span){-1, -1};
+        *range = (LayerRange){-1, -1};
         return true;
     }
     if (read_word(text, "head")) {
-        *span = (Span){layers, layers};
+        *range = (LayerRange){layers, layers};
         return true;
     }
-    if (!read_layer(text, layers, &span->first)) {
+    if (!read_layer(text, layers, &range->first)) {
         return false;
     }
-    span->last = span->first;
+    range->last = range->first;
     return !read_word(text, "-") ||
-           (read_layer(text, layers, &span->last) && span->last >= span->first);
+           (read_layer(text, layers, &range->last) && range->last >= range->first);
 }
 
-static bool holds(Span span, int64_t layer) {
-    return layer >= span.first && layer <= span.last;
+static bool holds(LayerRange range, int64_t layer) {
+    return layer >= range.first && layer <= range.last;
 }
 
-static void freeze_span(ParameterList *list, int64_t layers, Span span) {
+static void freeze_range(ParameterList *list, int64_t layers, LayerRange range) {
     for (Parameter *item = list->items; item < list->items + list->count; item++) {
         const int64_t outside = item == list->embedding ? -1 : layers;
-        const bool chosen = holds(span, item->layer != NO_LAYER ? item->layer : outside) ||
-                            (item == list->head && holds(span, layers));
+        const bool chosen = holds(range, item->layer != NO_LAYER ? item->layer : outside) ||
+                            (item == list->head && holds(range, layers));
         if (chosen && item->trained) {
             item->trained = false;
             list->trained -= item->rows * item->cols;
@@ -73,14 +73,14 @@ Status parameters_freeze(ParameterList *list, const char *frozen) {
     }
     const char *text = frozen;
     do {
-        Span span;
-        if (!read_span(&text, layers, &span) || (*text != ',' && *text != '\0')) {
+        LayerRange range;
+        if (!read_range(&text, layers, &range) || (*text != ',' && *text != '\0')) {
             return BAD_INPUT("train.freeze = %s: give layers from 0 to %" PRId64
                              ", ranges of them, "
                              "embed or head, with commas between, as in \"embed, 0-%" PRId64 "\"",
                              frozen, layers - 1, layers / 2);
         }
-        freeze_span(list, layers, span);
+        freeze_range(list, layers, range);
     } while (read_word(&text, ","));
     if (list->trained == 0) {
         return BAD_INPUT("train.freeze = %s leaves nothing to train", frozen);
