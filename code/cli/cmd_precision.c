@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "cli/examples.h"
 #include "cli/precision_report.h"
 #include "train/blueprint.h"
 
