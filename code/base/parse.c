@@ -4,19 +4,42 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <locale.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { LONGEST_TEXT = 63 }; // of a number, or of a name worth correcting
 
+// A program that uses the library may have chosen a locale with decimal commas.
+static locale_t plain_locale(void) {
+    return newlocale(LC_ALL_MASK, "C", NULL); // a constant in the C library
+}
+
+static double read_double(const char *text, char **end) {
+    return strtod_l(text, end, plain_locale());
+}
+
+NumberText number_text(double number) {
+    NumberText digits;
+    const locale_t before = uselocale(plain_locale());
+    snprintf(digits.text, sizeof digits.text, "%.15g", number);
+    if (strtod(digits.text, NULL) != number) {
+        snprintf(digits.text, sizeof digits.text, "%.17g", number);
+    }
+    uselocale(before);
+    return digits;
+}
+
 static Status check_range(const char *text, double value, Range range) {
     const bool bounded = range.most > range.least && isfinite(range.most);
     if (bounded && (value < range.least || value > range.most)) {
-        return BAD_INPUT("%s is not from %.15g to %.15g", text, range.least, range.most);
+        return BAD_INPUT("%s is not from %s to %s", text, number_text(range.least).text,
+                         number_text(range.most).text);
     }
     if (value < range.least) {
-        return BAD_INPUT("%s is less than %.15g", text, range.least);
+        return BAD_INPUT("%s is less than %s", text, number_text(range.least).text);
     }
     return STATUS_OK;
 }
@@ -57,7 +80,7 @@ static bool read_count(const char *digits, int64_t *count) {
     if (end != digits && *end == '\0') {
         return errno == 0;
     }
-    const double mantissa = strtod(digits, &end);
+    const double mantissa = read_double(digits, &end);
     const double factor = suffix_factor(end);
     const double value = mantissa * factor;
     // 1.1k is whole, though the product of those two doubles is not.
@@ -77,12 +100,11 @@ Status parse_count(const char *text, Range range, int64_t *count) {
     return check_range(text, (double)*count, range);
 }
 
-// The program never calls setlocale, so strtod keeps to the decimal point.
 Status parse_number(const char *text, Range range, double *number) {
     char digits[LONGEST_TEXT + 1];
     char *end = digits;
     if (copy_digits(text, digits)) {
-        *number = strtod(digits, &end);
+        *number = read_double(digits, &end);
     }
     if (end == digits || *end != '\0' || !isfinite(*number)) {
         return BAD_INPUT("\"%s\" is not a number such as 0.02 or 2e-3%s", text,

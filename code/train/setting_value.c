@@ -275,13 +275,6 @@ static Status format_paths(const PathList *paths, char **text) {
     return format_list(paths->items, paths->count, at_risk ? "," : "", text);
 }
 
-// Briefly where that reads back as the same number.
-static Status format_number(double number, char **text) {
-    char brief[32];
-    snprintf(brief, sizeof brief, "%.15g", number);
-    return text_format(text, "%.*g", strtod(brief, NULL) == number ? 15 : 17, number);
-}
-
 Status setting_format(const Setting *setting, const Settings *settings, char **text) {
     const void *field = (const char *)settings + setting->offset;
     switch (setting->kind) {
@@ -295,7 +288,7 @@ Status setting_format(const Setting *setting, const Settings *settings, char **t
         break;
     case SETTING_NUMBER:
         if (*(const double *)field != SETTING_AUTO) {
-            return format_number(*(const double *)field, text);
+            return text_format(text, "%s", number_text(*(const double *)field).text);
         }
         break;
     default:
