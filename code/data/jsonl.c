@@ -19,13 +19,18 @@ static Text take_line(Text *lines) {
     return text_without_byte_order_mark(line);
 }
 
-static bool is_blank(Text line) {
+// The first character that is not white space, or EOF.
+static int first_mark(Text line) {
     for (size_t i = 0; i < line.size; i++) {
         if (line.bytes[i] != ' ' && line.bytes[i] != '\t' && line.bytes[i] != '\r') {
-            return false;
+            return (uint8_t)line.bytes[i];
         }
     }
-    return true;
+    return EOF;
+}
+
+static bool is_blank(Text line) {
+    return first_mark(line) == EOF;
 }
 
 static Status missing_field(json_t *object, const char *field) {
@@ -57,13 +62,18 @@ Status jsonl_text(json_t *object, const char *field, Text *text) {
 }
 
 static Status read_line(Text line, const LineSink *sink) {
-    json_t *object;
-    TRY(parse(line, &object));
-    if (!json_is_object(object)) {
-        json_decref(object);
-        return BAD_INPUT("the line is a JSON array; each line must be one object");
+    if (first_mark(line) == '[') {
+        return BAD_INPUT("the line is a JSON array, or starts one; each line must be one object, "
+                         "as `jq -c '.[]'` writes them");
     }
-    const Status status = sink->take(sink->context, object);
+    json_t *object;
+    Status status = parse(line, &object);
+    if (status == STATUS_BAD_INPUT && memmem(line.bytes, line.size, "}\r{", 3) != NULL) {
+        return BAD_INPUT("the lines end in carriage returns; convert them with `tr '\\r' '\\n'`");
+    }
+    if (status == STATUS_OK) {
+        status = sink->take(sink->context, object);
+    }
     json_decref(object);
     return status;
 }

@@ -91,6 +91,8 @@ def test_folders_and_globs_are_read_in_the_order_of_names(octet):
 
 
 FAULTS = [
+    ("a.jsonl", b'[\n  {"text": "x"}\n]\n', "a.jsonl:1: the line is a JSON array, or starts"),
+    ("a.jsonl", b'{"text": "x"}\r{"text": "y"}\r', "a.jsonl:1: the lines end in carriage"),
     ("a.jsonl", JSONL + b'\n{"text": "x\n', "a.jsonl:5: the line is not valid JSON: column"),
     ("a.jsonl", b'{"id": 1, "body": "x"}', 'a.jsonl:1: there is no field "text" among {id, body}'),
     ("a.json", b'{"body": "x"}\n{"body": "y"}', 'a.json:1: there is no field "text"'),
