@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <ftw.h>
 #include <libgen.h>
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
@@ -30,6 +31,11 @@ bool path_exists(const char *path) {
 bool path_is_folder(const char *path) {
     struct stat info;
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+bool folder_holds(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    return snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX && path_exists(path);
 }
 
 bool path_has_suffix(const char *path, const char *suffix) {
@@ -176,19 +182,26 @@ Status path_publish(const char *from, const char *to) {
     return status;
 }
 
+static Status make_inside(const char *parent, const char *path) {
+    if (!path_exists(parent)) {
+        TRY(folder_make(parent));
+    }
+    if (mkdir(path, 0777) != 0 && !(errno == EEXIST && path_is_folder(path))) {
+        return cannot("create the folder", path);
+    }
+    // Only a folder that can be read can be synced.
+    return access(parent, R_OK) == 0 ? folder_sync(parent) : STATUS_OK;
+}
+
 Status folder_make(const char *path) {
     if (path_is_folder(path)) {
         return STATUS_OK;
     }
     char *parent;
     TRY(path_parent(path, &parent));
-    const Status status = path_exists(parent) ? STATUS_OK : folder_make(parent);
+    const Status status = make_inside(parent, path);
     free(parent);
-    TRY(status);
-    if (mkdir(path, 0777) != 0 && !(errno == EEXIST && path_is_folder(path))) {
-        return cannot("create the folder", path);
-    }
-    return STATUS_OK;
+    return status;
 }
 
 static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *place) {

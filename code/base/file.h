@@ -9,6 +9,7 @@
 
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
+bool folder_holds(const char *folder, const char *name);
 bool path_has_suffix(const char *path, const char *suffix); // ignoring case
 
 // The error that errno holds after a failure to read. A want of memory is not bad input.
@@ -51,7 +52,7 @@ Status path_publish(const char *from, const char *to);
 // Makes the renames in a folder last.
 Status folder_sync(const char *folder);
 
-// Makes the folder and any missing parents.
+// Makes the folder and any missing parents, so that they last.
 Status folder_make(const char *path);
 
 // Removes a file, or a folder with all that it holds, without following links. Absence is no error.

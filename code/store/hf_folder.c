@@ -32,15 +32,8 @@ struct HfFolder {
     int64_t file_count, file_capacity;
 };
 
-static bool folder_has(const char *folder, const char *name) {
-    char *path = NULL;
-    const bool found = path_join(folder, name, &path) == STATUS_OK && path_exists(path);
-    free(path);
-    return found;
-}
-
 bool hf_folder_exists(const char *path) {
-    return path_is_folder(path) && folder_has(path, HF_CONFIG);
+    return folder_holds(path, HF_CONFIG);
 }
 
 static Status read_json(const HfFolder *folder, const char *name, json_t **object) {
@@ -62,7 +55,7 @@ static Status in_file(const HfFolder *folder, const char *name, Status status) {
 static Status read_configs(HfFolder *folder) {
     TRY(read_json(folder, HF_CONFIG, &folder->config_json));
     TRY(in_file(folder, HF_CONFIG, hf_config_read(folder->config_json, &folder->config)));
-    if (!folder_has(folder->path, HF_GENERATION_CONFIG)) {
+    if (!folder_holds(folder->path, HF_GENERATION_CONFIG)) {
         return STATUS_OK;
     }
     json_t *generation;
@@ -73,10 +66,10 @@ static Status read_configs(HfFolder *folder) {
 }
 
 static Status read_index(HfFolder *folder) {
-    if (folder_has(folder->path, HF_WEIGHTS)) {
+    if (folder_holds(folder->path, HF_WEIGHTS)) {
         return STATUS_OK;
     }
-    if (!folder_has(folder->path, HF_WEIGHTS_INDEX)) {
+    if (!folder_holds(folder->path, HF_WEIGHTS_INDEX)) {
         return BAD_INPUT("%s has neither " HF_WEIGHTS " nor " HF_WEIGHTS_INDEX
                          "; octet reads only safetensors weights",
                          folder->path);

@@ -15,6 +15,9 @@
 
 #define STEP_PREFIX "step-"
 
+enum { SPARED = 0 };                  // in the place of a step
+enum { SMALL_FILES_BYTES = 1 << 18 }; // a checkpoint's state and headers
+
 typedef struct {
     char text[48];
 } StepName;
@@ -128,7 +131,8 @@ Status run_folder_lock(const char *folder, int *lock) {
     return STATUS_OK;
 }
 
-Status run_folder_check_space(const char *folder, size_t checkpoint_bytes) {
+Status run_folder_check_space(const char *folder, size_t tensor_bytes) {
+    const size_t checkpoint_bytes = size_add(tensor_bytes, SMALL_FILES_BYTES);
     // Some file systems report no size at all.
     struct statvfs disk;
     if (statvfs(folder, &disk) != 0 || disk.f_blocks == 0) {
@@ -206,20 +210,31 @@ Status run_folder_rewind(const char *folder, int64_t step) {
     return for_each_step(folder, "", step, set_aside);
 }
 
-// 0 if no checkpoint has a val_loss.
-static int64_t best_step(const char *folder, Steps steps) {
-    int64_t best = 0;
+// Strikes from `steps` the one with the best val_loss, and any whose val_loss cannot be read, since
+// it may be the best.
+static Status spare_best(const char *folder, Steps steps) {
+    int64_t *best = NULL;
     double lowest = INFINITY;
-    for (int64_t i = 0; i < steps.count; i++) {
+    for (int64_t *step = steps.items; step < steps.items + steps.count; step++) {
         Checkpoint checkpoint;
-        if (open_step(folder, steps.items[i], NEED_STATE, &checkpoint) == STATUS_OK &&
-            checkpoint.state.val_loss < lowest) {
-            lowest = checkpoint.state.val_loss;
-            best = steps.items[i];
-        }
+        const Status status = open_step(folder, *step, NEED_STATE, &checkpoint);
+        const double val_loss = checkpoint.state.val_loss;
         checkpoint_close(&checkpoint);
+        if (status == STATUS_FAILED) {
+            return status;
+        }
+        if (status != STATUS_OK) {
+            log_line("warning: %s; that checkpoint is not pruned", error_message());
+            *step = SPARED;
+        } else if (val_loss < lowest) {
+            lowest = val_loss;
+            best = step;
+        }
     }
-    return best;
+    if (best != NULL) {
+        *best = SPARED;
+    }
+    return STATUS_OK;
 }
 
 // Renames first, so that a kill leaves no half of a checkpoint under a good name.
@@ -234,10 +249,11 @@ static Status remove_step(const char *folder, int64_t step) {
 Status run_folder_prune(const char *folder, int64_t keep) {
     Steps steps;
     Status status = run_folder_steps(folder, &steps);
-    const int64_t best = steps.count > keep ? best_step(folder, steps) : 0;
-    for (int64_t i = 0; i < steps.count && status == STATUS_OK; i++) {
-        const bool kept = i < keep || steps.items[i] == best;
-        status = kept ? STATUS_OK : remove_step(folder, steps.items[i]);
+    if (status == STATUS_OK && steps.count > keep) {
+        status = spare_best(folder, steps);
+    }
+    for (int64_t i = keep; i < steps.count && status == STATUS_OK; i++) {
+        status = steps.items[i] != SPARED ? remove_step(folder, steps.items[i]) : STATUS_OK;
     }
     free(steps.items);
     return status;

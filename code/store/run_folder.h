@@ -25,11 +25,12 @@ Status run_folder_open_newest(const char *folder, CheckpointNeed need, Checkpoin
 Status run_folder_lock(const char *folder, int *lock);
 
 // Fails if the disk has no room for one more checkpoint.
-Status run_folder_check_space(const char *folder, size_t checkpoint_bytes);
+Status run_folder_check_space(const char *folder, size_t tensor_bytes);
 
 // Prepares to go on from `step`: removes what an unfinished save left, and moves later checkpoints
 // into set-aside/.
 Status run_folder_rewind(const char *folder, int64_t step);
 
-// Removes all but the newest `keep` checkpoints and the one with the best val_loss.
+// Removes all but the newest `keep` checkpoints, the one with the best val_loss, and any whose
+// state cannot be read.
 Status run_folder_prune(const char *folder, int64_t keep);

@@ -117,11 +117,6 @@ static Status parse(const char *path, Reader *reader) {
 }
 
 static Status check_is_text(const char *path, MappedFile file) {
-    if (file.size > MOST_CONFIG_BYTES) {
-        return BAD_INPUT("%s is too large for a config file: the limit is 1 MiB; data is named "
-                         "inside one, as data.train",
-                         path);
-    }
     if (memchr(file.bytes, '\0', file.size) != NULL) {
         return BAD_INPUT("%s is UTF-16 or binary; save a config file as UTF-8", path);
     }
@@ -147,7 +142,7 @@ static int64_t setting_count(void) {
 
 Status config_read(const char *path, Settings *settings) {
     MappedFile file;
-    TRY(file_map(path, &file));
+    TRY(file_map_within(path, MOST_CONFIG_BYTES, &file));
     Reader reader = {.next = file.bytes, .end = file.bytes + file.size, .settings = settings};
     char *folder = NULL;
     Status status = check_is_text(path, file);
@@ -216,7 +211,8 @@ Status config_write(const Settings *settings, const char *path) {
     }
     fprintf(stream, "%s\n\n", MARK);
     Status status = config_print(settings, false, stream);
-    if (fclose(stream) != 0) {
+    const bool cut_short = ferror(stream);
+    if (fclose(stream) != 0 || cut_short || text == NULL) {
         status = FAILED("out of memory");
     }
     if (status == STATUS_OK) {

@@ -11,14 +11,6 @@
 // A pretrained model's whole context may be far more than a batch has memory for.
 enum { MOST_DEFAULT_LENGTH = 1024 };
 
-static Status holds_file(const char *folder, const char *name, bool *holds) {
-    char *path;
-    TRY(path_join(folder, name, &path));
-    *holds = path_exists(path);
-    free(path);
-    return STATUS_OK;
-}
-
 static Status read_settings(json_t *stored, const char *file, SavedModel *saved) {
     const Status status = config_from_json(stored, &saved->settings);
     if (status != STATUS_OK) {
@@ -60,9 +52,9 @@ static Status read_hf_folder(const char *path, SavedModel *saved) {
         TRY(read_settings(config->settings, HF_CONFIG, saved));
     }
     TRY(settings_adopt_shape(settings, &saved->shape));
-    settings->model.context = saved->shape.arch == ARCH_LLAMA ? config->context : SETTING_AUTO;
-    bool has_file;
-    TRY(holds_file(path, CHECKPOINT_TOKENIZER, &has_file));
+    settings->model.context =
+        architecture_of(saved->shape.arch)->reach == REACH_CONTEXT ? config->context : SETTING_AUTO;
+    const bool has_file = folder_holds(path, CHECKPOINT_TOKENIZER);
     const TokenizerKind kind = has_file ? TOKENIZER_FILE : TOKENIZER_NONE;
     return open_tokenizer(config->byte_tokens ? TOKENIZER_BYTES : kind, saved);
 }
@@ -73,13 +65,11 @@ static Status read_folder(const char *path, CheckpointNeed need, SavedModel *sav
                          "Hugging Face model folder",
                          path, path_exists(path) ? "is not a folder" : "does not exist");
     }
-    bool is_checkpoint;
     int64_t last_step;
-    TRY(holds_file(path, CHECKPOINT_STATE, &is_checkpoint));
     TRY(run_folder_last_step(path, &last_step));
     if (last_step > 0) {
         TRY(run_folder_open_newest(path, need, &saved->checkpoint));
-    } else if (is_checkpoint || need == NEED_OPTIMIZER) {
+    } else if (folder_holds(path, CHECKPOINT_STATE) || need == NEED_OPTIMIZER) {
         TRY(checkpoint_open(path, need, &saved->checkpoint));
     } else if (hf_folder_exists(path)) {
         return read_hf_folder(path, saved);
