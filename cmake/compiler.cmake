@@ -16,6 +16,12 @@ add_compile_options(
     "$<$<COMPILE_LANGUAGE:C,CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
 
 option(OCTET_FUZZ "Build the fuzz targets, which need clang and OCTET_SANITIZE" OFF)
+option(OCTET_RACES "Build with ThreadSanitizer, which needs clang and its OpenMP" OFF)
+
+if(OCTET_RACES)
+    add_compile_options(-fsanitize=thread -O1 -g1 -Wno-pass-failed)
+    add_link_options(-fsanitize=thread)
+endif()
 
 if(OCTET_SANITIZE)
     set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)

@@ -22,6 +22,6 @@ foreach(isa avx512_bf16 avx_vnni)
 endforeach()
 
 # These folders build programs of their own.
-foreach(folder emulator cuda library fuzz)
+foreach(folder emulator cuda library faults fuzz)
     add_subdirectory(${folder})
 endforeach()

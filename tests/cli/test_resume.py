@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from support import runs
-from support.runs import FP32, LLAMA
+from support.runs import FP32, FULL, LLAMA
 
 
 def repeatable(lines):
@@ -61,7 +61,11 @@ def test_harmless_changes_are_logged(octet, tiny):
     assert "the learning rate jumps" in log
     assert "the data has changed" in log
     assert "bf16 matmuls" in log
-    assert runs.steps() == [6, 12]
+    other = ["train.steps=14", "precision.matmul=fp8", "run.isa=portable"]
+    log = octet.run("train", tiny, "--resume", *other).stderr
+    assert "changed precision.matmul from bf16 to fp8" in log
+    assert "cpu (portable" in log
+    assert runs.steps() == [6, 12, 14]
 
 
 def test_other_changes_are_refused(octet, tiny):
@@ -137,6 +141,14 @@ def test_pruning_spares_the_best_checkpoint(octet, tiny):
     assert (best, runs.steps()) == (2, [2, 5, 6])
 
 
+def test_pruning_spares_a_checkpoint_that_it_cannot_judge(octet, tiny):
+    arguments = ["train", tiny, "--resume", "run.keep=2", "run.save_every=1", "data.val_fraction=0"]
+    octet.run(*arguments, "run.stop_after=2")
+    flip_a_bit(runs.checkpoint(step=1) / "state.json")
+    assert "that checkpoint is not pruned" in octet.run(*arguments).stderr
+    assert runs.steps() == [1, 5, 6]
+
+
 def test_checkpoints_are_also_saved_by_time(octet, tiny):
     octet.run("train", tiny, "train.steps=2", "run.save_minutes=1e-9")
     assert runs.steps() == [1, 2]
@@ -178,16 +190,21 @@ def test_a_signal_saves_even_if_nothing_reads_the_log_any_more(octet, tiny):
 
 
 def test_kills_at_any_moment_lose_nothing(octet, tiny):
-    kills = 200 if "OCTET_TEST_FULL" in os.environ else 8
-    arguments = [tiny, f"train.steps={3 * kills}", "--resume", "run.keep=1"]
-    octet.run("train", *arguments, "run.dir=whole")
+    arguments = [tiny, "train.steps=1M", "train.eval_every=0", "--resume", "run.keep=1"]
     delays = random.Random(1)
-    for _ in range(kills):
-        # With a save after each short step, most kills fall inside one.
+    inside_saves = 0
+    for _ in range(200 if FULL else 8):
+        # With a save after each short step, many kills fall inside one.
         with start_training(octet, *arguments, "run.save_every=1") as process:
             time.sleep(delays.uniform(0, 0.03))
             process.kill()
-    assert "warning" not in octet.run("train", *arguments).stderr
+        assert process.returncode == -signal.SIGKILL
+        inside_saves += any(Path("run").glob("*.partial"))
+    last = max([0, *runs.steps()]) + 2
+    print(f"{inside_saves} kills fell inside a save, in {last} steps")
+    assert inside_saves > 0 or not FULL
+    assert "warning" not in octet.run("train", *arguments, f"run.stop_after={last}").stderr
+    octet.run("train", *arguments, f"run.stop_after={last}", "run.dir=whole")
     assert runs.model_bytes() == runs.model_bytes("whole")
     assert repeatable(runs.metrics()) == repeatable(runs.metrics("whole"))
 

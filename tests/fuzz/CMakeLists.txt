@@ -8,9 +8,9 @@ if(NOT OCTET_FUZZ)
 endif()
 
 # The parsers and what they call, without the kernels, which take long to compile.
-set(patterns base/*.c data/*.c gpt/*.c ops/*.c store/checkpoint*.c store/hf_config.c
-    store/hf_folder.c store/run_folder.c store/*tensors.c train/config.c train/saved_model.c
-    train/*setting*.c)
+set(patterns base/*.c data/*.c dist/*.c gpt/*.c ops/*.c store/checkpoint.c store/hf_config.c
+    store/hf_folder.c store/rank_files.c store/run_folder.c store/*tensors.c train/config.c
+    train/saved_model.c train/*setting*.c)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/code/)
 file(GLOB parsers CONFIGURE_DEPENDS ${patterns})
 add_library(fuzzed STATIC ${parsers})

@@ -1,9 +1,12 @@
 """Reads and edits run folders."""
 
 import json
+import os
 from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
+
+FULL = "OCTET_TEST_FULL" in os.environ
 
 # Overrides that turn the `tiny` config into a llama.
 LLAMA = [
@@ -15,6 +18,9 @@ LLAMA = [
     "model.kv_heads=1",
     "model.ffn=96",
 ]
+# The smallest model there is, on the smallest batch: a step takes microseconds.
+SMALLEST = [*LLAMA, "model.width=64", "model.layers=1", "model.heads=1", "model.ffn=32"]
+SMALLEST += ["model.tied=true", "train.batch=1", "train.length=4"]
 FP32 = ["precision.matmul=fp32", "precision.attention=fp32"]
 
 

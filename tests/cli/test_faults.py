@@ -1,0 +1,169 @@
+"""A run meets a fault at each of its writes, syncs, renames and allocations in turn.
+
+tests/faults/faults.c makes the faults. Plain tests take a sample of the places, and --full all.
+"""
+
+import os
+import random
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import runs
+from support.runs import FULL, SMALLEST
+
+TRAIN = ["train", "tiny.cfg", "--resume", *SMALLEST, "train.steps=4", "train.eval_every=1"]
+TRAIN += ["run.save_every=1", "run.keep=1", "run.tensorboard=true"]
+TRAIN += ["run.sample_prompt=the", "run.sample_tokens=2"]
+# The rate is so high that the second checkpoint stays the best.
+LATER = ["optimizer.lr=30"]
+
+
+@pytest.fixture
+def faulty(octet, tiny):
+    """Runs the training with a fault, and gives the finished process."""
+    Path("text.txt").write_text("the map of Rome " * 8)
+
+    def run(fault, *changes):
+        # A parse that runs out of memory loses what it has built.
+        leaks = {"ASAN_OPTIONS": "detect_leaks=0"} if fault.startswith("allocation") else {}
+        return subprocess.run(
+            [octet.program.with_name("octet-faulty"), *TRAIN, *changes],
+            env=os.environ | leaks | {"OCTET_FAULT": fault},
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+
+    return run
+
+
+def contents(folder="run"):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def results():
+    """What must not depend on the faults on the way. Each sitting has its own file of events."""
+    return {name: content for name, content in contents().items() if "tfevents" not in name}
+
+
+def tensors(step):
+    """The state has the settings in it. It is checked against its checksum when a run goes on."""
+    return contents(runs.checkpoint(step=step)) | {"state.json": None}
+
+
+def warnings(done):
+    return re.findall("warning: (?!the learning rate jumps).*", done.stderr)
+
+
+def check_outcome(done, kind):
+    assert "faulty: struck" in done.stderr
+    lines = [line for line in done.stderr.splitlines() if not line.startswith("faulty: ")]
+    if kind == "kill":
+        assert done.returncode == -signal.SIGKILL
+    elif kind != "allocation":
+        assert done.returncode in (1, 2)
+        assert re.fullmatch(
+            "octet: .*cannot .*run.*: (No space|Input/output|Read-only).*", lines[-1]
+        )
+    elif done.returncode != 0:
+        assert done.returncode in (1, 2)
+        assert re.fullmatch("(octet|libgomp|OMP): .*memory.*", lines[-1], re.IGNORECASE)
+    assert warnings(done) == []
+
+
+def check_checkpoints(done, first, unbroken):
+    """Each is whole, and the best and the last that was reported as saved are not lost."""
+    saved = [int(step) for step in re.findall(r"saved run/step-(\d+)", done.stderr)]
+    newest = max([first, *saved])
+    assert max([0, *runs.steps()]) >= newest
+    assert first == 0 or first in runs.steps()
+    assert not Path("run/set-aside").exists()
+    for step in runs.steps():
+        assert tensors(step) == unbroken[step]
+
+
+@pytest.mark.parametrize("first", [0, 2], ids=["fresh", "resumed"])
+@pytest.mark.parametrize(
+    "fault", ["write {}", "write {}+", "sync {}", "rename {}", "kill {}", "allocation {}"]
+)
+def test_no_fault_crashes_a_run_or_loses_a_checkpoint(faulty, fault, first):
+    kind = fault.split()[0]
+    changes = LATER if first > 0 else ["train.steps=2"]
+    Path("run").mkdir()
+    if first > 0:
+        assert faulty("", f"run.stop_after={first}").returncode == 0
+    shutil.move("run", "start")
+
+    def restart():
+        shutil.rmtree("run", ignore_errors=True)
+        if first > 0:
+            shutil.copytree("start", "run")
+
+    restart()
+    calls = int(re.search(r"calls (\d+)", faulty(f"{kind} 0", *changes).stderr)[1])
+    expected = results()
+    assert runs.steps() == ([2, 4] if first > 0 else [2])
+    restart()
+    faulty("", *changes, "run.keep=0")
+    unbroken = {step: tensors(step) for step in runs.steps()}
+
+    places = range(1, calls + 1)
+    recovered = []
+    for place in places if FULL else random.Random(1).sample(places, 6):
+        restart()
+        done = faulty(fault.format(place), *changes)
+        print(f"at call {place} of {calls}, status {done.returncode}:\n{done.stderr}")
+        check_outcome(done, kind)
+        check_checkpoints(done, first, unbroken)
+        # Most faults leave one of a few folders, and runs repeat exactly.
+        if (left := contents()) not in recovered:
+            recovered.append(left)
+            again = faulty("", *changes)
+            assert (again.returncode, warnings(again)) == (0, [])
+            # Only a later save would finish a pruning that was cut short.
+            assert results().items() >= expected.items()
+
+
+def test_a_checkpoint_is_on_the_disk_before_an_older_one_goes(faulty):
+    """A power cut keeps only what was synced, so the order of the calls is what matters."""
+    log = faulty("", "train.steps=2").stderr.replace(f"{Path.cwd()}/", "")
+    calls = [" ".join(call) for call in re.findall(r"faulty: (sync|rename) (\S+)", log)]
+    expected = ["sync run/metrics.jsonl"]
+    partial = "run/step-00000002.partial"
+    for name in ["model.safetensors", "optimizer.safetensors", "state.json"]:
+        expected += [f"{call} {partial}/{name}.partial" for call in ["sync", "rename"]]
+        expected += [f"sync {partial}"]
+    expected += [f"rename {partial}", "sync run", "rename run/step-00000001"]
+    later = iter(calls[calls.index("rename run/step-00000001.partial") :])
+    assert [call for call in expected if call not in later] == []
+
+
+def test_a_disk_without_room_is_found_before_the_first_step(faulty):
+    assert faulty("", "run.stop_after=1").returncode == 0
+    before = contents()
+    size = sum(path.stat().st_size for path in runs.checkpoint().iterdir())
+    done = faulty(f"disk {size - 1}")
+    assert done.returncode == 1
+    assert re.search("octet: a checkpoint takes .* kB, and the disk of run has", done.stderr)
+    assert contents() == before
+    assert faulty(f"disk {size + 2**20}").returncode == 0
+
+
+def test_a_signal_saves_without_validating_and_a_second_ends_the_run_at_once(faulty):
+    start = faulty("interrupt 0", "run.stop_after=1").stderr
+    # The last call of that run is in its save, and so is the same call of a longer one.
+    place = int(re.search(r"calls (\d+)", start)[1])
+    shutil.rmtree("run")
+    done = faulty(f"interrupt {place}")
+    assert done.returncode == 128 + signal.SIGINT
+    assert (runs.steps()[-1], runs.state()["val_loss"]) == (2, None)
+
+    shutil.rmtree("run")
+    done = faulty(f"interrupt {place}+")
+    assert done.returncode == -signal.SIGINT
+    assert runs.steps() == [1]
