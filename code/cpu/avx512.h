@@ -24,6 +24,12 @@ ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Words a, Words b) 
     return (Words)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)sums);
 }
 
+#if HAS_BF16 && !defined(OCTET_SOFTWARE_INTRINSICS)
+ALWAYS_INLINE Words narrow_pair(Floats low, Floats high) {
+    return (Words)_mm512_cvtne2ps_pbh((__m512)high, (__m512)low);
+}
+#endif
+
 ALWAYS_INLINE Words widen(Packing packing, const HalfWord *halves) {
     typedef uint16_t Halves __attribute__((vector_size(2 * VECTOR_LANES), aligned(2), may_alias));
     (void)packing;

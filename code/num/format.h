@@ -115,8 +115,12 @@ NUM_INLINE float format_round_dithered(Format format, float x, uint32_t noise) {
     const float u = (float)(int32_t)(2 * noise + 1) * 0x1p-17F;
     if (format == FORMAT_INT8) {
         const float sum = int8_saturate(x) + u; // at most 127 + u, which is exact
+#if defined(__x86_64__) && !defined(__SSE4_1__) // where floorf is no instruction
         const float truncated = (float)(int32_t)sum;
         return truncated > sum ? truncated - 1 : truncated;
+#else
+        return floorf(sum);
+#endif
     }
     const uint32_t magnitude = saturated_bits(format, x);
     if (format == FORMAT_BF16) {

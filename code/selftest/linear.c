@@ -77,12 +77,19 @@ static const LinearShape STANDARD[] = {
     {"nan-in-w",       3,  32,  33, .w_fill = FILL_NAN},
     {"nan-in-dy",     38,  32,  37, .dy_fill = FILL_NAN},
     {"infinite-dy",    4,  32,  18, .dy_fill = FILL_INFINITY, .fp32_tensors = true},
+    // Widths of whole cache lines take the CPU's short cuts.
+    {"whole-lines",   11,  64, 128, UNEVEN, .fp32_tensors = true, .accumulate = true},
+    {"edge-lines",     9,  64,  64, .x_fill = FILL_EDGES, .w_fill = FILL_EDGES, .dy_fill = FILL_UNEVEN, .fp32_tensors = true},
+    {"edge-dy-lines",  9,  64,  64, .dy_fill = FILL_EDGES},
+    {"nan-lines",     38,  64,  64, .x_fill = FILL_NAN, .dy_fill = FILL_NAN},
 };
 
 static const LinearShape THOROUGH[] = {
     {"below-blocks",  95, 224, 255, UNEVEN, .fp32_tensors = true},
     {"whole-blocks", 192, 256, 256, UNEVEN, .accumulate = true},
     {"above-blocks", 129, 544, 257, UNEVEN, .strided = true, .tallied = true},
+    {"wide-lines",    70, 576, 1088, UNEVEN},
+    {"tall-blocks", 1550,  32,  64, UNEVEN},
     {"deep",           7, 4128, 65, UNEVEN, .fp32_tensors = true},
     {"long-batch",  2100,  32,  17, UNEVEN, .accumulate = true, .spare_tokens = 9},
     {"long-prompt",  101, 544, 259, UNEVEN, .forward_only = true},

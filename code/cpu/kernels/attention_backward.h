@@ -122,17 +122,29 @@ static const float *round_tile_by_key(const Tiling *tiling, const KeySums *sums,
     return tiling->rounded;
 }
 
+// A tile as a left operand: [keys][query words].
+static const Word *pack_tile_by_key(const Tiling *tiling, const KeySums *sums, const float *tile,
+                                    const PackedHead *queries, KeyRange range) {
+    const int64_t count = range.end - range.first;
+    if (is_native_bf16(tiling)) {
+        narrow_products((HalfWord *)tiling->packed, tile, count * BLOCK_QUERIES);
+        return tiling->packed;
+    }
+    const float *codes = tiling->scaled ? round_tile_by_key(tiling, sums, tile, queries, range)
+                                        : round_unscaled_tile(tiling, tile, count);
+    if (tiling->terms == 1) {
+        return (const Word *)codes;
+    }
+    pack_along(tiling->packing, tiling->packed, codes, count * BLOCK_QUERIES, true);
+    return tiling->packed;
+}
+
 // sums[key][channel] += tile[key][query] * queries[query][channel]
 static void add_to_keys(const Tiling *tiling, const KeySums *sums, const float *tile,
                         const PackedHead *queries, KeyRange range) {
     const int64_t count = range.end - range.first;
-    const float *codes = tiling->scaled ? round_tile_by_key(tiling, sums, tile, queries, range)
-                                        : round_unscaled_tile(tiling, tile, count);
-    if (tiling->terms > 1) {
-        pack_along(tiling->packing, tiling->packed, codes, count * BLOCK_QUERIES, true);
-    }
     const PanelProduct product = {
-        .left = tiling->terms > 1 ? tiling->packed : (const Word *)codes,
+        .left = pack_tile_by_key(tiling, sums, tile, queries, range),
         .left_stride = BLOCK_QUERIES / tiling->terms,
         .panel = queries->by_channel,
         .sums = (Word *)sums->sums + range.first * tiling->shape->head_width,

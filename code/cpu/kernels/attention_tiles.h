@@ -6,8 +6,7 @@
 // softmax needs no sums across lanes.
 #pragma once
 
-#include "cpu/kernels/convert.h"
-#include "cpu/kernels/tile.h"
+#include "cpu/kernels/direct.h"
 
 enum {
     BLOCK_QUERIES = PANEL_COLS > 32 ? PANEL_COLS : 32,
@@ -95,10 +94,43 @@ static float round_head(float *codes, Format format, const Tensor *view, int64_t
     return scale.to_value;
 }
 
+// Packs a word's tokens, if they are in bf16 already and the multiplier takes them so.
+static bool copy_bf16_tokens(const Tiling *tiling, const PackedHead *head, const Tensor *view,
+                             int64_t word) {
+    const Route route = {view->format, tiling->shape->format, false};
+    if (route.source != FORMAT_BF16 || route.target != FORMAT_BF16 || !is_direct(route, view) ||
+        2 * word + 2 > view->rows) {
+        return false;
+    }
+    const HalfWord *restrict even = tensor_row_data(view, 2 * word);
+    const HalfWord *restrict odd = tensor_row_data(view, 2 * word + 1);
+    HalfWord *restrict by_token = (HalfWord *)(head->by_token + word * view->cols);
+    Word *restrict by_channel = head->by_channel + word * view->cols;
+    const int64_t cols = view->cols;
+    for (int64_t first = 0; first < cols; first += RUN) {
+#pragma omp simd
+        for (int64_t i = first; i < first + RUN; i++) {
+            by_token[i] = even[i];
+            by_token[cols + i] = odd[i];
+            by_channel[i] = even[i] | (uint32_t)odd[i] << 16;
+        }
+    }
+    head->scales[2 * word] = head->scales[2 * word + 1] = 1;
+    return true;
+}
+
 // Fills `scales`, `by_token` and `by_channel` for `count` tokens, rounded up to a whole word.
 static void pack_head(const Tiling *tiling, const PackedHead *head, const Tensor *view,
                       int64_t count) {
     for (int64_t word = 0; word < ceil_div(count, tiling->terms); word++) {
+        enum { TOKENS_AHEAD = 16 };
+        const int64_t ahead = word * tiling->terms + TOKENS_AHEAD;
+        for (int64_t row = ahead; row < min_i64(ahead + tiling->terms, view->rows); row++) {
+            prefetch_bytes(tensor_row_data(view, row), view->cols * format_bytes(view->format));
+        }
+        if (copy_bf16_tokens(tiling, head, view, word)) {
+            continue;
+        }
         for (int64_t term = 0; term < tiling->terms; term++) {
             const int64_t token = word * tiling->terms + term;
             float *codes = tiling->codes + term * MAX_HEAD_WIDTH;
@@ -253,10 +285,28 @@ static const float *round_tile_by_query(const Tiling *tiling, QuerySums *sums, c
     return tiling->rounded;
 }
 
-// sums[channel][query] += keys[key][channel] * tile[key][query]
-static void add_to_queries(const Tiling *tiling, QuerySums *sums, const float *tile,
-                           const PackedHead *keys, KeyRange range) {
+// Whether a tile is rounded by narrow_products.
+static inline bool is_native_bf16(const Tiling *tiling) {
+    return HAS_BF16 && tiling->shape->format == FORMAT_BF16;
+}
+
+// A tile as a right operand: [key words][BLOCK_QUERIES].
+static const Word *pack_tile_by_query(const Tiling *tiling, QuerySums *sums, const float *tile,
+                                      const PackedHead *keys, KeyRange range) {
     const int64_t count = range.end - range.first;
+    if (is_native_bf16(tiling)) {
+        for (int64_t word = 0; word < count / 2; word++) {
+            HalfWord halves[2][BLOCK_QUERIES];
+            narrow_products((HalfWord *)halves, tile + 2 * word * BLOCK_QUERIES,
+                            (int64_t)2 * BLOCK_QUERIES);
+            Word *restrict words = tiling->packed + word * BLOCK_QUERIES;
+#pragma omp simd
+            for (int i = 0; i < BLOCK_QUERIES; i++) {
+                words[i] = halves[0][i] | (uint32_t)halves[1][i] << 16;
+            }
+        }
+        return tiling->packed;
+    }
     const float *codes = tiling->scaled ? round_tile_by_query(tiling, sums, tile, keys, range)
                                         : round_unscaled_tile(tiling, tile, count);
     for (int64_t word = 0; tiling->terms > 1 && word < count / tiling->terms; word++) {
@@ -264,10 +314,17 @@ static void add_to_queries(const Tiling *tiling, QuerySums *sums, const float *t
                     codes + word * tiling->terms * BLOCK_QUERIES, BLOCK_QUERIES, BLOCK_QUERIES,
                     false);
     }
+    return tiling->terms > 1 ? tiling->packed : (const Word *)codes;
+}
+
+// sums[channel][query] += keys[key][channel] * tile[key][query]
+static void add_to_queries(const Tiling *tiling, QuerySums *sums, const float *tile,
+                           const PackedHead *keys, KeyRange range) {
+    const int64_t count = range.end - range.first;
     const PanelProduct product = {
         .left = keys->transposed + range.first / tiling->terms,
         .left_stride = keys->stride,
-        .panel = tiling->terms > 1 ? tiling->packed : (const Word *)codes,
+        .panel = pack_tile_by_query(tiling, sums, tile, keys, range),
         .sums = (Word *)sums->sums,
         .rows = tiling->shape->head_width,
         .words = count / tiling->terms,

@@ -17,13 +17,16 @@
     default: function(FORMAT_FP32, __VA_ARGS__); break;                                            \
     }
 
+ALWAYS_INLINE float value_at(Format format, const void *data, int64_t i) {
+    return format_decode(format, format_bytes(format) == 1   ? ((const uint8_t *)data)[i]
+                                 : format_bytes(format) == 2 ? ((const uint16_t *)data)[i]
+                                                             : ((const Word *)data)[i]);
+}
+
 ALWAYS_INLINE void decode_as(Format format, float *restrict out, const void *restrict data,
                              float scale, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
-        const uint32_t code = format_bytes(format) == 1   ? ((const uint8_t *)data)[i]
-                              : format_bytes(format) == 2 ? ((const uint16_t *)data)[i]
-                                                          : ((const Word *)data)[i];
-        out[i] = format_decode(format, code) * scale;
+        out[i] = value_at(format, data, i) * scale;
     }
 }
 
@@ -63,13 +66,31 @@ static bool encode_ordinary_bf16(uint16_t *restrict data, const float *restrict 
     return peak <= float_to_bits(format_traits(FORMAT_BF16).largest);
 }
 
-// A finite scale fits the row, so nothing saturates. The sum's low bits are the rounded integer.
+// Under a scale that fits, nothing saturates. The sum's low bits are the rounded integer.
+ALWAYS_INLINE uint32_t fitted_int8_bits(float scaled) {
+    return float_to_bits(scaled + 0x1.8p23F) & 0xffU;
+}
+
 static bool encode_ordinary_int8(uint8_t *restrict data, const float *restrict values, Scale scale,
                                  int64_t count) {
     for (int64_t i = 0; i < count; i++) {
-        data[i] = (uint8_t)float_to_bits(values[i] * scale.to_code + 0x1.8p23F);
+        data[i] = (uint8_t)fitted_int8_bits(values[i] * scale.to_code);
     }
     return is_finite(scale.to_value);
+}
+
+// Rounds sums of products to bf16, a whole number of registers of them. The processor's own
+// instruction makes zeros of denormals, as its multiplier does, and infinities of what overflows.
+ALWAYS_INLINE void narrow_products(HalfWord *restrict halves, const float *restrict values,
+                                   int64_t count) {
+#if HAS_BF16 && !defined(OCTET_SOFTWARE_INTRINSICS)
+    for (int64_t i = 0; i < count; i += (int64_t)2 * VECTOR_LANES) {
+        const Floats *pair = (const Floats *)(values + i);
+        *(Words *)(halves + i) = narrow_pair(pair[0], pair[1]);
+    }
+#else
+    encode_as(FORMAT_BF16, halves, values, 1, count);
+#endif
 }
 
 // How to round a row: code[i] = round(value[i] * factor * col_factors[i]).
@@ -144,24 +165,33 @@ static void tally_row(Tally *total, const float *values, Rounding rounding, int6
     }
 }
 
+// Into the L2 cache.
+ALWAYS_INLINE void prefetch_bytes(const void *data, int64_t bytes) {
+    enum { LINE_BYTES = 64 };
+#pragma GCC unroll 4
+    for (int64_t offset = 0; offset < bytes; offset += LINE_BYTES) {
+        __builtin_prefetch((const char *)data + offset, 0, 2);
+    }
+}
+
 // Kernels walk down the rows of tensors that are too large for the caches, often through a narrow
 // view whose stride the processor does not follow. This fetches the start of a row to come.
 ALWAYS_INLINE void prefetch_ahead(const Tensor *tensor, int64_t row) {
-    enum { ROWS_AHEAD = 3, MOST_BYTES = 2048, LINE_BYTES = 64 };
+    enum { ROWS_AHEAD = 3, MOST_BYTES = 2048 };
     if (row + ROWS_AHEAD < tensor->rows) {
-        const char *data = tensor_row_data(tensor, row + ROWS_AHEAD);
-        const int64_t bytes = min_i64(tensor->cols * format_bytes(tensor->format), MOST_BYTES);
-        for (int64_t offset = 0; offset < bytes; offset += LINE_BYTES) {
-            __builtin_prefetch(data + offset, 0, 2);
-        }
+        prefetch_bytes(tensor_row_data(tensor, row + ROWS_AHEAD),
+                       min_i64(tensor->cols * format_bytes(tensor->format), MOST_BYTES));
     }
+}
+
+static inline float row_scale(const Tensor *tensor, int64_t row) {
+    return tensor->row_scales != NULL ? tensor->row_scales[row] : 1;
 }
 
 // Puts a row's values, scales included, in `out`.
 static void load_row(float *out, const Tensor *tensor, int64_t row) {
-    const float scale = tensor->row_scales != NULL ? tensor->row_scales[row] : 1;
     prefetch_ahead(tensor, row);
-    decode(tensor->format, out, tensor_row_data(tensor, row), scale, tensor->cols);
+    decode(tensor->format, out, tensor_row_data(tensor, row), row_scale(tensor, row), tensor->cols);
     if (tensor->col_scales != NULL) {
         multiply_by(out, tensor->col_scales, tensor->cols);
     }

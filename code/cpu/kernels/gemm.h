@@ -8,9 +8,8 @@
 #include "cpu/kernels/operand.h"
 
 enum {
-    BLOCK_ROWS = 16 * TILE_ROWS,
+    BLOCK_ROWS = 32 * TILE_ROWS,
     BLOCK_COLS = 256,
-    SUMS_STRIDE = BLOCK_COLS + 16,
     // A long sum is taken in spans: an int32 one would overflow, and a float one lose small terms.
     INT32_SPAN_TERMS = 65536,
     FLOAT_SPAN_TERMS = 2048,
@@ -28,16 +27,23 @@ typedef struct {
 
 typedef struct {
     int64_t first_row, rows, first_col, cols;
-    Word *sums;     // [BLOCK_ROWS][SUMS_STRIDE]
+    Word *sums;     // [panels][BLOCK_ROWS][PANEL_COLS]
     Word *offsets;  // [BLOCK_COLS]: what PACKING_INT8's offset has added to each row of the sums
-    float *carried; // [BLOCK_ROWS][BLOCK_COLS]: the total of the earlier spans
+    float *carried; // laid out as the sums: the total of the earlier spans
 } Block;
 
 static void block_take(Arena *arena, Block *block) {
-    block->sums = ARENA_TAKE(arena, Word, (int64_t)BLOCK_ROWS * SUMS_STRIDE);
+    block->sums = ARENA_TAKE(arena, Word, (int64_t)BLOCK_ROWS * BLOCK_COLS);
     block->offsets = ARENA_TAKE(arena, Word, BLOCK_COLS);
     block->carried = ARENA_TAKE(arena, float, (int64_t)BLOCK_ROWS *BLOCK_COLS);
 }
+
+// One panel of a block, over the words that fit in L1.
+typedef struct {
+    int64_t col, word, words;
+    bool opens_span, closes_span;
+    bool first_span, last_span;
+} Strip;
 
 // Multiplying a row of offset zeros gives exactly what the offset adds to any row.
 static void sum_offsets(Word *offsets, PanelProduct product) {
@@ -51,52 +57,119 @@ static void sum_offsets(Word *offsets, PanelProduct product) {
     multiply_panel(PACKING_INT8, product);
 }
 
-// Sets the block's sums to those over words first..end-1.
-static void sum_block(const Gemm *gemm, const Block *block, int64_t first, int64_t end) {
-    const Operand *left = gemm->left;
-    const Operand *right = gemm->right;
-    const int64_t step = gemm->fp16_sums ? FP16_SUM_TERMS : BLOCK_WORDS;
-    for (int64_t word = first; word < end; word += step) {
-        for (int64_t col = 0; col < block->cols; col += PANEL_COLS) {
-            const int64_t panel = (block->first_col + col) / PANEL_COLS;
-            const PanelProduct product = {
-                .left = left->data + block->first_row * left->stride + word,
-                .left_stride = left->stride,
-                .panel = right->data + panel * right->stride + word * panel_pitch(right),
-                .panel_stride = panel_pitch(right),
-                .halved = right->halved,
-                .sums = block->sums + col,
-                .sums_stride = SUMS_STRIDE,
-                .rows = block->rows,
-                .words = min_i64(step, end - word),
-                .add = word > first,
-            };
-            multiply_panel(left->packing, product);
-            if (left->packing == PACKING_INT8) {
-                sum_offsets(block->offsets + col, product);
-            }
-        }
-        for (int64_t row = 0; gemm->fp16_sums && row < block->rows; row++) {
-            float *sums = (float *)block->sums + row * SUMS_STRIDE;
-            round_values(sums, sums, (Rounding){.format = FORMAT_FP16, .factor = 1}, block->cols);
+// A tile's sums as floats, with all scales applied.
+ALWAYS_INLINE void scale_sums(bool integer, float values[restrict][PANEL_COLS], const Gemm *gemm,
+                              const Block *block, const Strip *strip, const PanelProduct *tile,
+                              int64_t first_row) {
+    const float *restrict col_scales = gemm->right->scales + block->first_col + strip->col;
+    const Word *restrict offsets = block->offsets + strip->col;
+    for (int64_t row = 0; row < tile->rows; row++) {
+        const Word *restrict sums = tile->sums + row * PANEL_COLS;
+        const float scale = gemm->alpha * gemm->left->scales[first_row + row];
+#pragma omp simd
+        for (int col = 0; col < PANEL_COLS; col++) {
+            const uint32_t offset = integer && INT8_PACKING == PACKING_INT8 ? offsets[col] : 0;
+            const float sum =
+                integer ? (float)(int32_t)(sums[col] - offset) : float_from_bits(sums[col]);
+            values[row][col] = sum * scale * col_scales[col];
         }
     }
 }
 
-// A row of the block's sums as floats, with all scales applied.
-static void scale_sums(float *restrict values, const Gemm *gemm, const Block *block, int64_t row) {
-    const Word *restrict sums = block->sums + row * SUMS_STRIDE;
-    const float *restrict col_scales = gemm->right->scales + block->first_col;
-    const float row_scale = gemm->alpha * gemm->left->scales[block->first_row + row];
-    const int64_t cols = block->cols;
-    if (gemm->left->packing == INT8_PACKING) {
-        for (int64_t col = 0; col < cols; col++) {
-            const uint32_t offset = word_terms(INT8_PACKING) == 4 ? block->offsets[col] : 0;
-            values[col] = (float)(int32_t)(sums[col] - offset) * row_scale * col_scales[col];
-        }
+// `out` is at most a panel wide.
+ALWAYS_INLINE void store_values(const Gemm *gemm, const Tensor *out, int64_t row,
+                                const float *values) {
+    void *data = tensor_row_data(out, row);
+    const bool whole = out->cols == PANEL_COLS && out->tally == NULL;
+    if (gemm->accumulate) {
+        add_scaled(data, values, 1, whole ? PANEL_COLS : out->cols);
+    } else if (whole && out->format == FORMAT_FP32) {
+        memcpy(data, values, PANEL_COLS * sizeof *values);
+    } else if (whole && out->format == FORMAT_BF16) {
+        narrow_products(data, values, PANEL_COLS);
     } else {
-        for (int64_t col = 0; col < cols; col++) {
-            values[col] = float_from_bits(sums[col]) * row_scale * col_scales[col];
+        store_row(out, row, values);
+    }
+}
+
+// Takes a tile's sums at the end of a span, while they are in L1.
+static void close_tile(const Gemm *gemm, const Block *block, const Strip *strip,
+                       const PanelProduct *tile, const Tensor *out, int64_t first) {
+    float values[TILE_ROWS][PANEL_COLS];
+    SPECIALISED(scale_sums, gemm->left->packing == INT8_PACKING, values, gemm, block, strip, tile,
+                block->first_row + first);
+    for (int64_t row = 0; row < tile->rows; row++) {
+        float *carried = block->carried + strip->col * BLOCK_ROWS + (first + row) * PANEL_COLS;
+        if (!strip->first_span) {
+            add_scaled(values[row], carried, 1, PANEL_COLS);
+        }
+        if (strip->last_span) {
+            store_values(gemm, out, block->first_row + first + row, values[row]);
+        } else {
+            memcpy(carried, values[row], sizeof values[row]);
+        }
+    }
+}
+
+static const Word *panel_at(const Operand *right, int64_t col, int64_t word) {
+    return right->data + col / PANEL_COLS * right->stride + word * panel_pitch(right);
+}
+
+// Each tile fetches its share of the strip to come: of its panel, and of its left operand's words.
+static void prefetch_next_strip(const Gemm *gemm, const Block *block, const Strip *strip,
+                                int64_t first_row, int64_t rows) {
+    const Operand *left = gemm->left;
+    const bool last_panel = strip->col + PANEL_COLS >= block->cols;
+    const int64_t word = last_panel ? strip->word + strip->words : strip->word;
+    const int64_t col = block->first_col + (last_panel ? 0 : strip->col + PANEL_COLS);
+    const int64_t words = min_i64(BLOCK_WORDS, left->words - word);
+    const int64_t share =
+        (int32_t)(BLOCK_WORDS * TILE_ROWS + block->rows - 1) / (int32_t)block->rows;
+    const int64_t done = first_row / TILE_ROWS * share;
+    if (done < words) {
+        prefetch_bytes(panel_at(gemm->right, col, word + done),
+                       min_i64(share, words - done) * panel_pitch(gemm->right) * 4);
+    }
+    for (int64_t row = first_row; last_panel && row < first_row + rows; row++) {
+        prefetch_bytes(left->data + (block->first_row + row) * left->stride + word, words * 4);
+    }
+}
+
+static void multiply_strip(const Gemm *gemm, const Block *block, const Strip *strip) {
+    const Operand *left = gemm->left;
+    const Tensor out = tensor_cols(gemm->out, block->first_col + strip->col,
+                                   min_i64(PANEL_COLS, block->cols - strip->col));
+    PanelProduct tile = {
+        .left_stride = left->stride,
+        .panel = panel_at(gemm->right, block->first_col + strip->col, strip->word),
+        .panel_stride = panel_pitch(gemm->right),
+        .halved = gemm->right->halved,
+        .sums_stride = PANEL_COLS,
+        .words = strip->words,
+        .add = !strip->opens_span,
+    };
+    for (int64_t first = 0; first < block->rows; first += TILE_ROWS) {
+        const int64_t row = block->first_row + first;
+        const bool kept = !(strip->opens_span && strip->closes_span);
+        tile.left = left->data + row * left->stride + strip->word;
+        tile.sums = block->sums + (kept ? strip->col * BLOCK_ROWS + first * PANEL_COLS : 0);
+        tile.rows = min_i64(TILE_ROWS, block->rows - first);
+        if (block->rows > TILE_ROWS) {
+            prefetch_next_strip(gemm, block, strip, first, tile.rows);
+        }
+        for (int64_t i = 0; strip->closes_span && strip->last_span && i < tile.rows; i++) {
+            prefetch_bytes(tensor_row_data(&out, row + i), out.cols * format_bytes(out.format));
+        }
+        multiply_panel(left->packing, tile);
+        if (first == 0 && left->packing == PACKING_INT8) {
+            sum_offsets(block->offsets + strip->col, tile);
+        }
+        if (gemm->fp16_sums) {
+            round_values((float *)tile.sums, (float *)tile.sums,
+                         (Rounding){.format = FORMAT_FP16, .factor = 1}, tile.rows * PANEL_COLS);
+        }
+        if (strip->closes_span) {
+            close_tile(gemm, block, strip, &tile, &out, first);
         }
     }
 }
@@ -108,26 +181,21 @@ static int64_t span_words(const Gemm *gemm) {
     return gemm->fp16_sums ? gemm->left->words : terms / word_terms(packing);
 }
 
-static void multiply_block(const Cpu *cpu, const Gemm *gemm, const Block *block) {
+static void multiply_block(const Gemm *gemm, const Block *block) {
     const int64_t words = gemm->left->words;
     const int64_t span = span_words(gemm);
-    const Tensor out = tensor_cols(gemm->out, block->first_col, block->cols);
-    float *values = row_buffer(cpu, 0);
-    for (int64_t first = 0; first < words; first += span) {
-        sum_block(gemm, block, first, min_i64(first + span, words));
-        for (int64_t row = 0; row < block->rows; row++) {
-            float *carried = block->carried + row * BLOCK_COLS;
-            scale_sums(values, gemm, block, row);
-            if (first > 0) {
-                add_scaled(values, carried, 1, block->cols);
-            }
-            if (first + span < words) {
-                memcpy(carried, values, (size_t)block->cols * sizeof *values);
-            } else if (gemm->accumulate) {
-                add_scaled(tensor_row_data(&out, block->first_row + row), values, 1, block->cols);
-            } else {
-                store_row(&out, block->first_row + row, values);
-            }
+    const int64_t step = gemm->fp16_sums ? FP16_SUM_TERMS : BLOCK_WORDS;
+    for (int64_t word = 0; word < words; word += step) {
+        Strip strip = {
+            .word = word,
+            .words = min_i64(step, words - word),
+            .opens_span = word % span == 0,
+            .closes_span = word + step >= words || (word + step) % span == 0,
+            .first_span = word < span,
+            .last_span = word / span == (words - 1) / span,
+        };
+        for (; strip.col < block->cols; strip.col += PANEL_COLS) {
+            multiply_strip(gemm, block, &strip);
         }
     }
 }
@@ -140,9 +208,10 @@ static void multiply(const Cpu *cpu, const Gemm *gemm) {
     const int64_t width = streaming ? PANEL_COLS : BLOCK_COLS;
     const int64_t across = ceil_div(cols, width);
     // Blocks are shorter when there would be too few to keep every thread busy to the end.
-    const int64_t wanted_down = ceil_div((int64_t)4 * cpu->threads, across);
-    const int64_t fitted = round_up(ceil_div(rows, wanted_down), TILE_ROWS);
-    const int64_t height = min_i64(BLOCK_ROWS, max_i64(fitted, (int64_t)4 * TILE_ROWS));
+    const int64_t wanted_down =
+        max_i64(ceil_div((int64_t)4 * cpu->threads, across), ceil_div(rows, BLOCK_ROWS));
+    const int64_t height =
+        max_i64(round_up(ceil_div(rows, wanted_down), TILE_ROWS), (int64_t)4 * TILE_ROWS);
     const int64_t down = ceil_div(rows, height);
     const int64_t tasks_at_once = streaming ? ceil_div(across, cpu->threads) : 1;
     PARALLEL_FOR (cpu, task, down * across, tasks_at_once) {
@@ -155,7 +224,7 @@ static void multiply(const Cpu *cpu, const Gemm *gemm) {
         block.cols = min_i64(width, cols - block.first_col);
         Arena arena = worker_arena(cpu);
         block_take(&arena, &block);
-        multiply_block(cpu, gemm, &block);
+        multiply_block(gemm, &block);
         arena_reset(&arena);
     }
 }

@@ -33,12 +33,6 @@ static size_t packed_bytes(const Backend *backend, const Weight *weight) {
     return arena.used;
 }
 
-// Raises shared peaks to a thread's own. The order of maxima does not matter.
-static void merge_peaks(float *peaks, const float *own, int64_t count) {
-#pragma omp critical(peaks)
-    raise_peaks(peaks, own, 1, count);
-}
-
 static void pack_weight(Backend *backend, const Weight *weight) {
     const Cpu *cpu = as_cpu(backend);
     const Tensor *master = &weight->master;
@@ -108,26 +102,15 @@ static void columns_take(Arena *arena, const Weight *weight, int64_t tokens, Ope
         operand_take(arena, weight->recipe.matmul, OPERAND_RIGHT, weight->master.cols, tokens);
 }
 
-static float tensor_peak(const Cpu *cpu, const Tensor *tensor) {
-    uint32_t peak = 0;
-#pragma omp parallel for num_threads(cpu->threads) reduction(max : peak)
-    for (int64_t row = 0; row < tensor->rows; row++) {
-        const float *values = read_row(row_buffer(cpu, 0), tensor, row);
-        const uint32_t bits = float_to_bits(peak_of(values, tensor->cols));
-        peak = bits > peak ? bits : peak;
-    }
-    return float_from_bits(peak);
-}
-
 // Balances one token, and raises the calling thread's column peaks, in row buffers 2 and 3.
 static void balance_token(const Cpu *cpu, const LinearBackward *op, const Balancing *balancing,
-                          int64_t token, const float *dy, float dy_peak) {
-    const float *x = read_row(row_buffer(cpu, 1), &op->x, token);
-    const Balance balance = balance_for_peaks(dy_peak, peak_of(x, op->x.cols));
+                          int64_t token, float dy_peak) {
+    float *buffer = row_buffer(cpu, 0);
+    const Balance balance = balance_for_peaks(dy_peak, row_peak(buffer, &op->x, token));
     balancing->dy_factors[token] = balance.gradient;
     balancing->x_factors[token] = balance.input;
-    raise_peaks(row_buffer(cpu, 2), dy, balance.gradient, op->dy.cols);
-    raise_peaks(row_buffer(cpu, 3), x, balance.input, op->x.cols);
+    raise_column_peaks(row_buffer(cpu, 2), buffer, &op->dy, token, balance.gradient);
+    raise_column_peaks(row_buffer(cpu, 3), buffer, &op->x, token, balance.input);
 }
 
 static bool is_balanced(const LinearBackward *op) {
@@ -152,11 +135,11 @@ static void pack_gradients(const Cpu *cpu, const LinearBackward *op, const Opera
         fill(row_buffer(cpu, 3), 0, op->x.cols);
 #pragma omp for schedule(dynamic, ROWS_PER_TASK) nowait
         for (int64_t token = 0; token < op->dy.rows; token++) {
-            const float *dy = read_row(row_buffer(cpu, 0), &op->dy, token);
+            float *buffer = row_buffer(cpu, 0);
             const bool own_scale = format_is_scaled(recipe->gradients) && !one_scale;
-            const float peak = own_scale ? peak_of(dy, op->dy.cols) : whole_peak;
+            const float peak = own_scale ? row_peak(buffer, &op->dy, token) : whole_peak;
             if (is_balanced(op)) {
-                balance_token(cpu, op, balancing, token, dy, peak);
+                balance_token(cpu, op, balancing, token, peak);
             }
             const Scale scale = scale_for_peak(recipe->gradients, peak);
             Rounding rounding = {.format = recipe->gradients, .factor = scale.to_code};
@@ -165,9 +148,10 @@ static void pack_gradients(const Cpu *cpu, const LinearBackward *op, const Opera
                 rounding.row_key = row_key(&op->dither, DITHER_INPUT_GRADIENT, token);
             }
             if (op->tally != NULL) {
-                tally_row(op->tally, dy, rounding, op->dy.cols);
+                tally_row(op->tally, read_row(buffer, &op->dy, token), rounding, op->dy.cols);
             }
-            pack_left_line(operand, token, row_buffer(cpu, 0), dy, rounding, op->dy.cols);
+            pack_row(operand, operand->data + token * operand->stride, buffer, &op->dy, token,
+                     rounding);
             operand->scales[token] = scale.to_value;
         }
         merge_peaks(balancing->dy_peaks, row_buffer(cpu, 2), op->dy.cols);

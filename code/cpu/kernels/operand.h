@@ -1,8 +1,8 @@
 // The operands of a matmul: rounded, transposed and packed in one pass over their source.
 #pragma once
 
-#include "cpu/kernels/convert.h"
-#include "cpu/kernels/tile.h"
+#include "cpu/kernels/direct.h"
+#include "cpu/kernels/peaks.h"
 
 // A packed matrix as a set of lines, each a run of terms with one scale. A line of the left operand
 // is a row of the product and is contiguous. A line of the right one is a column, in a panel.
@@ -14,11 +14,11 @@ typedef struct {
     int64_t
         stride; // from one line to the next on the left; from one panel to the next on the right
     Word *data;
-    float *scales; // [lines]
+    float *scales; // [lines], and on the right as many more as fill the last panel
 } Operand;
 
 // Columns are packed a patch at a time: a cache line of words by this many lines.
-enum { PATCH_WORDS = 16, PATCH_LINES = 512 };
+enum { PATCH_WORDS = 16, PATCH_LINES = 512, PATCH_STRIDE = PATCH_LINES + 16 };
 
 typedef enum { OPERAND_LEFT, OPERAND_RIGHT, OPERAND_RIGHT_COMPACT } OperandKind;
 
@@ -42,7 +42,7 @@ static Operand operand_take(Arena *arena, Format matmul, OperandKind kind, int64
         operand.left ? round_up(operand.words, 16) | 16 : operand.words * panel_pitch(&operand);
     operand.data = arena_take(arena, operand.left ? lines : ceil_div(lines, PANEL_COLS),
                               (size_t)operand.stride * sizeof(Word));
-    operand.scales = ARENA_TAKE(arena, float, lines);
+    operand.scales = ARENA_TAKE(arena, float, operand.left ? lines : round_up(lines, PANEL_COLS));
     return operand;
 }
 
@@ -53,11 +53,16 @@ static void pack_line(const Operand *operand, Word *words, float *codes, int64_t
     pack_along(operand->packing, words, codes, padded, operand->left);
 }
 
-// Makes a row of values into a line of a left operand. `codes` is a row buffer.
-static void pack_left_line(const Operand *operand, int64_t line, float *codes, const float *values,
-                           Rounding rounding, int64_t count) {
-    round_values(codes, values, rounding, count);
-    pack_line(operand, operand->data + line * operand->stride, codes, count);
+// Rounds a tensor's row and packs it as one line's words. `buffer` is a row buffer.
+static void pack_row(const Operand *operand, Word *words, float *buffer, const Tensor *tensor,
+                     int64_t row, Rounding rounding) {
+    const Route route = {tensor->format, rounding.format, rounding.dithered};
+    if (is_direct(route, tensor) && route_packing(route) == operand->packing) {
+        direct_along(route, words, direct_row(tensor, row, rounding), tensor->cols, operand->left);
+    } else {
+        round_values(buffer, read_row(buffer, tensor, row), rounding, tensor->cols);
+        pack_line(operand, words, buffer, tensor->cols);
+    }
 }
 
 // Makes the rows of a matmul's input, which is already rounded and a whole number of words wide,
@@ -68,12 +73,14 @@ static void pack_stored_rows(const Cpu *cpu, const Operand *operand, const Tenso
         prefetch_ahead(tensor, row);
         if (tensor->format == FORMAT_INT8 && operand->packing == INT8_PACKING) {
             pack_int8_along(line, tensor_row_data(tensor, row), tensor->cols);
+        } else if (tensor->format == FORMAT_BF16 && operand->packing == PACKING_BF16) {
+            memcpy(line, tensor_row_data(tensor, row), (size_t)operand->words * sizeof *line);
         } else {
             float *codes = row_buffer(cpu, 0);
             decode(tensor->format, codes, tensor_row_data(tensor, row), 1, tensor->cols);
             pack_line(operand, line, codes, tensor->cols);
         }
-        operand->scales[row] = tensor->row_scales != NULL ? tensor->row_scales[row] : 1;
+        operand->scales[row] = row_scale(tensor, row);
     }
 }
 
@@ -90,15 +97,17 @@ static void pack_panel(const Cpu *cpu, const Operand *operand, int64_t panel, co
     float *codes = row_buffer(cpu, 0);
     for (int64_t i = 0; i < PANEL_COLS; i++) {
         const int64_t row = panel * PANEL_COLS + i;
+        Word *words = lines + i * operand->words;
+        Scale scale = {0};
         if (row < tensor->rows) {
-            const float *values = read_row(codes, tensor, row);
-            const Scale scale = scale_of(format, values, tensor->cols);
-            round_values(codes, values, (Rounding){.format = format, .factor = scale.to_code},
-                         tensor->cols);
-            operand->scales[row] = scale.to_value;
+            scale =
+                scale_for_peak(format, format_is_scaled(format) ? row_peak(codes, tensor, row) : 1);
+            pack_row(operand, words, codes, tensor, row,
+                     (Rounding){.format = format, .factor = scale.to_code});
+        } else {
+            pack_line(operand, words, codes, 0);
         }
-        pack_line(operand, lines + i * operand->words, codes,
-                  row < tensor->rows ? tensor->cols : 0);
+        operand->scales[row] = scale.to_value;
     }
     Word *target = operand->data + panel * operand->stride;
     Word *words = operand->halved ? lines + PANEL_COLS * operand->words : target;
@@ -120,60 +129,79 @@ typedef struct {
 
 typedef struct {
     float *codes; // [MAX_WORD_TERMS][PATCH_LINES]
-    Word *words;  // [PATCH_WORDS][PATCH_LINES]
+    Word *words;  // [PATCH_WORDS][PATCH_STRIDE]
 } Patch;
 
 static Patch patch_take(Arena *arena) {
     Patch patch;
     patch.codes = ARENA_TAKE(arena, float, (int64_t)MAX_WORD_TERMS *PATCH_LINES);
-    patch.words = ARENA_TAKE(arena, Word, (int64_t)PATCH_WORDS * PATCH_LINES);
+    patch.words = ARENA_TAKE(arena, Word, (int64_t)PATCH_WORDS * PATCH_STRIDE);
     return patch;
 }
 
-// Rounds the part of a row that lies in `slab`, a range of columns. Rows past the end are zeros.
-static void round_slab_row(float *codes, const Columns *columns, const Tensor *slab,
-                           int64_t first_col, int64_t row) {
-    const int64_t count = row < slab->rows ? slab->cols : 0;
-    if (count > 0) {
-        const Rounding rounding = {
-            .format = columns->format,
-            .factor = columns->row_factors != NULL ? columns->row_factors[row] : 1,
-            .col_factors = columns->peaks + first_col,
-            .dithered = columns->dither != NULL,
-            .row_key =
-                columns->dither != NULL ? row_key(columns->dither, DITHER_WEIGHT_GRADIENT, row) : 0,
-            .first_col = (uint32_t)first_col,
-        };
-        round_values(codes, read_row(codes, slab, row), rounding, count);
+static Rounding slab_rounding(const Columns *columns, int64_t first_col, int64_t row) {
+    const Dither *dither = columns->dither;
+    return (Rounding){
+        .format = columns->format,
+        .factor = columns->row_factors != NULL ? columns->row_factors[row] : 1,
+        .col_factors = columns->peaks + first_col,
+        .dithered = dither != NULL,
+        .row_key = dither != NULL ? row_key(dither, DITHER_WEIGHT_GRADIENT, row) : 0,
+        .first_col = (uint32_t)first_col,
+    };
+}
+
+// Packs one word for each column of `slab`, a range of the columns. Rows past the end are zeros.
+static void pack_slab_word(const Operand *operand, Word *words, float *codes,
+                           const Columns *columns, const Tensor *slab, int64_t first_col,
+                           int64_t word) {
+    const int64_t terms = word_terms(operand->packing);
+    const Route route = {slab->format, columns->format, columns->dither != NULL};
+    if (is_direct(route, slab) && route_packing(route) == operand->packing &&
+        (word + 1) * terms <= slab->rows) {
+        DirectRows source;
+        source.col_factors = columns->peaks + first_col;
+        source.first_col = (uint32_t)first_col;
+        source.cols = slab->cols;
+        for (int64_t term = 0, row = word * terms; term < terms; term++, row++) {
+            source.rows[term] = direct_row(slab, row, slab_rounding(columns, first_col, row));
+        }
+        direct_across(route, words, &source, operand->left);
+        return;
     }
-    fill(codes + count, 0, round_up(slab->cols, PANEL_COLS) - count);
+    const int64_t padded = round_up(slab->cols, PANEL_COLS);
+    for (int64_t term = 0, row = word * terms; term < terms; term++, row++) {
+        float *own = codes + term * PATCH_LINES;
+        const int64_t count = row < slab->rows ? slab->cols : 0;
+        if (count > 0) {
+            round_values(own, read_row(own, slab, row), slab_rounding(columns, first_col, row),
+                         count);
+        }
+        fill(own + count, 0, padded - count);
+    }
+    pack_across(operand->packing, words, codes, PATCH_LINES, padded, operand->left);
 }
 
 static void pack_patch(const Cpu *cpu, const Operand *operand, const Columns *columns,
                        int64_t first_word, int64_t first_line) {
     Arena arena = worker_arena(cpu);
     const Patch patch = patch_take(&arena);
-    const int64_t terms = word_terms(operand->packing);
     const int64_t words = min_i64(PATCH_WORDS, operand->words - first_word);
     const int64_t lines = min_i64(PATCH_LINES, operand->lines - first_line);
     const Tensor slab = tensor_cols(columns->tensor, first_line, lines);
     for (int64_t word = 0; word < words; word++) {
-        for (int64_t term = 0; term < terms; term++) {
-            round_slab_row(patch.codes + term * PATCH_LINES, columns, &slab, first_line,
-                           (first_word + word) * terms + term);
-        }
-        pack_across(operand->packing, patch.words + word * PATCH_LINES, patch.codes, PATCH_LINES,
-                    round_up(lines, PANEL_COLS), operand->left);
+        pack_slab_word(operand, patch.words + word * PATCH_STRIDE, patch.codes, columns, &slab,
+                       first_line, first_word + word);
     }
     if (operand->left) {
         transpose(operand->data + first_line * operand->stride + first_word, operand->stride,
-                  patch.words, PATCH_LINES, words, lines);
+                  patch.words, PATCH_STRIDE, words, lines);
     } else {
         for (int64_t line = 0; line < lines; line += PANEL_COLS) {
             Word *panel = operand->data + (first_line + line) / PANEL_COLS * operand->stride;
             for (int64_t word = 0; word < words; word++) {
                 memcpy(panel + (first_word + word) * PANEL_COLS,
-                       patch.words + word * PATCH_LINES + line, PANEL_COLS * sizeof(Word));
+                       patch.words + word * PATCH_STRIDE + line, PANEL_COLS * sizeof(Word));
             }
         }
     }
@@ -186,9 +214,12 @@ static void pack_columns(const Cpu *cpu, const Operand *operand, const Columns *
         operand->scales[line] = scale.to_value;
         columns->peaks[line] = scale.to_code;
     }
-    const int64_t across = ceil_div(operand->lines, PATCH_LINES);
-    PARALLEL_FOR (cpu, patch, ceil_div(operand->words, PATCH_WORDS) * across, 4) {
-        pack_patch(cpu, operand, columns, patch / across * PATCH_WORDS,
-                   patch % across * PATCH_LINES);
+    if (!operand->left) {
+        fill(operand->scales + operand->lines, 0, -operand->lines & (PANEL_COLS - 1));
+    }
+    // A thread goes down the rows, so that what one patch fetches ahead serves the next.
+    const int64_t down = ceil_div(operand->words, PATCH_WORDS);
+    PARALLEL_FOR (cpu, patch, down * ceil_div(operand->lines, PATCH_LINES), 4) {
+        pack_patch(cpu, operand, columns, patch % down * PATCH_WORDS, patch / down * PATCH_LINES);
     }
 }

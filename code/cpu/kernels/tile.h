@@ -65,17 +65,21 @@ ALWAYS_INLINE uint32_t term_bits(Packing packing, float code) {
     }
 }
 
+// Sets term `i` of a line of words.
+ALWAYS_INLINE void put_term(Packing packing, Word *words, int64_t i, uint32_t bits, bool left) {
+    if (word_terms(packing) == 4) {
+        ((uint8_t *)words)[i] = (uint8_t)(bits ^ (left ? INT8_OFFSET_WORD : 0));
+    } else if (word_terms(packing) == 2) {
+        ((HalfWord *)words)[i] = (HalfWord)bits;
+    } else {
+        words[i] = bits;
+    }
+}
+
 ALWAYS_INLINE void pack_along_as(Packing packing, Word *restrict words, const float *restrict codes,
                                  int64_t count, bool left) {
     for (int64_t i = 0; i < count; i++) {
-        const uint32_t bits = term_bits(packing, codes[i]);
-        if (word_terms(packing) == 4) {
-            ((uint8_t *)words)[i] = (uint8_t)(left ? bits ^ INT8_OFFSET_WORD : bits);
-        } else if (word_terms(packing) == 2) {
-            ((uint16_t *)words)[i] = (uint16_t)bits;
-        } else {
-            words[i] = bits;
-        }
+        put_term(packing, words, i, term_bits(packing, codes[i]), left);
     }
 }
 
