@@ -33,6 +33,11 @@ static size_t first_run(const char *bytes, size_t size) {
     return run;
 }
 
+size_t utf8_character_size(const char *bytes, size_t size) {
+    const size_t run = first_run(bytes, size);
+    return run == character_length((uint8_t)bytes[0]) ? run : 0;
+}
+
 size_t utf8_complete_prefix(const char *bytes, size_t size) {
     for (size_t tail = 1; tail <= 3 && tail <= size; tail++) {
         const char *start = bytes + size - tail;

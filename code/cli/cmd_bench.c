@@ -263,6 +263,10 @@ static Status measure_attention(const Bench *bench, KernelPasses *passes, const 
     if (sizes[3] != 64 && sizes[3] != 128) {
         return BAD_INPUT("--attention: WIDTH must be 64 or 128");
     }
+    if (sizes[0] * sizes[1] * sizes[2] > INT32_MAX) {
+        return BAD_INPUT("--attention: BATCH times LENGTH times HEADS is over the limit of %d",
+                         INT32_MAX);
+    }
     const AttentionShape shape = {
         .sequences = sizes[0],
         .length = sizes[1],

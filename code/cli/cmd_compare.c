@@ -5,6 +5,7 @@
 #include "base/size.h"
 #include "cli/compare_report.h"
 #include "cli/examples.h"
+#include "gpt/architecture.h"
 #include "train/run_name.h"
 
 #include <errno.h>
@@ -77,7 +78,7 @@ static void find_emulated(const Backend *backend, const ModelPlan *plan, Variant
     const Precision *precision = &plan->precision;
     const Recipe *linear = &precision->linear;
     const Format head = precision->head.matmul;
-    const bool recurrent = plan->shape.arch == ARCH_ELMAN;
+    const bool recurrent = is_recurrent(plan->shape.arch);
     const Format mixing = recurrent ? precision->recurrence.matmul : precision->attention;
     const struct {
         bool emulated;
@@ -280,11 +281,23 @@ const Command compare_command = {
     .takes_overrides = true,
     .flags =
         {
-            [VARY] = {"vary", FLAG_TEXT, "KEY=A,B,...", .required = true, .repeats = true,
+            [VARY] = {.name = "vary",
+                      .kind = FLAG_TEXT,
+                      .placeholder = "KEY=A,B,...",
+                      .required = true,
+                      .repeats = true,
                       .help = "a setting, and the values to try; may be repeated"},
-            [SECONDS] = {"seconds", FLAG_NUMBER, "N", .range = {1e-3, 1e9}, .required = true,
+            [SECONDS] = {.name = "seconds",
+                         .kind = FLAG_NUMBER,
+                         .placeholder = "N",
+                         .range = {1e-3, 1e9},
+                         .required = true,
                          .help = "how long each run trains"},
-            [SEEDS] = {"seeds", FLAG_COUNT, "N", .range = {1, 100}, .fallback = "1",
+            [SEEDS] = {.name = "seeds",
+                       .kind = FLAG_COUNT,
+                       .placeholder = "N",
+                       .range = {1, 100},
+                       .fallback = "1",
                        .help = "runs of each variant, with seeds from train.seed up"},
         },
     .run = run_command,

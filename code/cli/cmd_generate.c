@@ -53,7 +53,9 @@ static Status collect_text(Model *model, Generation *generation, TokenList *toke
     const int64_t first = tokens->count;
     GenerationSpeed speed;
     Status status = generate(model, generation, tokens, &speed);
-    fclose(generation->listener);
+    if ((fclose(generation->listener) != 0 || text == NULL) && status == STATUS_OK) {
+        status = FAILED("out of memory");
+    }
     if (status == STATUS_OK) {
         status = result_set(call, "text", json_of_bytes(text, size));
     }

@@ -113,11 +113,20 @@ const Command report_command = {
     .most_operands = ANY_NUMBER,
     .flags =
         {
-            [OUT] = {"out", FLAG_TEXT, "FILE", .fallback = "report.html",
+            [OUT] = {.name = "out",
+                     .kind = FLAG_TEXT,
+                     .placeholder = "FILE",
+                     .fallback = "report.html",
                      .help = "an .html file for the page, or an .svg file for one chart"},
-            [CHART] = {"chart", FLAG_TEXT, "NAME", .fallback = "loss",
+            [CHART] = {.name = "chart",
+                       .kind = FLAG_TEXT,
+                       .placeholder = "NAME",
+                       .fallback = "loss",
                        .help = "the chart for an .svg file"},
-            [TITLE] = {"title", FLAG_TEXT, "TEXT", .help = "the page's heading"},
+            [TITLE] = {.name = "title",
+                       .kind = FLAG_TEXT,
+                       .placeholder = "TEXT",
+                       .help = "the page's heading"},
         },
     .run = run_command,
 };

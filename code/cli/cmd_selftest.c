@@ -66,11 +66,15 @@ const Command selftest_command = {
     .flags =
         {
             [FILTER] =
-                {"filter", FLAG_TEXT, "TEXT",
+                {.name = "filter",
+                 .kind = FLAG_TEXT,
+                 .placeholder = "TEXT",
                  .help =
                      "only cases with this in their name, such as linear/int8; * is a wildcard"},
-            [THOROUGH] = {"thorough", FLAG_SWITCH, .help = "add more and larger sizes"},
-            [VERBOSE] = {"verbose", FLAG_SWITCH, .help = "list every case"},
+            [THOROUGH] = {.name = "thorough",
+                          .kind = FLAG_SWITCH,
+                          .help = "add more and larger sizes"},
+            [VERBOSE] = {.name = "verbose", .kind = FLAG_SWITCH, .help = "list every case"},
         },
     .run = run,
 };

@@ -16,12 +16,12 @@ typedef enum { FLAG_SWITCH, FLAG_TEXT, FLAG_COUNT, FLAG_NUMBER } FlagKind;
 
 // Typed as `--name`, `--name VALUE` or `--name=VALUE`.
 typedef struct {
-    const char *name; // without the dashes
-    FlagKind kind;
+    const char *name;        // without the dashes
     const char *placeholder; // what --help calls the value, such as "FILE"
     const char *help;
     const char *fallback; // the default, as it would be typed; NULL for none
     Range range;          // of a count or a number
+    FlagKind kind;
     bool required;
     bool repeats; // may be given up to MOST_REPEATS times
 } Flag;

@@ -4,14 +4,15 @@
 #include "cli/command.h"
 
 #define FIELD_FLAG                                                                                 \
-    { "field", FLAG_TEXT, "KEY", "the JSONL key that holds the text", .fallback = "text" }
+    {                                                                                              \
+        .name = "field", .kind = FLAG_TEXT, .placeholder = "KEY",                                  \
+        .help = "the JSONL key that holds the text", .fallback = "text"                            \
+    }
 
 #define THREADS_FLAG                                                                               \
     {                                                                                              \
-        "threads", FLAG_COUNT, "N", "threads to use; 0 for all cores", .fallback = "0", .range = { \
-            0,                                                                                     \
-            4096                                                                                   \
-        }                                                                                          \
+        .name = "threads", .kind = FLAG_COUNT, .range = {0, 4096}, .placeholder = "N",             \
+        .help = "threads to use; 0 for all cores", .fallback = "0"                                 \
     }
 
 #define INPUT_HELP                                                                                 \

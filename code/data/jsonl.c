@@ -44,9 +44,22 @@ static Status missing_field(json_t *object, const char *field) {
                      field, keys);
 }
 
+static LineKind line_kind(const json_t *object, const char *field) {
+    const json_t *prompt = json_object_get(object, "prompt");
+    const json_t *completion = json_object_get(object, "completion");
+    if (json_is_string(json_object_get(object, field))) {
+        return LINE_DOCUMENT;
+    }
+    if (json_is_array(json_object_get(object, "messages")) ||
+        (json_is_array(prompt) && json_is_array(completion))) {
+        return LINE_CONVERSATION;
+    }
+    return json_is_string(prompt) && json_is_string(completion) ? LINE_COMPLETION : LINE_OTHER;
+}
+
 Status jsonl_text(json_t *object, const char *field, Text *text) {
     const json_t *value = json_object_get(object, field);
-    if (is_example(jsonl_kind(object, field))) {
+    if (is_example(line_kind(object, field))) {
         return BAD_INPUT(
             "this is an example for fine-tuning; examples are read straight from JSONL "
             "files, and cannot be mixed with other data or kept in shards");
@@ -90,19 +103,6 @@ Status jsonl_read(Text lines, const char *name, int64_t first_line, const LineSi
     return STATUS_OK;
 }
 
-LineKind jsonl_kind(const json_t *object, const char *field) {
-    const json_t *prompt = json_object_get(object, "prompt");
-    const json_t *completion = json_object_get(object, "completion");
-    if (json_is_string(json_object_get(object, field))) {
-        return LINE_DOCUMENT;
-    }
-    if (json_is_array(json_object_get(object, "messages")) ||
-        (json_is_array(prompt) && json_is_array(completion))) {
-        return LINE_CONVERSATION;
-    }
-    return json_is_string(prompt) && json_is_string(completion) ? LINE_COMPLETION : LINE_OTHER;
-}
-
 // Takes the first line that is not blank. The value is NULL if that is not JSON.
 static Status take_value(Text *lines, json_t **value) {
     Text line = take_line(lines);
@@ -115,7 +115,7 @@ static Status take_value(Text *lines, json_t **value) {
 Status jsonl_first_kind(Text lines, const char *field, LineKind *kind) {
     json_t *object;
     TRY(take_value(&lines, &object));
-    *kind = jsonl_kind(object, field);
+    *kind = line_kind(object, field);
     json_decref(object);
     return STATUS_OK;
 }
@@ -125,7 +125,7 @@ Status starts_like_jsonl(Text start, const char *field, bool *alike) {
     json_t *second = NULL;
     TRY(take_value(&start, &first));
     const Status status = json_is_object(first) ? take_value(&start, &second) : STATUS_OK;
-    *alike = jsonl_kind(first, field) != LINE_OTHER || json_is_object(second);
+    *alike = line_kind(first, field) != LINE_OTHER || json_is_object(second);
     json_decref(first);
     json_decref(second);
     return status;

@@ -28,7 +28,6 @@ static inline bool is_example(LineKind kind) {
     return kind == LINE_CONVERSATION || kind == LINE_COMPLETION;
 }
 
-LineKind jsonl_kind(const json_t *object, const char *field);
 Status jsonl_first_kind(Text lines, const char *field, LineKind *kind);
 
 // Whether the first line is of a known kind, or the first two are objects.

@@ -4,26 +4,17 @@
 #include "base/size.h"
 
 size_t utf8_decode(Text text, uint32_t *code_point) {
-    static const uint32_t smallest[] = {0, 0, 0x80, 0x800, 0x10000}; // by size
     const uint8_t *bytes = (const uint8_t *)text.bytes;
     if (bytes[0] < 0x80) {
         *code_point = bytes[0];
         return 1;
     }
-    const size_t size = bytes[0] < 0xe0 ? 2 : 3 + (size_t)(bytes[0] >= 0xf0);
-    if (bytes[0] < 0xc0 || bytes[0] >= 0xf8 || size > text.size) {
-        return 0;
-    }
-    uint32_t value = bytes[0] & (0x7fU >> size);
+    const size_t size = utf8_character_size(text.bytes, text.size);
+    *code_point = bytes[0] & (0x7fU >> size);
     for (size_t i = 1; i < size; i++) {
-        if ((bytes[i] & 0xc0) != 0x80) {
-            return 0;
-        }
-        value = value << 6 | (bytes[i] & 0x3fU);
+        *code_point = *code_point << 6 | (bytes[i] & 0x3fU);
     }
-    *code_point = value;
-    const bool surrogate = value >= 0xd800 && value < 0xe000;
-    return value >= smallest[size] && value <= 0x10ffff && !surrogate ? size : 0;
+    return size;
 }
 
 static bool starts_with_ascii_word(Text text) {

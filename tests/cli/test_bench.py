@@ -41,6 +41,7 @@ def test_attention_can_be_timed_alone(octet):
         (["--matmul", "8x40x8"], "multiple of 32, such as 64"),
         (["--matmul", "1Mx1Mx1M"], "needs"),
         (["--attention", "1x8x1x32"], "64 or 128"),
+        (["--attention", "1048576x1048576x1048576x64"], "over the limit"),
         (["--attention", "1x8x1x64", "--matmul", "8x32x8"], "one of them"),
     ],
 )
