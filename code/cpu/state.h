@@ -2,8 +2,7 @@
 #pragma once
 
 #include "cpu/cpu.h"
-
-#include <omp.h>
+#include "cpu/parallel.h"
 
 enum { ROW_BUFFERS = 4 };
 
@@ -26,18 +25,6 @@ typedef struct {
 static inline Cpu *as_cpu(Backend *backend) {
     return (Cpu *)backend;
 }
-
-// Opens a parallel region on the back end's threads.
-#define PRAGMA(text) _Pragma(#text)
-#define PARALLEL(cpu) PRAGMA(omp parallel num_threads((cpu)->threads))
-
-// Loops `index` from 0 to `count`, dealing it to the threads `chunk` at a time. A single chunk
-// wakes no other thread. NOLINTBEGIN(bugprone-macro-parentheses): `index` is being declared
-#define PARALLEL_FOR(cpu, index, count, chunk)                                                     \
-    PRAGMA(omp parallel for num_threads((cpu)->threads) schedule(dynamic, chunk)                   \
-           if ((count) > (chunk)))                                                                 \
-    for (int64_t index = 0; index < (count); index++)
-// NOLINTEND(bugprone-macro-parentheses)
 
 // One of the calling thread's ROW_BUFFERS buffers, each wide enough for any row.
 static inline float *row_buffer(const Cpu *cpu, int index) {

@@ -99,11 +99,11 @@ static void previous_backward_row(const Cpu *cpu, const AttentionBackward *op,
 }
 
 static void previous_backward(const Cpu *cpu, const AttentionBackward *op) {
-    PARALLEL(cpu) {
+    Deal tokens = DEAL(cpu, op->dq.rows, ROWS_PER_TASK);
+    PARALLEL_DEAL(tokens) {
         Arena arena = worker_arena(cpu);
         const PreviousGradients rows = previous_gradients_take(&arena, &op->forward.shape);
-#pragma omp for schedule(dynamic, ROWS_PER_TASK) nowait
-        for (int64_t token = 0; token < op->dq.rows; token++) {
+        FOR_DEALT (tokens, token) {
             previous_backward_row(cpu, op, &rows, token);
         }
         arena_reset(&arena);

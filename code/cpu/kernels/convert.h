@@ -177,7 +177,7 @@ ALWAYS_INLINE void prefetch_bytes(const void *data, int64_t bytes) {
 // Kernels walk down the rows of tensors that are too large for the caches, often through a narrow
 // view whose stride the processor does not follow. This fetches the start of a row to come.
 ALWAYS_INLINE void prefetch_ahead(const Tensor *tensor, int64_t row) {
-    enum { ROWS_AHEAD = 3, MOST_BYTES = 2048 };
+    enum { ROWS_AHEAD = 2, MOST_BYTES = 4096 };
     if (row + ROWS_AHEAD < tensor->rows) {
         prefetch_bytes(tensor_row_data(tensor, row + ROWS_AHEAD),
                        min_i64(tensor->cols * format_bytes(tensor->format), MOST_BYTES));

@@ -111,10 +111,6 @@ static void close_tile(const Gemm *gemm, const Block *block, const Strip *strip,
     }
 }
 
-static const Word *panel_at(const Operand *right, int64_t col, int64_t word) {
-    return right->data + col / PANEL_COLS * right->stride + word * panel_pitch(right);
-}
-
 // Each tile fetches its share of the strip to come: of its panel, and of its left operand's words.
 static void prefetch_next_strip(const Gemm *gemm, const Block *block, const Strip *strip,
                                 int64_t first_row, int64_t rows) {
@@ -217,8 +213,8 @@ static void multiply(const Cpu *cpu, const Gemm *gemm) {
     PARALLEL_FOR (cpu, task, down * across, tasks_at_once) {
         // The larger operand is walked once, and the smaller one stays in the last-level cache.
         Block block = {
-            .first_row = (rows > cols ? task / across : task % down) * height,
-            .first_col = (rows > cols ? task % across : task / down) * width,
+            .first_row = (rows >= cols ? task / across : task % down) * height,
+            .first_col = (rows >= cols ? task % across : task / down) * width,
         };
         block.rows = min_i64(height, rows - block.first_row);
         block.cols = min_i64(width, cols - block.first_col);

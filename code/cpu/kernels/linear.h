@@ -40,12 +40,13 @@ static void pack_weight(Backend *backend, const Weight *weight) {
     const PackedWeight packed = packed_of(weight);
     const int64_t measured = weight->backward && format_is_scaled(format) ? master->cols : 0;
     fill(packed.peaks, 0, measured);
-    PARALLEL(cpu) {
+    Deal panels = DEAL(cpu, ceil_div(master->rows, PANEL_COLS), 1);
+    PARALLEL_DEAL(panels) {
         float *peaks = row_buffer(cpu, 1);
         fill(peaks, 0, measured);
-#pragma omp for schedule(dynamic) nowait
-        for (int64_t first = 0; first < master->rows; first += PANEL_COLS) {
-            pack_panel(cpu, &packed.forward, first / PANEL_COLS, master, format);
+        FOR_DEALT (panels, panel) {
+            const int64_t first = panel * PANEL_COLS;
+            pack_panel(cpu, &packed.forward, panel, master, format);
             for (int64_t row = first; row < min_i64(first + PANEL_COLS, master->rows); row++) {
                 raise_peaks(peaks, tensor_row_data(master, row), 1, measured);
             }
@@ -130,11 +131,11 @@ static void pack_gradients(const Cpu *cpu, const LinearBackward *op, const Opera
     const float whole_peak = one_scale ? tensor_peak(cpu, &op->dy) : 0;
     fill(balancing->dy_peaks, whole_peak, op->dy.cols);
     fill(balancing->x_peaks, one_scale ? tensor_peak(cpu, &op->x) : 0, op->x.cols);
-    PARALLEL(cpu) {
+    Deal tokens = DEAL(cpu, op->dy.rows, ROWS_PER_TASK);
+    PARALLEL_DEAL(tokens) {
         fill(row_buffer(cpu, 2), 0, op->dy.cols);
         fill(row_buffer(cpu, 3), 0, op->x.cols);
-#pragma omp for schedule(dynamic, ROWS_PER_TASK) nowait
-        for (int64_t token = 0; token < op->dy.rows; token++) {
+        FOR_DEALT (tokens, token) {
             float *buffer = row_buffer(cpu, 0);
             const bool own_scale = format_is_scaled(recipe->gradients) && !one_scale;
             const float peak = own_scale ? row_peak(buffer, &op->dy, token) : whole_peak;

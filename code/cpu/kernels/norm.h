@@ -65,8 +65,8 @@ static void norm_forward(Backend *backend, const NormForward *op) {
 ALWAYS_INLINE void norm_backward_row(bool narrow, const Cpu *cpu, const NormBackward *op,
                                      int64_t token, float *d_gain) {
     const Norm *norm = &op->norm;
-    const float *x = tensor_row_data(&op->x, token);
     float *y = row_buffer(cpu, 1);
+    const float *x = read_row(row_buffer(cpu, 2), &op->x, token);
     load_row(row_buffer(cpu, 0), &op->product, token);
     for (int64_t first = 0; first < op->x.cols; first += norm->group) {
         float *gradient = row_buffer(cpu, 0) + first;
@@ -78,6 +78,7 @@ ALWAYS_INLINE void norm_backward_row(bool narrow, const Cpu *cpu, const NormBack
         normalize_gradient(narrow, gradient, y, norm->group, inverse);
     }
     if (op->accumulate) {
+        prefetch_ahead(&op->dx, token);
         add_scaled(tensor_row_data(&op->dx, token), row_buffer(cpu, 0), 1, op->x.cols);
     } else {
         store_row(&op->dx, token, row_buffer(cpu, 0));

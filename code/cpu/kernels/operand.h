@@ -182,6 +182,25 @@ static void pack_slab_word(const Operand *operand, Word *words, float *codes,
     pack_across(operand->packing, words, codes, PATCH_LINES, padded, operand->left);
 }
 
+// Where a right operand keeps a word of the panel that starts with `line`.
+static inline Word *panel_at(const Operand *operand, int64_t line, int64_t word) {
+    return operand->data + line / PANEL_COLS * operand->stride + word * panel_pitch(operand);
+}
+
+// Fetches one of PATCH_WORDS shares of the memory that a patch is about to be copied to.
+ALWAYS_INLINE void prefetch_patch_share(const Operand *operand, int64_t first_word,
+                                        int64_t first_line, int64_t lines, int64_t share) {
+    if (operand->left) {
+        for (int64_t line = first_line + share; line < first_line + lines; line += PATCH_WORDS) {
+            prefetch_bytes(operand->data + line * operand->stride + first_word, 1);
+        }
+        return;
+    }
+    for (int64_t line = first_line; line < first_line + lines; line += PANEL_COLS) {
+        prefetch_bytes(panel_at(operand, line, first_word + share), PANEL_COLS * sizeof(Word));
+    }
+}
+
 static void pack_patch(const Cpu *cpu, const Operand *operand, const Columns *columns,
                        int64_t first_word, int64_t first_line) {
     Arena arena = worker_arena(cpu);
@@ -190,6 +209,7 @@ static void pack_patch(const Cpu *cpu, const Operand *operand, const Columns *co
     const int64_t lines = min_i64(PATCH_LINES, operand->lines - first_line);
     const Tensor slab = tensor_cols(columns->tensor, first_line, lines);
     for (int64_t word = 0; word < words; word++) {
+        prefetch_patch_share(operand, first_word, first_line, lines, word);
         pack_slab_word(operand, patch.words + word * PATCH_STRIDE, patch.codes, columns, &slab,
                        first_line, first_word + word);
     }
@@ -198,9 +218,8 @@ static void pack_patch(const Cpu *cpu, const Operand *operand, const Columns *co
                   patch.words, PATCH_STRIDE, words, lines);
     } else {
         for (int64_t line = 0; line < lines; line += PANEL_COLS) {
-            Word *panel = operand->data + (first_line + line) / PANEL_COLS * operand->stride;
             for (int64_t word = 0; word < words; word++) {
-                memcpy(panel + (first_word + word) * PANEL_COLS,
+                memcpy(panel_at(operand, first_line + line, first_word + word),
                        patch.words + word * PATCH_STRIDE + line, PANEL_COLS * sizeof(Word));
             }
         }
