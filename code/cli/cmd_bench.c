@@ -99,10 +99,12 @@ static double tokens_per_s(const Bench *bench, Timing timing) {
 }
 
 // A weight takes part in three products, each a multiplication and an addition for every token.
-static Status report_peak(const Bench *bench, Timing timing, Invocation *call) {
+static Status report_peak(const Bench *bench, Timing timing, double earlier_peak,
+                          Invocation *call) {
     const Precision *precision = &bench->plan.model.precision;
     double peak;
     TRY(measure_peak_rate(bench->backend, precision, &peak));
+    peak = fmax(peak, earlier_peak);
     const double fraction =
         6 * (double)bench->plan.matmul_parameters * tokens_per_s(bench, timing) / peak;
     if (!call->json) {
@@ -205,6 +207,12 @@ static void release_trainer(Bench *bench) {
 
 static Status measure_steps(Bench *bench, Invocation *call) {
     const FlagValue *steps = &call->flags[STEPS];
+    // A busy moment would lower the peak and flatter the steps, so it is measured on both sides.
+    const bool whole = bench->plan.model.frozen == NULL;
+    double peak = 0;
+    if (whole) {
+        TRY(measure_peak_rate(bench->backend, &bench->plan.model.precision, &peak));
+    }
     Timing timing;
     TRY(create_trainer(bench));
     TRY(time_steps(bench, WARMUP_STEPS, 0, &timing));
@@ -215,7 +223,7 @@ static Status measure_steps(Bench *bench, Invocation *call) {
         TRY(profile_steps(bench, timing.steps, call));
     }
     release_trainer(bench);
-    return bench->plan.model.frozen == NULL ? report_peak(bench, timing, call) : STATUS_OK;
+    return whole ? report_peak(bench, timing, peak, call) : STATUS_OK;
 }
 
 // Reads `count` sizes joined by x, as in 2048x512x512.
