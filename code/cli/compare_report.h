@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/command.h"
-#include "report/variants.h"
+#include "cli/variants.h"
 #include "train/run.h"
 
 typedef enum { TRIAL_WAITING, TRIAL_FINISHED, TRIAL_STOPPED, TRIAL_FAILED } TrialState;

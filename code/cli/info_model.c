@@ -8,14 +8,8 @@
 #include "store/gguf_read.h"
 #include "store/run_folder.h"
 #include "train/config.h"
+#include "train/metrics.h"
 #include "train/saved_model.h"
-
-static bool holds(const char *folder, const char *name) {
-    char *path = NULL;
-    const bool found = path_join(folder, name, &path) == STATUS_OK && path_exists(path);
-    free(path);
-    return found;
-}
 
 static bool has_checkpoints(const char *folder) {
     int64_t last_step;
@@ -23,13 +17,13 @@ static bool has_checkpoints(const char *folder) {
 }
 
 static bool is_unsaved_run(const char *folder) {
-    return holds(folder, "config.cfg") && holds(folder, "metrics.jsonl") &&
+    return folder_holds(folder, RUN_CONFIG) && folder_holds(folder, METRICS_FILE) &&
            !has_checkpoints(folder);
 }
 
 bool info_is_model_folder(const char *path) {
-    return has_checkpoints(path) || holds(path, CHECKPOINT_STATE) || hf_folder_exists(path) ||
-           is_unsaved_run(path);
+    return has_checkpoints(path) || folder_holds(path, CHECKPOINT_STATE) ||
+           hf_folder_exists(path) || is_unsaved_run(path);
 }
 
 // The settings of [model] that apply to it, with numbers and truths as such.

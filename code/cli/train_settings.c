@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "cli/examples.h"
 #include "store/run_folder.h"
+#include "train/config.h"
 #include "train/run_name.h"
 #include "train/sizing.h"
 
@@ -87,7 +88,7 @@ static Status find_earlier_config(Settings *settings, const char *name, char **p
     }
     int64_t last_step;
     TRY(run_folder_last_step(settings->run.dir, &last_step));
-    return last_step > 0 ? path_join(settings->run.dir, "config.cfg", path) : STATUS_OK;
+    return last_step > 0 ? path_join(settings->run.dir, RUN_CONFIG, path) : STATUS_OK;
 }
 
 // Neither another device nor more data is to change what was chosen for a run.

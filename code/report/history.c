@@ -208,7 +208,7 @@ Status history_read(const char *path, History *history) {
         return read_precision(path, history);
     }
     TRY(read_part(path, METRICS_FILE, read_metrics, history));
-    TRY(read_part(path, "config.cfg", read_settings, history));
+    TRY(read_part(path, RUN_CONFIG, read_settings, history));
     TRY(read_part(path, SAMPLES_FILE, read_samples, history));
     return read_part(path, PRECISION_FILE, read_precision, history);
 }
@@ -224,8 +224,5 @@ void history_close(History *history) {
 }
 
 bool history_is_in(const char *folder) {
-    char *path = NULL;
-    const bool found = path_join(folder, METRICS_FILE, &path) == STATUS_OK && path_exists(path);
-    free(path);
-    return found;
+    return folder_holds(folder, METRICS_FILE);
 }

@@ -8,6 +8,7 @@
 
 enum { MOST_CONFIG_BYTES = 1 << 20 };
 
+#define RUN_CONFIG "config.cfg" // in a run folder
 #define NO_BREAK_SPACE "\xc2\xa0"
 
 // The quote that closes the one that starts `text`, or NULL. Inside, a doubled one stands for

@@ -222,7 +222,7 @@ static Status write_config(const Run *run) {
     Settings whole_run = *run->settings;
     whole_run.run.stop_after = 0;
     char *path;
-    TRY(path_join(whole_run.run.dir, "config.cfg", &path));
+    TRY(path_join(whole_run.run.dir, RUN_CONFIG, &path));
     const Status status = config_write(&whole_run, path);
     free(path);
     return status;

@@ -1,6 +1,7 @@
-#include "report/variants.h"
+#include "cli/variants.h"
 
 #include "base/memory.h"
+#include "train/config.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -11,7 +12,7 @@ enum { LONGEST_VALUE = 24 }; // in a name
 
 // Where the value that starts here ends: at a comma outside its quotes, or at the end.
 static const char *value_end(const char *value) {
-    const char *closing = *value == '"' || *value == '\'' ? strchr(value + 1, *value) : NULL;
+    const char *closing = *value == '"' || *value == '\'' ? closing_quote(value) : NULL;
     return strchrnul(closing != NULL ? closing : value, ',');
 }
 
