@@ -6,6 +6,12 @@
 #include <jansson.h>
 #include <stdint.h>
 
+// Read values with json_object_get: json_unpack allocates, and so can take a good text for a bad
+// one.
+static inline const char *json_text_at(const json_t *object, const char *key) {
+    return json_string_value(json_object_get(object, key)); // NULL if it is no string
+}
+
 // Sets a key, and takes over `value`, which may be the NULL of a constructor that failed.
 Status json_put(json_t *object, const char *key, json_t *value);
 

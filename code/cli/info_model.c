@@ -143,7 +143,7 @@ Status info_model_folder(Invocation *call, const char *path) {
 
 // Most of GGUF's keys start with the architecture's name.
 static json_t *gguf_value(json_t *keys, const char *name) {
-    const char *arch = json_string_value(json_object_get(keys, "general.architecture"));
+    const char *arch = json_text_at(keys, "general.architecture");
     char key[128];
     snprintf(key, sizeof key, "%.60s.%s", arch != NULL ? arch : "", name);
     return json_object_get(keys, key);

@@ -20,9 +20,9 @@ static int32_t named_token(const Rules *rules, const json_t *name, int32_t fallb
 static const char *default_template(const json_t *templates) {
     for (size_t i = 0; i < json_array_size(templates); i++) {
         const json_t *entry = json_array_get(templates, i);
-        const char *name = json_string_value(json_object_get(entry, "name"));
+        const char *name = json_text_at(entry, "name");
         if (name != NULL && strcmp(name, "default") == 0) {
-            return json_string_value(json_object_get(entry, "template"));
+            return json_text_at(entry, "template");
         }
     }
     return json_string_value(templates);

@@ -155,7 +155,7 @@ static Status read_settings(const char *path, History *history) {
 
 // A matrix of a layer has the layer's number between dots in its name; -1 for any other.
 static double layer_of(const json_t *matrix) {
-    const char *name = json_string_value(json_object_get(matrix, "name"));
+    const char *name = json_text_at(matrix, "name");
     const char *digits = name != NULL ? strpbrk(name, "0123456789") : NULL;
     return digits != NULL && digits > name && digits[-1] == '.' ? (double)strtol(digits, NULL, 10)
                                                                 : -1;

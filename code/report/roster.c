@@ -1,6 +1,7 @@
 #include "report/roster.h"
 
 #include "base/file.h"
+#include "base/json.h"
 #include "base/memory.h"
 #include "train/metrics.h"
 
@@ -11,7 +12,7 @@
 enum { DEEPEST_RUN = 3 }; // folders below an operand, as in runs/COMPARISON/VARIANT/SEED
 
 const char *entry_setting(const Entry *entry, const char *key) {
-    return json_string_value(json_object_get(entry->history.settings, key));
+    return json_text_at(entry->history.settings, key);
 }
 
 // A run that is named twice is shown once.

@@ -1,5 +1,6 @@
 #include "report/tables.h"
 
+#include "base/json.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "report/chart.h"
@@ -175,7 +176,7 @@ static void describe_measured(FILE *out, const json_t *precision) {
     size_t index;
     const json_t *row;
     json_array_foreach(json_object_get(precision, "rows"), index, row) {
-        const char *matmul = json_string_value(json_object_get(row, "matmul"));
+        const char *matmul = json_text_at(row, "matmul");
         if (json_is_true(json_object_get(row, "configured")) && matmul != NULL) {
             fputs(", measured with ", out);
             markup_string(out, matmul);
@@ -201,7 +202,7 @@ void table_of_matrices(FILE *out, const Entry *entry) {
     const json_t *matrix;
     json_array_foreach(json_object_get(entry->history.precision, "matrices"), index, matrix) {
         fputs("<tr>", out);
-        text_cell(out, "th", json_string_value(json_object_get(matrix, "name")));
+        text_cell(out, "th", json_text_at(matrix, "name"));
         number_cell(out, history_number(matrix, "gradient_bp"), 1);
         for (int i = 0; i < 6; i++) {
             char key[32];

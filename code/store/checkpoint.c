@@ -218,11 +218,9 @@ Status checkpoint_save(const char *folder, const CheckpointContents *contents) {
 }
 
 static Status check_version(Checkpoint *checkpoint) {
-    const char *format;
-    json_int_t version;
-    if (json_unpack(checkpoint->document, "{s:s, s:I}", "format", &format, "version", &version) !=
-            0 ||
-        strcmp(format, FORMAT) != 0 || version < 1) {
+    const char *format = json_text_at(checkpoint->document, "format");
+    const json_int_t version = json_integer_value(json_object_get(checkpoint->document, "version"));
+    if (format == NULL || strcmp(format, FORMAT) != 0 || version < 1) {
         return BAD_INPUT("it is not the state of a checkpoint");
     }
     checkpoint->too_new = version > CHECKPOINT_VERSION;
@@ -268,13 +266,12 @@ static Status read_state(Checkpoint *checkpoint) {
     if (json_object_get(document, "rank_files") != NULL) {
         TRY(read_count(document, "rank_files", INT32_MAX, &state->rank_files));
     }
-    const char *fingerprint;
-    const char *tokenizer;
-    json_error_t error;
-    if (json_unpack_ex(document, &error, 0, "{s:s, s:s, s:F, s:o}", "data_fingerprint",
-                       &fingerprint, "tokenizer", &tokenizer, "seconds", &state->seconds,
-                       "settings", &state->settings) != 0) {
-        return BAD_INPUT("%s", error.text);
+    const char *fingerprint = json_text_at(document, "data_fingerprint");
+    const char *tokenizer = json_text_at(document, "tokenizer");
+    state->seconds = number_or_nan(json_object_get(document, "seconds"));
+    state->settings = json_object_get(document, "settings");
+    if (fingerprint == NULL || tokenizer == NULL || isnan(state->seconds)) {
+        return BAD_INPUT("it lacks \"data_fingerprint\", \"tokenizer\" or \"seconds\"");
     }
     if (!json_is_object(state->settings) || state->vocab == 0) {
         return BAD_INPUT("it has no settings or no vocabulary");
@@ -286,7 +283,7 @@ static Status read_state(Checkpoint *checkpoint) {
 }
 
 static Status verify_file(const Checkpoint *checkpoint, const json_t *checksums, const char *name) {
-    const char *recorded = json_string_value(json_object_get(checksums, name));
+    const char *recorded = json_text_at(checksums, name);
     Hex checksum;
     TRY(checksum_of(checkpoint->folder, checkpoint->document, name, &checksum));
     if (recorded == NULL || strcmp(recorded, checksum.text) != 0) {

@@ -1,6 +1,7 @@
 // A tokenizer in the terms of llama.cpp.
 #include "store/gguf_header.h"
 
+#include "base/json.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "data/rules.h"
@@ -36,7 +37,7 @@ static Status check_added_tokens(const json_t *added) {
             json_is_true(json_object_get(entry, "rstrip"))) {
             return BAD_INPUT("the token %s takes in the spaces beside it (lstrip or rstrip), which "
                              "a GGUF file cannot say; use --format hf",
-                             json_string_value(json_object_get(entry, "content")));
+                             json_text_at(entry, "content"));
         }
     }
     return STATUS_OK;
@@ -67,7 +68,7 @@ static void list_tokens(const json_t *document, Token *tokens) {
     for (size_t i = 0; i < json_array_size(added); i++) {
         const json_t *entry = json_array_get(added, i);
         tokens[json_integer_value(json_object_get(entry, "id"))] = (Token){
-            json_string_value(json_object_get(entry, "content")),
+            json_text_at(entry, "content"),
             json_is_true(json_object_get(entry, "special")) ? TOKEN_CONTROL : TOKEN_USER_DEFINED,
         };
     }

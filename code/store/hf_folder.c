@@ -85,7 +85,7 @@ static Status name_of_file(const HfFolder *folder, const char *tensor, const cha
         return STATUS_OK;
     }
     const json_t *files = json_object_get(folder->index, "weight_map");
-    *name = json_string_value(json_object_get(files, tensor));
+    *name = json_text_at(files, tensor);
     if (*name == NULL) {
         return BAD_INPUT("weight_map has no file for the tensor %s", tensor);
     }

@@ -252,8 +252,10 @@ Status run_folder_prune(const char *folder, int64_t keep) {
     if (status == STATUS_OK && steps.count > keep) {
         status = spare_best(folder, steps);
     }
-    for (int64_t i = keep; i < steps.count && status == STATUS_OK; i++) {
-        status = steps.items[i] != SPARED ? remove_step(folder, steps.items[i]) : STATUS_OK;
+    for (int64_t i = 0; i < steps.count && status == STATUS_OK; i++) {
+        if (i >= keep && steps.items[i] != SPARED) {
+            status = remove_step(folder, steps.items[i]);
+        }
     }
     free(steps.items);
     return status;

@@ -61,14 +61,16 @@ static size_t tensor_bytes(const StoredTensor *tensor) {
 
 // `body` is the part of the file after the header.
 static Status read_entry(json_t *entry, MappedFile body, StoredTensor *tensor) {
-    const char *dtype;
-    json_t *shape;
-    json_int_t begin;
-    json_int_t end;
-    if (json_unpack(entry, "{s:s, s:o, s:[II!]}", "dtype", &dtype, "shape", &shape, "data_offsets",
-                    &begin, &end) != 0) {
+    const char *dtype = json_text_at(entry, "dtype");
+    json_t *shape = json_object_get(entry, "shape");
+    const json_t *offsets = json_object_get(entry, "data_offsets");
+    if (dtype == NULL || shape == NULL || json_array_size(offsets) != 2 ||
+        !json_is_integer(json_array_get(offsets, 0)) ||
+        !json_is_integer(json_array_get(offsets, 1))) {
         return BAD_INPUT("it lacks a dtype, a shape or two data_offsets");
     }
+    const json_int_t begin = json_integer_value(json_array_get(offsets, 0));
+    const json_int_t end = json_integer_value(json_array_get(offsets, 1));
     TRY(read_format(dtype, tensor));
     TRY(read_shape(shape, tensor));
     if (begin < 0 || end < begin || (size_t)(end - begin) != tensor_bytes(tensor)) {

@@ -1,5 +1,6 @@
 #include "train/resume.h"
 
+#include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "train/settings_table.h"
@@ -45,7 +46,7 @@ Status resume_adopt(const SavedModel *saved, Settings *settings) {
 
 static Status report_setting(const Setting *setting, const json_t *stored,
                              const Settings *settings) {
-    const char *before = json_string_value(json_object_get(stored, setting->key));
+    const char *before = json_text_at(stored, setting->key);
     char *now;
     TRY(setting_format(setting, settings, &now));
     if (before != NULL && strcmp(before, now) != 0) {

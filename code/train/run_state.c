@@ -1,5 +1,6 @@
 // What a run puts into a checkpoint, and takes out of one.
 
+#include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "store/rank_files.h"
@@ -122,7 +123,7 @@ static Status restore_replica(Run *run, bool *has_error_feedback) {
 
 static const char *saved_setting(const Checkpoint *checkpoint, const char *key,
                                  const char *fallback) {
-    const char *value = json_string_value(json_object_get(checkpoint->state.settings, key));
+    const char *value = json_text_at(checkpoint->state.settings, key);
     return value != NULL ? value : fallback;
 }
 
