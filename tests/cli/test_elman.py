@@ -18,7 +18,7 @@ def test_it_learns_what_only_a_state_can_hold(octet, tiny):
     """The letter after "--" is the one before it, and is otherwise random."""
     letters = random.Random(1).choices("abcd", k=2000)
     Path("text.txt").write_text("".join(f"{letter}--{letter}\n" for letter in letters))
-    sizes = ["train.steps=150", "train.length=32", "optimizer.lr=0.01", "run.log_every=50"]
+    sizes = ["train.steps=150", "train.batch=8", "train.length=32", "optimizer.lr=0.003"]
     done = octet.run("train", tiny, *ELMAN, *sizes)
     assert "elman, width 64, 2 layers, inner 64, tanh" in done.stderr
     assert runs.state()["settings"]["optimizer.kind"] == "adamw"

@@ -18,8 +18,10 @@ def test_a_run_learns_and_leaves_its_folder(octet, tiny):
     # The letters' frequencies alone are worth 2.7 nats.
     assert result["val_loss"] < 1.5
 
+    (events,) = Path("run").glob("events.out.tfevents.*.octet")
     assert sorted(path.name for path in Path("run").rglob("*")) == [
         "config.cfg",
+        events.name,
         "metrics.jsonl",
         "model.safetensors",
         "optimizer.safetensors",
@@ -193,7 +195,7 @@ def test_a_batch_that_cannot_fit_is_told_what_would(octet, tiny):
         (["model.width=128"], "model.width does not apply"),
         (["model.arch=llama"], "model.dims does not apply"),
         ([*LLAMA, "model.kv_heads=3"], "kv_heads"),
-        ([*LLAMA, "train.token_drop=0.1"], "do not apply to a llama"),
+        ([*LLAMA, "train.token_drop=0.1"], "do not apply to this llama model"),
         (["model.init=absent"], "model.init: "),
         (["train.freeze=7"], "layers from 0 to 1"),
         (["precision.matmul=int8", "precision.state=bf16"], "precision.state"),

@@ -155,11 +155,13 @@ WRAP(void *, mmap, void *at, size_t size, int access, int flags, int descriptor,
 #else
 #define ORIGINAL(name) __libc_##name
 #endif
+// NOLINTBEGIN(bugprone-macro-parentheses): the lists bring their own
 #define ALLOCATOR(name, parameters, arguments)                                                     \
     void *ORIGINAL(name) parameters;                                                               \
     __attribute__((visibility("default"))) void *name parameters {                                 \
         return kind[0] != '\0' && strikes("allocation", ENOMEM) ? NULL : ORIGINAL(name) arguments; \
     }
+// NOLINTEND(bugprone-macro-parentheses)
 
 ALLOCATOR(malloc, (size_t size), (size))
 ALLOCATOR(calloc, (size_t count, size_t size), (count, size))

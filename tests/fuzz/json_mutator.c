@@ -116,7 +116,7 @@ size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t most_size, uns
     }
     const size_t start = (size_t)(part.bytes - (const char *)data);
     memmove(data + start + length, data + start + part.size, size - start - part.size);
-    memcpy(data + start, text, length);
+    memcpy(data + start, text, length); // NOLINT(bugprone-not-null-terminated-result)
     free(text);
     return size - part.size + length;
 }

@@ -38,7 +38,7 @@ static ModelPlan plan_for(const Case *test) {
     }
     plan.shape.vocab = VOCAB;
     PrecisionChoice choice = precision_choice((int)test->matmul, FORMAT_FP32);
-    choice.elementwise = test->arch == ARCH_ELMAN ? test->cache : FORMAT_FP32;
+    choice.elementwise = test->arch == ARCH_ELMAN ? (int)test->cache : (int)FORMAT_FP32;
     ASSERT_OK(precision_resolve(&choice, &plan.precision));
     return plan;
 }

@@ -54,7 +54,7 @@ static Status bind_scratch(Backend *backend, const Workload *workload, void *mem
 static bool is_native(const Backend *backend, Format matmul) {
     (void)backend;
     return matmul == FORMAT_FP32 || (matmul == FORMAT_BF16 && HAS_BF16) ||
-           (matmul == FORMAT_INT8 && INT8_PACKING != PACKING_INT8_AS_FP32);
+           (matmul == FORMAT_INT8 && !is_int8_packed_as(PACKING_INT8_AS_FP32));
 }
 
 static const BackendOps operations = {

@@ -74,7 +74,7 @@ ALWAYS_INLINE uint32_t direct_term(Route route, DirectRow row, int64_t i, float 
         const uint32_t noise = dither_noise(row.key, column);
         return term_bits(INT8_PACKING, format_round_dithered(FORMAT_INT8, scaled, noise));
     }
-    return INT8_PACKING == PACKING_INT8
+    return is_int8_packed_as(PACKING_INT8)
                ? fitted_int8_bits(scaled)
                : term_bits(INT8_PACKING, format_round(FORMAT_INT8, scaled));
 }

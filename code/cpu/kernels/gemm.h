@@ -63,12 +63,13 @@ ALWAYS_INLINE void scale_sums(bool integer, float values[restrict][PANEL_COLS], 
                               int64_t first_row) {
     const float *restrict col_scales = gemm->right->scales + block->first_col + strip->col;
     const Word *restrict offsets = block->offsets + strip->col;
+    const bool has_offset = integer && is_int8_packed_as(PACKING_INT8);
     for (int64_t row = 0; row < tile->rows; row++) {
         const Word *restrict sums = tile->sums + row * PANEL_COLS;
         const float scale = gemm->alpha * gemm->left->scales[first_row + row];
 #pragma omp simd
         for (int col = 0; col < PANEL_COLS; col++) {
-            const uint32_t offset = integer && INT8_PACKING == PACKING_INT8 ? offsets[col] : 0;
+            const uint32_t offset = has_offset ? offsets[col] : 0;
             const float sum =
                 integer ? (float)(int32_t)(sums[col] - offset) : float_from_bits(sums[col]);
             values[row][col] = sum * scale * col_scales[col];
@@ -119,8 +120,7 @@ static void prefetch_next_strip(const Gemm *gemm, const Block *block, const Stri
     const int64_t word = last_panel ? strip->word + strip->words : strip->word;
     const int64_t col = block->first_col + (last_panel ? 0 : strip->col + PANEL_COLS);
     const int64_t words = min_i64(BLOCK_WORDS, left->words - word);
-    const int64_t share =
-        (int32_t)(BLOCK_WORDS * TILE_ROWS + block->rows - 1) / (int32_t)block->rows;
+    const int64_t share = (BLOCK_WORDS * TILE_ROWS + (int)block->rows - 1) / (int)block->rows;
     const int64_t done = first_row / TILE_ROWS * share;
     if (done < words) {
         prefetch_bytes(panel_at(gemm->right, col, word + done),

@@ -23,6 +23,10 @@ static inline bool exact_in_bf16(Format format) {
     return format == FORMAT_BF16 || format_is_scaled(format);
 }
 
+ALWAYS_INLINE bool is_int8_packed_as(Packing packing) {
+    return packing == INT8_PACKING;
+}
+
 static inline Packing packing_for(Format format) {
     if (format == FORMAT_INT8) {
         return INT8_PACKING;
