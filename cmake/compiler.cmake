@@ -27,6 +27,7 @@ if(OCTET_SANITIZE)
     set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
     # Instrumented loops do not vectorise, and take minutes to compile at a higher level.
     add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${sanitizers};-O1;-g1;-fno-omit-frame-pointer>")
+    add_compile_options($<$<COMPILE_LANG_AND_ID:C,Clang>:-Wno-pass-failed>)
     add_compile_definitions(OCTET_SANITIZE)
     add_link_options(${sanitizers})
 endif()

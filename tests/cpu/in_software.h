@@ -7,6 +7,9 @@
 #include "selftest/selftest.h"
 #include "support/harness.h"
 
+#ifdef OCTET_SANITIZE
+#define SIMDE_NO_INLINE // or gcc takes minutes over the unrolled tiles
+#endif
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx2.h>
 #include <simde/x86/avx512/dpbf16.h>
