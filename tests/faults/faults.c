@@ -33,13 +33,6 @@ static void report(const char *what, const char *first, const char *second) {
     fputs(line, stderr);
 }
 
-__attribute__((constructor)) static void start(void) {
-    const char *fault = getenv("OCTET_FAULT");
-    if (fault != NULL) {
-        sscanf(fault, "%15s %ld%c", kind, &chosen, &lasting);
-    }
-}
-
 __attribute__((destructor)) static void finish(void) {
     fprintf(stderr, "faulty: calls %ld\n", atomic_load(&calls));
     kind[0] = '\0';
@@ -76,6 +69,15 @@ static bool strikes_file(const char *its_kind, int error) {
 #define WRAP(type, name, ...)                                                                      \
     type __real_##name(__VA_ARGS__);                                                               \
     type __wrap_##name(__VA_ARGS__)
+
+// Faults begin here. Before, NVIDIA's runtime registers the kernels, and checks no allocation.
+WRAP(int, main, int count, char **arguments) {
+    const char *fault = getenv("OCTET_FAULT");
+    if (fault != NULL) {
+        sscanf(fault, "%15s %ld%c", kind, &chosen, &lasting);
+    }
+    return __real_main(count, arguments);
+}
 
 // A failed write leaves a part of its bytes behind, as one to a full disk does.
 WRAP(ssize_t, write, int descriptor, const void *bytes, size_t size) {
