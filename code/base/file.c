@@ -190,7 +190,10 @@ static Status make_inside(const char *parent, const char *path) {
         return cannot("create the folder", path);
     }
     // Only a folder that can be read can be synced.
-    return access(parent, R_OK) == 0 ? folder_sync(parent) : STATUS_OK;
+    if (access(parent, R_OK) == 0 && folder_sync(parent) != STATUS_OK) {
+        return FAILED("cannot create the folder %s: %s", path, error_message());
+    }
+    return STATUS_OK;
 }
 
 Status folder_make(const char *path) {
