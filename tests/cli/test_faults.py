@@ -20,6 +20,8 @@ TRAIN += ["run.save_every=1", "run.keep=1", "run.tensorboard=true"]
 TRAIN += ["run.sample_prompt=the", "run.sample_tokens=2"]
 # The rate is so high that the second checkpoint stays the best.
 LATER = ["optimizer.lr=30"]
+# A sample is not worth a run, which goes on without it.
+NO_SAMPLE = r"step \d has no sample: out of memory"
 
 
 @pytest.fixture
@@ -57,7 +59,7 @@ def tensors(step):
 
 
 def warnings(done):
-    return re.findall("warning: (?!the learning rate jumps).*", done.stderr)
+    return re.findall(f"warning: (?!the learning rate jumps|{NO_SAMPLE}).*", done.stderr)
 
 
 def check_outcome(done, kind):
@@ -126,7 +128,8 @@ def test_no_fault_crashes_a_run_or_loses_a_checkpoint(faulty, fault, first):
             again = faulty("", *changes)
             assert (again.returncode, warnings(again)) == (0, [])
             # Only a later save would finish a pruning that was cut short.
-            assert results().items() >= expected.items()
+            lost = {"samples.jsonl": None} if re.search(NO_SAMPLE, done.stderr) else {}
+            assert (results() | lost).items() >= (expected | lost).items()
 
 
 def test_a_checkpoint_is_on_the_disk_before_an_older_one_goes(faulty):
