@@ -105,6 +105,16 @@ typedef struct {
     int64_t cols;
 } DirectRows;
 
+// One row's bits in the word of column `i`; none if the word has fewer terms.
+ALWAYS_INLINE uint32_t placed_term(Route route, const DirectRows *source, int64_t term, int64_t i,
+                                   uint32_t column) {
+    const int64_t terms = word_terms(route_packing(route));
+    const float factor = route.target == FORMAT_INT8 ? source->col_factors[i] : 1;
+    return term < terms
+               ? direct_term(route, source->rows[term], i, factor, column) << (term * 32 / terms)
+               : 0;
+}
+
 ALWAYS_INLINE void direct_across_as(Route route, Word *restrict words, const DirectRows *source,
                                     bool left) {
     const Packing packing = route_packing(route);
@@ -117,15 +127,12 @@ ALWAYS_INLINE void direct_across_as(Route route, Word *restrict words, const Dir
         }
 #pragma omp simd
         for (int32_t i = 0; i < RUN; i++) {
-            const float factor = route.target == FORMAT_INT8 ? own.col_factors[first + i] : 1;
             const uint32_t column = own.first_col + (uint32_t)first + (uint32_t)i;
-            uint32_t word = 0;
-#pragma GCC unroll 4
-            for (int64_t term = 0; term < word_terms(packing); term++) {
-                word |= direct_term(route, own.rows[term], first + i, factor, column)
-                        << (term * 32 / word_terms(packing));
-            }
-            words[first + i] = word ^ offset;
+            // clang does not vectorise this as a loop over the terms.
+            words[first + i] = offset ^ (placed_term(route, &own, 0, first + i, column) |
+                                         placed_term(route, &own, 1, first + i, column) |
+                                         placed_term(route, &own, 2, first + i, column) |
+                                         placed_term(route, &own, 3, first + i, column));
         }
     }
 }
