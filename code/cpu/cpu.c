@@ -17,6 +17,7 @@ Status cpu_open(const InstructionSet *set, int threads, Backend **backend) {
     };
     snprintf(cpu->backend.description, sizeof cpu->backend.description, "cpu (%s, %d thread%s)",
              set->name, cpu->threads, cpu->threads == 1 ? "" : "s");
+    snprintf(cpu->backend.arithmetic, sizeof cpu->backend.arithmetic, "%s", set->name);
     *backend = &cpu->backend;
     return STATUS_OK;
 }

@@ -242,6 +242,7 @@ static Status create(const Card *card, Backend **backend) {
         .default_attention = card_default_attention(card),
         .logit_bytes = LOGIT_BYTES,
     };
+    snprintf(cuda->base.arithmetic, sizeof cuda->base.arithmetic, "%s", card->name);
     *backend = &cuda->base;
     return STATUS_OK;
 }

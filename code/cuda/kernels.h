@@ -79,6 +79,9 @@ void cuda_update(Backend *backend, const Update *op);
 // Quantises with a scale for each row, and works out the factors that balance dY against X.
 typedef struct {
     Tensor from, to;
+    bool rotates; // `to` is then padded to whole runs, and no further
+    Tensor apart; // [to.rows, OUTLIER_CHANNELS]: if present, gets the channels below
+    Outliers outliers;
     float alpha;             // multiplies the scales of `to`
     const float *fixed_peak; // if not NULL, stands for the peak of every row
     Dither dither;
@@ -107,6 +110,20 @@ void cuda_quantize_columns(Backend *backend, const QuantizeColumns *op);
 // to = alpha * product, or to += that. `to` is fp32, and may be smaller than the product.
 void cuda_add_product(Backend *backend, const Tensor *product, float alpha, bool accumulate,
                       const Tensor *to);
+
+// rotation.cu
+
+// Rotates the columns of an fp32 tensor into `to`, which is fp32 and has whole runs of rows.
+void cuda_rotate_columns(Backend *backend, const Tensor *from, const Tensor *to);
+
+// out = product + alpha * x * w^T, where x is fp32 and w is bf16, both OUTLIER_CHANNELS wide.
+typedef struct {
+    Tensor product, x, w;
+    float alpha;
+    Tensor out; // 16- or 32-bit; w has at least as many rows as it has columns, rounded up to 8
+} AddOutliers;
+
+void cuda_add_outliers(Backend *backend, const AddOutliers *op);
 
 #ifdef __cplusplus
 }

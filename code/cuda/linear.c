@@ -11,6 +11,7 @@
 // `out` and, for dW, the tokens are padded with zeros to a multiple of this. cuBLASLt's rule is 16;
 // more starts each row on a whole pair of sectors.
 enum { PADDING = 64 };
+_Static_assert((int)PADDING == (int)ROTATION_RUN, "a rotated line needs no other padding");
 
 enum { MAX_INT32_TERMS = 131072 }; // of 127 * 127 each
 
@@ -30,10 +31,14 @@ static void fit_buffers(const Weight *weight, size_t bytes[LINEAR_BUFFERS]) {
     const int64_t out = padded(weight->master.rows);
     const int64_t in = weight->master.cols;
     size_t needs[LINEAR_BUFFERS] = {
-        [BUFFER_X] = matrix_bytes(matmul, tokens, in),
+        [BUFFER_X] = matrix_bytes(matmul, tokens, padded(in)),
         [BUFFER_W] = recipe->params != matmul ? matrix_bytes(matmul, out, in) : 0,
         [BUFFER_PRODUCT] = matrix_bytes(FORMAT_FP32, weight->max_tokens, out),
     };
+    if (quantizers_of(recipe).y.x.rotates) {
+        needs[BUFFER_X_SCALES] = matrix_bytes(FORMAT_FP32, 1, tokens);
+        needs[BUFFER_X_OUTLIERS] = matrix_bytes(FORMAT_FP32, tokens, OUTLIER_CHANNELS);
+    }
     if (weight->backward) {
         needs[BUFFER_DY] = matrix_bytes(matmul, tokens, out);
         needs[BUFFER_DY_T] = format_is_scaled(matmul) ? needs[BUFFER_DY] : 0;
@@ -90,8 +95,14 @@ static const float *column_peaks(Backend *backend, const Tensor *tensor, bool on
 }
 
 // `op` needs no peaks. Returns its `to`.
-static Tensor transposed(Backend *backend, QuantizeColumns op, bool one_scale) {
-    op.peaks = column_peaks(backend, &op.from, one_scale);
+static Tensor transposed(Backend *backend, QuantizeColumns op, Quantizer quantizer) {
+    if (quantizer.rotates) {
+        const Tensor rotated =
+            buffer_tensor(backend, BUFFER_PRODUCT, FORMAT_FP32, padded(op.from.rows), op.from.cols);
+        cuda_rotate_columns(backend, &op.from, &rotated);
+        op.from = rotated;
+    }
+    op.peaks = column_peaks(backend, &op.from, quantizer.group == PER_TENSOR);
     cuda_quantize_columns(backend, &op);
     return op.to;
 }
@@ -100,14 +111,20 @@ static Tensor transposed(Backend *backend, QuantizeColumns op, bool one_scale) {
 typedef struct {
     Tensor by_row;    // [padded out, in]
     Tensor by_column; // [in, padded out]; only if 8-bit, and for the backward pass
+    Tensor outliers;  // [padded out, OUTLIER_CHANNELS], without alpha; only if they are kept
 } Packed;
 
 static Packed take_packed(Arena *arena, const Weight *weight) {
-    const Format format = weight->recipe.params;
+    const Quantizers quantizers = quantizers_of(&weight->recipe);
+    const Quantizer by_row = quantizers.y.w;
     const int64_t out = padded(weight->master.rows);
-    Packed packed = {.by_row = tensor_take(arena, format, out, weight->master.cols)};
-    if (weight->backward && format_is_scaled(format)) {
-        packed.by_column = tensor_take(arena, format, weight->master.cols, out);
+    const int64_t in = weight->master.cols;
+    Packed packed = {.by_row = tensor_take(arena, by_row.format, out, quantized_terms(by_row, in))};
+    if (weight->backward && format_is_scaled(quantizers.dx.w.format)) {
+        packed.by_column = tensor_take(arena, quantizers.dx.w.format, in, out);
+    }
+    if (by_row.keeps_outliers) {
+        packed.outliers = tensor_take(arena, by_row.outlier_format, out, OUTLIER_CHANNELS);
     }
     return packed;
 }
@@ -125,17 +142,24 @@ size_t cuda_packed_bytes(const Backend *backend, const Weight *weight) {
 
 void cuda_pack_weight(Backend *backend, const Weight *weight) {
     const Packed packed = packed_of(weight);
-    if (!format_is_scaled(weight->recipe.params)) {
+    const Quantizers quantizers = quantizers_of(&weight->recipe);
+    if (!format_is_scaled(quantizers.y.w.format)) {
         cuda_copy(backend, &weight->master, &packed.by_row);
         return;
     }
-    cuda_quantize_rows(
-        backend,
-        &(QuantizeRows){.from = weight->master, .to = packed.by_row, .alpha = weight->alpha});
+    const QuantizeRows rows = {
+        .from = weight->master,
+        .to = packed.by_row,
+        .rotates = quantizers.y.w.rotates,
+        .apart = packed.outliers,
+        .outliers = weight->outliers,
+        .alpha = weight->alpha,
+    };
+    cuda_quantize_rows(backend, &rows);
     if (weight->backward) {
         const QuantizeColumns op = {
             .from = weight->master, .to = packed.by_column, .alpha = weight->alpha};
-        transposed(backend, op, false);
+        transposed(backend, op, quantizers.dx.w);
     }
 }
 
@@ -223,32 +247,61 @@ static Tensor multiply_by_weight(Backend *backend, const Weight *weight, Tensor 
     return multiply(backend, matmul, wanted);
 }
 
+// The outliers' product cannot wait in scratch as a scale can, so this one is written out.
+static Tensor rotated_forward(Backend *backend, const LinearForward *op, Quantizer quantizer) {
+    const Weight *weight = op->weight;
+    const Packed packed = packed_of(weight);
+    const int64_t tokens = op->x.rows;
+    QuantizeRows x = {
+        .from = op->x,
+        .to = buffer_tensor(backend, BUFFER_X, quantizer.format, tokens, packed.by_row.cols),
+        .rotates = true,
+        .apart = buffer_tensor(backend, BUFFER_X_OUTLIERS, quantizer.outlier_format, tokens,
+                               OUTLIER_CHANNELS),
+        .outliers = weight->outliers,
+        .alpha = 1,
+    };
+    x.to.row_scales = buffer(backend, BUFFER_X_SCALES);
+    x.to.tally = op->tally;
+    cuda_quantize_rows(backend, &x);
+    const Tensor product =
+        multiply_by_weight(backend, weight, x.to, packed.by_row, false, op->y.format);
+    cuda_add_outliers(backend,
+                      &(AddOutliers){product, x.apart, packed.outliers, weight->alpha, op->y});
+    return op->y;
+}
+
 Tensor cuda_linear_forward(Backend *backend, const LinearForward *op) {
     const Weight *weight = op->weight;
+    const Quantizer quantizer = quantizers_of(&weight->recipe).y.x;
+    if (quantizer.rotates) {
+        return rotated_forward(backend, op, quantizer);
+    }
     const Tensor x = codes_in(backend, weight->recipe.matmul, op->x, BUFFER_X);
     const Tensor y =
         multiply_by_weight(backend, weight, x, packed_of(weight).by_row, false, op->y.format);
     return tensor_cols(y, 0, weight->master.rows);
 }
 
-static Dither dither_of(const LinearBackward *op) {
-    return op->weight->recipe.dither ? op->dither : (Dither){0};
+static Dither dither_of(const LinearBackward *op, Quantizer quantizer) {
+    return quantizer.dithers ? op->dither : (Dither){0};
 }
 
 static bool is_balanced(const LinearBackward *op) {
-    return op->dw.data != NULL && !op->weight->recipe.one_scale;
+    return op->dw.data != NULL &&
+           quantizers_of(&op->weight->recipe).dw.dy.group == PER_BALANCED_LINE;
 }
 
 // dY as dX's 8-bit operand. The same pass leaves the balancing factors for dW.
 static Tensor quantized_gradient(Backend *backend, const LinearBackward *op) {
-    const Recipe *recipe = &op->weight->recipe;
+    const Quantizer quantizer = quantizers_of(&op->weight->recipe).dx.dy;
     QuantizeRows rows = {
         .from = op->dy,
-        .to =
-            buffer_tensor(backend, BUFFER_DY, recipe->gradients, op->dy.rows, padded(op->dy.cols)),
+        .to = buffer_tensor(backend, BUFFER_DY, quantizer.format, op->dy.rows, padded(op->dy.cols)),
+        .rotates = quantizer.rotates,
         .alpha = 1,
-        .fixed_peak = recipe->one_scale ? column_peaks(backend, &op->dy, true) : NULL,
-        .dither = dither_of(op),
+        .fixed_peak = quantizer.group == PER_TENSOR ? column_peaks(backend, &op->dy, true) : NULL,
+        .dither = dither_of(op, quantizer),
         .x = is_balanced(op) ? op->x : (Tensor){0},
         .gradient_factors = buffer(backend, BUFFER_DY_BALANCE),
         .input_factors = buffer(backend, BUFFER_X_BALANCE),
@@ -260,17 +313,18 @@ static Tensor quantized_gradient(Backend *backend, const LinearBackward *op) {
 }
 
 static void scaled_weight_gradient(Backend *backend, const LinearBackward *op) {
-    const Recipe *recipe = &op->weight->recipe;
+    const Quantizers quantizers = quantizers_of(&op->weight->recipe);
     const int64_t tokens = padded(op->dy.rows);
     QuantizeColumns dy = {
         .from = op->dy,
-        .to = buffer_tensor(backend, BUFFER_DY_T, recipe->gradients, padded(op->dy.cols), tokens),
+        .to = buffer_tensor(backend, BUFFER_DY_T, quantizers.dw.dy.format, padded(op->dy.cols),
+                            tokens),
         .alpha = 1,
-        .dither = dither_of(op),
+        .dither = dither_of(op, quantizers.dw.dy),
     };
     QuantizeColumns x = {
         .from = op->x,
-        .to = buffer_tensor(backend, BUFFER_X, recipe->matmul, op->x.cols, tokens),
+        .to = buffer_tensor(backend, BUFFER_X, quantizers.dw.x.format, op->x.cols, tokens),
         .alpha = 1,
     };
     dy.to.row_scales = buffer(backend, BUFFER_DY_T_SCALES);
@@ -280,8 +334,8 @@ static void scaled_weight_gradient(Backend *backend, const LinearBackward *op) {
         x.from.row_scales = buffer(backend, BUFFER_X_BALANCE);
     }
     Matmul matmul = {.alpha = 1};
-    matmul.left = transposed(backend, dy, recipe->one_scale);
-    matmul.right = transposed(backend, x, recipe->one_scale);
+    matmul.left = transposed(backend, dy, quantizers.dw.dy);
+    matmul.right = transposed(backend, x, quantizers.dw.x);
     const Tensor product = multiply(backend, matmul, FORMAT_FP32);
     cuda_add_product(backend, &product, op->weight->alpha, op->accumulate, &op->dw);
 }

@@ -10,12 +10,14 @@ typedef enum {
     BUFFER_DY_T,         // 8-bit and transposed, for dW
     BUFFER_DY_T_SCALES,  // by column of dY
     BUFFER_DY_BALANCE,   // by token
-    BUFFER_X,            // 8-bit and transposed, or else widened to the matmul's format
+    BUFFER_X,            // 8-bit, rotated or transposed; or widened to the matmul's format
+    BUFFER_X_SCALES,     // by token, of a rotated X
+    BUFFER_X_OUTLIERS,   // likewise
     BUFFER_X_T_SCALES,   // by column of X
     BUFFER_X_BALANCE,    // by token
     BUFFER_W,            // widened to the matmul's format
     BUFFER_COLUMN_PEAKS, // of whichever tensor is being transposed
-    BUFFER_PRODUCT,      // what cuBLASLt writes
+    BUFFER_PRODUCT,      // what cuBLASLt writes; while W is packed, its rotated columns
     BUFFER_LONG_SUMS,    // an int8 product with too many terms for int32
     LINEAR_BUFFERS,
 } LinearBuffer;

@@ -2,33 +2,41 @@
 //
 // The backward pass reads dY three times, because each pass needs the last one's peaks: by rows for
 // dX's operand and the balance; for the peaks of the balanced columns; and for dW's operand.
-#include "cuda/row_block.cuh"
+#include "cuda/rotation.cuh"
 
-ROW_KERNEL quantize_rows_kernel(const QuantizeRows op) {
+template <bool ROTATES> ROW_KERNEL quantize_rows_kernel(const QuantizeRows op) {
     const int64_t row = blockIdx.x;
     const Row from = row_of(op.from, row);
     const Row x = row_of(op.x, row);
+    const bool keeps_outliers = op.apart.data != nullptr;
+    const auto source = [&](int col) { return load(from, col); };
+    const auto line = [&](int col) {
+        if constexpr (ROTATES) {
+            return rotated(keeps_outliers ? without(op.outliers, source(col), col) : source(col));
+        } else {
+            return source(col);
+        }
+    };
     Row to = row_of(op.to, row);
-    const float peak = op.fixed_peak != nullptr
-                           ? *op.fixed_peak
-                           : row_peak(from.cols, [&](int col) { return load(from, col); });
+    to.cols = ROTATES ? to.cols : from.cols; // other padding is written apart, and not tallied
+    const float peak = op.fixed_peak != nullptr ? *op.fixed_peak : row_peak(to.cols, line);
     const Scale scale = scale_for_peak(to.format, peak);
     const Noise noise = noise_for_row(op.dither, DITHER_INPUT_GRADIENT, row);
-
-    // The padding is written apart, so that a tally does not count it.
-    to.cols = from.cols;
-    sweep(from.cols,
-          [&](int col) { store_scaled(to, col, load(from, col) * scale.to_code, noise); });
-    for (int col = from.cols + (int)threadIdx.x; col < op.to.cols; col += (int)blockDim.x) {
+    sweep(to.cols, [&](int col) { store_scaled(to, col, line(col) * scale.to_code, noise); });
+    if (ROTATES && keeps_outliers) {
+        copy_outliers(op.outliers, from, row_of(op.apart, row));
+    }
+    for (int col = to.cols + (int)threadIdx.x; col < op.to.cols; col += (int)blockDim.x) {
         to.data[col] = 0;
     }
     if (threadIdx.x == 0) {
         op.to.row_scales[row] = scale.to_value * op.alpha;
     }
     if (x.cols > 0) {
+        const float from_peak = ROTATES ? row_peak(from.cols, source) : peak;
         const float x_peak = row_peak(x.cols, [&](int col) { return load(x, col); });
         if (threadIdx.x == 0) {
-            const Balance balance = balance_for_peaks(peak, x_peak);
+            const Balance balance = balance_for_peaks(from_peak, x_peak);
             op.gradient_factors[row] = balance.gradient;
             op.input_factors[row] = x.scale * balance.input;
         }
@@ -36,7 +44,8 @@ ROW_KERNEL quantize_rows_kernel(const QuantizeRows op) {
 }
 
 void cuda_quantize_rows(Backend *backend, const QuantizeRows *op) {
-    launch_rows(quantize_rows_kernel, backend, op->to.rows, op->to.cols, *op);
+    launch_rows(op->rotates ? quantize_rows_kernel<true> : quantize_rows_kernel<false>, backend,
+                op->to.rows, op->to.cols, *op);
 }
 
 // The kernels that work on columns give each thread a *strip*: a chunk from each of 16 rows, which

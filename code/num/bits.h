@@ -13,6 +13,13 @@
 #define NUM_INLINE static inline __attribute__((always_inline))
 #endif
 
+// Goes before a loop, so that a GPU can keep the arrays which it indexes in registers.
+#ifdef __CUDA_ARCH__
+#define NUM_UNROLLED _Pragma("unroll")
+#else
+#define NUM_UNROLLED
+#endif
+
 #define FLOAT_SIGN_BIT 0x80000000U
 #define FLOAT_INFINITY_BITS 0x7f800000U // also the mask of the exponent
 #define FLOAT_NAN_BITS 0x7fc00000U

@@ -101,6 +101,7 @@ typedef struct {
 struct Backend {
     const BackendOps *ops;
     char description[256]; // such as "cpu (avx2, 8 threads)"
+    char arithmetic[256];  // the part of that on which results depend, such as "avx2"
     bool is_gpu;
     Format default_matmul, default_attention; // the fastest safe formats on this device
     size_t logit_bytes;                       // how much memory one chunk of logits should take

@@ -1,14 +1,8 @@
 // A linear layer, Y = alpha * X * W^T, and its gradients. T is the number of tokens.
 //
-// Operands are rounded to the formats of the recipe. An 8-bit operand is scaled as follows:
-//
-//     product         left operand                              right operand
-//     Y  = X * W^T    X by token, by the operation that made it W by output row
-//     dX = dY * W     dY by token, dithered                     W by input column
-//     dW = dY^T * X   dY balanced, by column, dithered          X balanced, by column
-//
-// dW takes X as it was stored for the forward pass. Under a 16- or 32-bit matmul it rounds X's
-// values, scales included, to that format, and there is no balancing. Integer sums are exact.
+// ops/quantizer.h says how each operand is rounded. The operation that makes X has rounded it for Y
+// already, unless the recipe rotates. dW takes X as the forward pass was given it, scales included,
+// and rounds that again. Integer sums are exact.
 //
 // Y and dX are *products*: the caller offers a tensor, and the operation returns a view of the
 // result. That is either the tensor offered, or back-end scratch in any format, with the scales
@@ -16,7 +10,7 @@
 // unchanged by any operation but that consumer.
 #pragma once
 
-#include "ops/precision.h"
+#include "ops/quantizer.h"
 #include "ops/step.h"
 
 typedef struct {
@@ -26,12 +20,14 @@ typedef struct {
     int64_t max_tokens; // in one call
     bool backward;      // linear_backward will be called
     void *packed;       // packed_bytes() of memory that pack_weight fills, in the back end's layout
+    Outliers outliers;  // if the recipe rotates; a change needs pack_weight
 } Weight;
 
 typedef struct {
     const Weight *weight;
-    Tensor x; // [T, in], in recipe.state
-    Tensor y; // [T, out], 16- or 32-bit; offered for the product
+    Tensor x;     // [T, in], in the recipe's input_format
+    Tensor y;     // [T, out], 16- or 32-bit; offered for the product
+    Tally *tally; // if not NULL, and the recipe rotates, counts the rounding of X
 } LinearForward;
 
 // Only a 16- or 32-bit matmul can do without dX.

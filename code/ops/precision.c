@@ -25,12 +25,19 @@ PrecisionChoice precision_choice(int matmul, int attention) {
         .accumulate = PRECISION_AUTO,
         .elementwise = PRECISION_AUTO,
         .attention_passes = PRECISION_AUTO,
+        .rotate = PRECISION_AUTO,
         .dither = true,
     };
 }
 
 static Format chosen_or(int chosen, Format fallback) {
     return chosen == PRECISION_AUTO ? fallback : (Format)chosen;
+}
+
+void precision_inherit(PrecisionChoice *choice, const PrecisionChoice *from) {
+    choice->matmul = choice->matmul == PRECISION_AUTO ? from->matmul : choice->matmul;
+    choice->attention = choice->attention == PRECISION_AUTO ? from->attention : choice->attention;
+    choice->rotate = choice->rotate == PRECISION_AUTO ? from->rotate : choice->rotate;
 }
 
 // An operand reaches the multipliers without being rounded again, or its format would be a fiction.
@@ -60,6 +67,10 @@ static Status check_combination(const PrecisionChoice *choice, const Precision *
                          "fp16 multipliers have 16-bit accumulators",
                          arithmetic_name(matmul));
     }
+    if (precision_rotates(precision) && choice->one_scale) {
+        return BAD_INPUT("precision.gradient_scaling = tensor is for comparison with plain int8; "
+                         "add precision.rotate = false");
+    }
     if (precision->activations == FORMAT_FP16 && matmul == FORMAT_BF16) {
         return BAD_INPUT("precision.activations = fp16 does not go with precision.matmul = bf16: "
                          "its tensors would lose their range in fp16; use bf16 or fp32");
@@ -75,6 +86,7 @@ static Recipe plain_recipe(const PrecisionChoice *choice, Format matmul) {
         .gradients = matmul == FORMAT_E4M3 ? chosen_or(choice->gradients, matmul) : matmul,
         .dither = choice->dither,
         .one_scale = choice->one_scale,
+        .rotated = matmul == FORMAT_INT8 && choice->rotate == true,
     };
 }
 

@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "num/format.h"
 
-// How one linear layer's three products are rounded.
+// How one linear layer's three products are rounded. ops/quantizer.h spells it out by operand.
 typedef struct {
     Format matmul;    // what the multipliers take: int8, e4m3 (named fp8), fp16, bf16 or fp32
     Format params;    // W is rounded to this; every value of it is exact in `matmul`
@@ -13,6 +13,7 @@ typedef struct {
     bool fp16_sums;   // under fp16: Y and dX accumulate in fp16, 16 terms at a time; dW never does
     bool dither;      // an 8-bit dY is dithered
     bool one_scale;   // the 8-bit backward pass scales dY, and X for dW, by tensor: for comparison
+    bool rotated;     // under int8: outlier channels are kept apart, and the rest are rotated
 } Recipe;
 
 typedef struct {
@@ -31,6 +32,7 @@ enum { PRECISION_AUTO = -1 };
 typedef struct {
     int matmul, attention, params, state, activations, head, gradients, accumulate, elementwise;
     int attention_passes; // 1, 2 or PRECISION_AUTO
+    int rotate;           // true, false or PRECISION_AUTO, which here is false
     bool dither;
     bool one_scale;
 } PrecisionChoice;
@@ -38,9 +40,26 @@ typedef struct {
 // A choice of those two formats, with everything else following them.
 PrecisionChoice precision_choice(int matmul, int attention);
 
+// Whether the choice has a matmul that `rotate` applies to.
+static inline bool precision_has_int8(const PrecisionChoice *choice) {
+    return choice->matmul == FORMAT_INT8 || choice->head == FORMAT_INT8;
+}
+
+// Takes from another choice what was chosen for a run, wherever `choice` leaves that open.
+void precision_inherit(PrecisionChoice *choice, const PrecisionChoice *from);
+
 // Fills in what follows from `matmul` and `attention`, which must not be PRECISION_AUTO. Refuses a
 // combination that makes no sense, with the reason.
 Status precision_resolve(const PrecisionChoice *choice, Precision *precision);
+
+// The format in which a matmul is given its input. One that rotates rounds the input itself.
+static inline Format input_format(const Recipe *recipe, Format activations) {
+    return recipe->rotated ? activations : recipe->state;
+}
+
+static inline bool precision_rotates(const Precision *precision) {
+    return precision->linear.rotated || precision->head.rotated;
+}
 
 // "fp32", "bf16", "fp16", "e4m3", "e5m2", "int8" or "int32".
 const char *format_name(Format format);

@@ -1,5 +1,6 @@
-// The cases of pack_weight, linear_forward and linear_backward. The plain loops scale, balance and
-// dither as ops/linear.h says, so a back end that rounds otherwise, or draws other noise, fails.
+// The cases of pack_weight, linear_forward and linear_backward. The plain loops rotate, scale,
+// balance and dither for themselves, so a back end that rounds otherwise, or draws other noise,
+// fails.
 #include "selftest/cases.h"
 
 #include "base/size.h"
@@ -35,6 +36,7 @@ typedef struct {
 // These are tried at every size.
 static const NamedRecipe MAIN_RECIPES[] = {
     {"int8", {FORMATS(INT8, INT8, INT8, INT8), .dither = true}, FORMAT_BF16},
+    {"int8-rotated", {FORMATS(INT8, INT8, INT8, INT8), .dither = true, .rotated = true}, FORMAT_BF16},
     {"fp8",  {FORMATS(E4M3, E4M3, E4M3, E4M3), .dither = true}, FORMAT_BF16},
     {"fp16", {FORMATS(FP16, FP16, FP16, FP16), .dither = true}, FORMAT_FP16},
     {"bf16", {FORMATS(BF16, BF16, BF16, BF16), .dither = true}, FORMAT_BF16},
@@ -44,6 +46,8 @@ static const NamedRecipe MAIN_RECIPES[] = {
 static const NamedRecipe OTHER_RECIPES[] = {
     {"int8-no-dither",   {FORMATS(INT8, INT8, INT8, INT8)}, FORMAT_FP16},
     {"int8-one-scale",   {FORMATS(INT8, INT8, INT8, INT8), .dither = true, .one_scale = true}, FORMAT_BF16},
+    {"int8-rotated-fp16", {FORMATS(INT8, INT8, INT8, INT8), .rotated = true}, FORMAT_FP16},
+    {"int8-rotated-fp32", {FORMATS(INT8, INT8, INT8, INT8), .dither = true, .rotated = true}, FORMAT_FP32},
     {"fp8-no-dither",    {FORMATS(E4M3, E4M3, E4M3, E4M3)}, FORMAT_FP16},
     {"fp8-one-scale",    {FORMATS(E4M3, E4M3, E4M3, E4M3), .dither = true, .one_scale = true}, FORMAT_BF16},
     {"fp8-e5m2",         {FORMATS(E4M3, E4M3, E4M3, E5M2), .dither = true}, FORMAT_BF16},
@@ -72,6 +76,7 @@ static const LinearShape STANDARD[] = {
     {"prompt",        19,  96,  17, UNEVEN, .forward_only = true},
     {"edges",         11,  32,  21, .x_fill = FILL_EDGES, .w_fill = FILL_EDGES, .dy_fill = FILL_UNEVEN, .fp32_tensors = true},
     {"edge-gradients", 11, 32,  21, .dy_fill = FILL_EDGES, .fp32_tensors = true, .tallied = true},
+    {"large-channels", 9, 160,  72, .x_fill = FILL_LARGE_CHANNELS, .w_fill = FILL_UNEVEN, .dy_fill = FILL_LARGE_CHANNELS},
     {"millionfold",   15,  32,  24, .dy_fill = FILL_MILLIONFOLD, .fp32_tensors = true},
     {"nan-in-x",      33,  32,   5, .x_fill = FILL_NAN},
     {"nan-in-w",       3,  32,  33, .w_fill = FILL_NAN},
@@ -135,6 +140,73 @@ static void expect_product(Trial *trial, const char *name, Tensor offered, Tenso
     expect_values(trial, name, read_tensor(trial, product), expected);
 }
 
+static Matrix rotated_for(Trial *trial, const Weight *weight, Matrix lines) {
+    return weight->recipe.rotated ? matrix_rotated(trial, lines) : lines;
+}
+
+// Lines of W, as the right operand of a product.
+static Matrix rounded_weight(Trial *trial, const Weight *weight, Matrix lines) {
+    const Rounding rounding = {.format = weight->recipe.params};
+    return matrix_transposed(trial, matrix_rounded(trial, lines, rounding));
+}
+
+// An operand of Y under a recipe that rotates.
+typedef struct {
+    Matrix outliers, rest; // the rest is rotated
+} Split;
+
+static Split split_outliers(Trial *trial, const Outliers *outliers, Matrix lines) {
+    const Matrix apart = matrix_zeros(trial, lines.rows, OUTLIER_CHANNELS);
+    const Matrix rest = matrix_zeros(trial, lines.rows, lines.cols);
+    for (int64_t row = 0; row < lines.rows; row++) {
+        memcpy(at(rest, row, 0), at(lines, row, 0), (size_t)lines.cols * sizeof(Approx));
+        for (int i = 0; i < OUTLIER_CHANNELS; i++) {
+            *at(apart, row, i) = *at(lines, row, outliers->channels[i]);
+            *at(rest, row, outliers->channels[i]) = exactly(0);
+        }
+    }
+    return (Split){apart, matrix_rotated(trial, rest)};
+}
+
+static Matrix rotated_output(Trial *trial, const LinearForward *op, Matrix inputs, Matrix weights) {
+    const Weight *weight = op->weight;
+    const Split x = split_outliers(trial, &weight->outliers, inputs);
+    const Split w = split_outliers(trial, &weight->outliers, weights);
+    const Matrix codes = matrix_rounded(trial, x.rest, (Rounding){.format = FORMAT_INT8});
+    if (op->tally != NULL) {
+        expect_tally(trial, op->tally, FORMAT_INT8, x.rest, codes);
+    }
+    const Matrix y =
+        scaled_product(trial, weight, codes, rounded_weight(trial, weight, w.rest), false);
+    // The outliers' terms may be added to that one by one.
+    const double sum_error = summation_error(OUTLIER_CHANNELS + 1);
+    for (Approx *sum = y.data; sum < at(y, y.rows, 0); sum++) {
+        *sum = loosened(*sum, sum_error);
+    }
+    const Matrix apart = matrix_rounded(trial, w.outliers, (Rounding){.format = FORMAT_BF16});
+    matrix_add(y, weight->alpha,
+               matrix_product(trial, x.outliers, matrix_transposed(trial, apart), sum_error));
+    return y;
+}
+
+static Matrix expected_output(Trial *trial, const LinearForward *op, Matrix x, Matrix w) {
+    const Weight *weight = op->weight;
+    return weight->recipe.rotated
+               ? rotated_output(trial, op, x, w)
+               : scaled_product(trial, weight, x, rounded_weight(trial, weight, w),
+                                weight->recipe.fp16_sums);
+}
+
+// In no order: the last channel, neighbours, and the large ones of FILL_LARGE_CHANNELS.
+static Outliers scattered_outliers(int64_t in) {
+    Outliers outliers;
+    for (int64_t i = 0; i < OUTLIER_CHANNELS; i++) {
+        const int64_t from_start = i / 2 * (in > 64 ? LARGE_CHANNEL_STEP : 1);
+        outliers.channels[i] = (int32_t)(i % 2 == 0 ? in - 1 - i / 2 : from_start);
+    }
+    return outliers;
+}
+
 // Multiplies the rows of dY and X, in place, by reciprocal factors that even out their peaks.
 static void balance(Matrix dy, Matrix x) {
     for (int64_t t = 0; t < dy.rows; t++) {
@@ -161,25 +233,27 @@ typedef struct {
     Matrix w, x, dy, old_dw;
 } Backward;
 
-static Matrix rounded_gradient(Trial *trial, const Backward *pass, Scaling scaling, DitherUse use) {
+static Matrix rounded_gradient(Trial *trial, const Backward *pass, Matrix dy, Scaling scaling,
+                               DitherUse use) {
     const Recipe recipe = pass->op.weight->recipe;
     Rounding rounding = {recipe.gradients, recipe.one_scale ? SCALE_BY_TENSOR : scaling, NULL};
     if (recipe.dither && format_is_scaled(recipe.gradients)) {
         rounding.row_keys =
             dither_keys(trial, pass->step.dither_key, pass->op.dither, use, pass->dy.rows);
     }
-    return matrix_rounded(trial, pass->dy, rounding);
+    return matrix_rounded(trial, dy, rounding);
 }
 
 static void expect_input_gradient(Trial *trial, const Backward *pass, Tensor dx) {
     const Weight *weight = pass->op.weight;
-    const Matrix dy = rounded_gradient(trial, pass, SCALE_BY_ROW, DITHER_INPUT_GRADIENT);
-    const Matrix w =
-        matrix_rounded(trial, pass->w, (Rounding){weight->recipe.params, SCALE_BY_COLUMN, NULL});
+    const Matrix lines = rotated_for(trial, weight, pass->dy);
+    const Matrix dy = rounded_gradient(trial, pass, lines, SCALE_BY_ROW, DITHER_INPUT_GRADIENT);
+    const Matrix w = rounded_weight(trial, weight,
+                                    rotated_for(trial, weight, matrix_transposed(trial, pass->w)));
     expect_product(trial, "dx", pass->op.dx, dx,
                    scaled_product(trial, weight, dy, w, weight->recipe.fp16_sums));
     if (pass->op.tally != NULL) {
-        expect_tally(trial, pass->op.tally, weight->recipe.gradients, pass->dy, dy);
+        expect_tally(trial, pass->op.tally, weight->recipe.gradients, lines, dy);
     }
 }
 
@@ -188,7 +262,8 @@ static void expect_weight_gradient(Trial *trial, const Backward *pass) {
     if (format_is_scaled(recipe.matmul) && !recipe.one_scale) {
         balance(pass->dy, pass->x);
     }
-    const Matrix dy = rounded_gradient(trial, pass, SCALE_BY_COLUMN, DITHER_WEIGHT_GRADIENT);
+    const Matrix dy =
+        rounded_gradient(trial, pass, pass->dy, SCALE_BY_COLUMN, DITHER_WEIGHT_GRADIENT);
     const Rounding rounding = {recipe.matmul, recipe.one_scale ? SCALE_BY_TENSOR : SCALE_BY_COLUMN,
                                NULL};
     const Matrix dw = scaled_product(trial, pass->op.weight, matrix_transposed(trial, dy),
@@ -236,6 +311,7 @@ static bool device_has_recipe(Trial *trial, Recipe recipe) {
     choice.gradients = recipe.matmul == FORMAT_E4M3 ? (int)recipe.gradients : PRECISION_AUTO;
     choice.accumulate = recipe.fp16_sums ? FORMAT_FP16 : PRECISION_AUTO;
     choice.one_scale = recipe.one_scale;
+    choice.rotate = recipe.rotated;
     return device_has(trial, &choice);
 }
 
@@ -249,21 +325,25 @@ static void try_linear(Trial *trial, const void *parameters) {
     trial->strided = shape->strided;
     const Format kept = shape->fp32_tensors && !recipe.fp16_sums ? FORMAT_FP32 : named->kept;
     const Input w = new_floats(trial, shape->out, shape->in, shape->w_fill);
-    const Input x = new_input(trial, recipe.state, shape->tokens, shape->in, shape->x_fill);
+    const Input x = new_input(trial, input_format(&recipe, named->kept), shape->tokens, shape->in,
+                              shape->x_fill);
     Weight weight = {
-        w.tensor, 0.37F, recipe, shape->tokens + shape->spare_tokens, !shape->forward_only, NULL};
+        .master = w.tensor,
+        .alpha = 0.37F,
+        .recipe = recipe,
+        .max_tokens = shape->tokens + shape->spare_tokens,
+        .backward = !shape->forward_only,
+        .outliers = scattered_outliers(shape->in),
+    };
     weight.packed = trial_workspace(trial, trial->ops->packed_bytes(trial->backend, &weight));
-    const LinearForward op = {&weight, x.tensor,
-                              new_output(trial, kept, shape->tokens, shape->out)};
+    const LinearForward op = {&weight, x.tensor, new_output(trial, kept, shape->tokens, shape->out),
+                              shape->tallied && recipe.rotated ? new_tally(trial) : NULL};
     trial_bind(trial,
                (Workload){&weight, 1, .tokens = weight.max_tokens, .backward = weight.backward});
     trial->ops->pack_weight(trial->backend, &weight);
 
     const Tensor y = trial->ops->linear_forward(trial->backend, &op);
-    const Matrix by_row = matrix_rounded(trial, w.values, (Rounding){.format = recipe.params});
-    expect_product(trial, "y", op.y, y,
-                   scaled_product(trial, &weight, x.values, matrix_transposed(trial, by_row),
-                                  recipe.fp16_sums));
+    expect_product(trial, "y", op.y, y, expected_output(trial, &op, x.values, w.values));
     if (weight.backward) {
         const Backward pass = new_backward(trial, shape, &weight, kept, x, w.values);
         expect_input_gradient(trial, &pass, trial->ops->linear_backward(trial->backend, &pass.op));
@@ -293,6 +373,8 @@ void check_linear(Conformance *suite) {
     }
     const NamedRecipe *int8 = &MAIN_RECIPES[0];
     check_shapes(suite, int8, LONG_SUMS, thorough ? COUNT_OF(LONG_SUMS) : 2);
+    const NamedRecipe *rotated = &MAIN_RECIPES[1];
+    check_shapes(suite, rotated, LONG_SUMS, thorough ? 4 : 1);
 }
 
 void check_linear_in(Conformance *suite, const Precision *precision) {

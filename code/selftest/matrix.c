@@ -1,5 +1,7 @@
 #include "selftest/matrix.h"
 
+#include "base/size.h"
+#include "num/rotation.h"
 #include "num/scale.h"
 
 #include <float.h>
@@ -16,6 +18,26 @@ Matrix matrix_transposed(Trial *trial, Matrix matrix) {
         }
     }
     return transposed;
+}
+
+// The fast transform passes each term through six additions, and an eighth of a denormal is
+// inexact.
+Matrix matrix_rotated(Trial *trial, Matrix matrix) {
+    const Matrix rotated = matrix_zeros(trial, matrix.rows, round_up(matrix.cols, ROTATION_RUN));
+    for (int64_t row = 0; row < matrix.rows; row++) {
+        for (int64_t col = 0; col < matrix.cols; col++) {
+            const int i = (int)(col % ROTATION_RUN);
+            const Approx term = loosened(*at(matrix, row, col), 6 * FP32_ERROR / 2);
+            const double factor = rotation_factor(i);
+            Approx *run = at(rotated, row, col - i);
+            for (int j = 0; j < ROTATION_RUN && reach(term) != 0; j++) {
+                run[j].value +=
+                    term.value * (__builtin_parity((unsigned)(i & j)) ? -factor : factor);
+                run[j].error += term.error * fabs(factor) + FLT_MIN;
+            }
+        }
+    }
+    return rotated;
 }
 
 void matrix_add(Matrix sum, double factor, Matrix term) {

@@ -23,6 +23,9 @@ static inline Matrix matrix_block(Matrix matrix, int64_t row, int64_t col, int64
 Matrix matrix_zeros(Trial *trial, int64_t rows, int64_t cols);
 Matrix matrix_transposed(Trial *trial, Matrix matrix);
 
+// Each row padded with zeros to whole runs, and multiplied by the matrix of num/rotation.h.
+Matrix matrix_rotated(Trial *trial, Matrix matrix);
+
 // Adds factor * term to `sum`, in fp32.
 void matrix_add(Matrix sum, double factor, Matrix term);
 

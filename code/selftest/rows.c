@@ -143,7 +143,7 @@ void check_rows_in(Conformance *suite, const Precision *precision) {
                    .ragged = 300,
                    .product = precision->activations,
                    .kept = precision->activations,
-                   .out = precision->linear.state,
+                   .out = input_format(&precision->linear, precision->activations),
                    .fill = FILL_UNEVEN,
                    .narrow = precision->narrow,
                    .aliased = true};

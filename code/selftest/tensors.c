@@ -46,6 +46,9 @@ static double fill_value(Fill fill, uint64_t key, Matrix matrix, int64_t row, in
     case FILL_INFINITY: return on_diagonal ? copysign(INFINITY, x) : x;
     case FILL_TIES: return tie_value(bits, row, col);
     case FILL_POSITIVE: return 0.25 + fabs(x);
+    case FILL_LARGE_CHANNELS:
+        return col % LARGE_CHANNEL_STEP == 0 && col / LARGE_CHANNEL_STEP < LARGE_CHANNELS ? x * 1000
+                                                                                          : x;
     default: return x;
     }
 }

@@ -15,7 +15,10 @@ typedef enum {
     FILL_SIGNS,       // likewise, with 1 in even rows and -1 in odd ones
     FILL_TIES,        // halfway between the values of narrower formats, and beyond their range
     FILL_POSITIVE,
+    FILL_LARGE_CHANNELS, // a few columns a thousand times the rest, as in a pretrained model
 } Fill;
+
+enum { LARGE_CHANNEL_STEP = 11, LARGE_CHANNELS = 4 }; // from column 0 on
 
 // Full of NaN. An fp32 one has no padding, unless the trial is strided.
 Tensor new_output(Trial *trial, Format format, int64_t rows, int64_t cols);

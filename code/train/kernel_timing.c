@@ -30,11 +30,13 @@ static void take_matmul(Subject *subject, Arena *arena) {
     const int64_t in = weight->master.cols;
     const int64_t out = weight->master.rows;
     weight->master = tensor_take(arena, FORMAT_FP32, out, in);
+    weight->outliers = outliers_unmeasured();
     weight->packed =
         arena_take(arena, 1, subject->backend->ops->packed_bytes(subject->backend, weight));
-    const Tensor x = tensor_take(arena, weight->recipe.state, tokens, in);
+    const Tensor x =
+        tensor_take(arena, input_format(&weight->recipe, subject->activations), tokens, in);
     subject->linear =
-        (LinearForward){weight, x, tensor_take(arena, subject->activations, tokens, out)};
+        (LinearForward){weight, x, .y = tensor_take(arena, subject->activations, tokens, out)};
     subject->inputs[0] = weight->master;
     subject->inputs[1] = x;
     if (weight->backward) {

@@ -82,6 +82,18 @@ static Tensor last_token_skipped(Backend *backend, const LinearForward *given) {
     return given->y;
 }
 
+static void other_outliers(Backend *backend, const Weight *given) {
+    Weight weight = *given;
+    weight.outliers.channels[1] = 1;
+    sound_ops->pack_weight(backend, &weight);
+}
+
+static Tensor tally_ignored(Backend *backend, const LinearForward *given) {
+    LinearForward op = *given;
+    op.tally = NULL;
+    return sound_ops->linear_forward(backend, &op);
+}
+
 static void writing_before_the_output(Backend *backend, const Tensor *from, const Tensor *to) {
     sound_ops->copy(backend, from, to);
     ((char *)to->data)[-ARENA_ALIGNMENT - 1] = 0;
@@ -144,6 +156,9 @@ static const struct {
     {{.linear_backward = never_accumulating}, "linear/bf16/accumulate", "dw["},
     {{.linear_backward = one_wrong_element}, "linear/int8/ragged", "1 of 6720 are wrong"},
     {{.linear_forward = last_token_skipped}, "linear/fp32/ragged", "y[12, 0] is "},
+    {{.pack_weight = other_outliers}, "linear/int8-rotated/large-channels", "y["},
+    {{.linear_forward = tally_ignored}, "linear/int8-rotated/ragged", "tally"},
+    {{.linear_backward = other_noise}, "linear/int8-rotated/whole-tiles", "dx["},
     {{.copy = writing_before_the_output}, "copy/plain/fp32", "stray write at byte -257"},
     {{.copy = changing_the_input}, "copy/plain/fp32", "stray write at byte 0"},
     {{.copy = dropping_nan}, "copy/int8/nan-anywhere", "to[100, 0]"},
@@ -183,7 +198,7 @@ START_TEST(a_format_that_the_device_lacks_is_skipped) {
     SelftestResult result;
     ASSERT_OK(
         selftest_run(backend, &(SelftestOptions){"linear/*/smallest", .quiet = true}, &result));
-    ck_assert(result.passed == 4 && result.skipped == 1 && result.failed == 0);
+    ck_assert(result.passed == 5 && result.skipped == 1 && result.failed == 0);
     backend_close(backend);
 }
 END_TEST

@@ -18,7 +18,7 @@ enum {
     FP16_SUM_TERMS = 16,  // what a tensor core adds up before it rounds an fp16 accumulator
 };
 
-// out (+)= alpha * left * right, with both operands' scales.
+// out (+)= alpha * left * right, with both operands' scales, plus the product of any outliers.
 typedef struct {
     const Operand *left, *right;
     float alpha;
@@ -148,6 +148,11 @@ static void plan_fetches(PanelProduct *product, Fetch fetches[MOST_FETCHES], con
     }
 }
 
+static OutlierTerms strip_outliers(const Gemm *gemm, const Strip *strip) {
+    return (OutlierTerms){gemm->left->outliers.left + strip->first_row * OUTLIER_CHANNELS,
+                          gemm->right->outliers.right + strip->col * OUTLIER_CHANNELS};
+}
+
 // Multiplies a strip that ends a span. The micro-kernel writes a whole panel of the usual formats
 // itself, if there is no other span. Anything else goes by way of `closed`.
 static void close_span(const Gemm *gemm, PanelProduct product, const Strip *strip, bool first_span,
@@ -166,6 +171,8 @@ static void close_span(const Gemm *gemm, PanelProduct product, const Strip *stri
         .row_scales = gemm->left->scales + strip->first_row,
         .col_scales = right->scales + strip->col,
         .offsets = right->offsets != NULL ? offsets_at(right, strip->col, strip->word) : NULL,
+        .outliers = last_span && right->outliers.right != NULL ? strip_outliers(gemm, strip)
+                                                               : (OutlierTerms){0},
     };
     multiply_panel(right->packing, &product);
     for (int64_t row = 0; last_span && !direct && row < strip->rows; row++) {

@@ -1,7 +1,8 @@
-// A linear layer's three products, scaled as ops/linear.h specifies.
+// A linear layer's three products, with their operands rounded as ops/quantizer.h specifies.
 #pragma once
 
 #include "cpu/kernels/gemm.h"
+#include "cpu/kernels/rotated.h"
 
 typedef struct {
     Operand forward;  // a line for each output
@@ -11,13 +12,14 @@ typedef struct {
 
 static PackedWeight packed_take(Arena *arena, const Weight *weight) {
     const Format matmul = weight->recipe.matmul;
-    const Tensor *master = &weight->master;
+    const Quantizers quantizers = quantizers_of(&weight->recipe);
+    const int64_t out = weight->master.rows;
+    const int64_t in = weight->master.cols;
     const OperandKind kind = weight->backward ? OPERAND_RIGHT : OPERAND_RIGHT_COMPACT;
-    PackedWeight packed = {.forward =
-                               operand_take(arena, matmul, kind, master->rows, master->cols)};
+    PackedWeight packed = {.forward = operand_take(arena, matmul, quantizers.y.w, kind, out, in)};
     if (weight->backward) {
-        packed.backward = operand_take(arena, matmul, OPERAND_RIGHT, master->cols, master->rows);
-        packed.peaks = ARENA_TAKE(arena, float, master->cols);
+        packed.backward = operand_take(arena, matmul, quantizers.dx.w, OPERAND_RIGHT, in, out);
+        packed.peaks = ARENA_TAKE(arena, float, in);
     }
     return packed;
 }
@@ -33,39 +35,50 @@ static size_t packed_bytes(const Backend *backend, const Weight *weight) {
     return arena.used;
 }
 
+// The pass along the rows also finds the columns' peaks, unless those are to be rotated first.
 static void pack_weight(Backend *backend, const Weight *weight) {
     const Cpu *cpu = as_cpu(backend);
     const Tensor *master = &weight->master;
-    const Format format = weight->recipe.params;
+    const Quantizers quantizers = quantizers_of(&weight->recipe);
     const PackedWeight packed = packed_of(weight);
-    const int64_t measured = weight->backward && format_is_scaled(format) ? master->cols : 0;
+    const Rows rows = {*master, quantizers.y.w, &weight->outliers};
+    const Quantizer by_column = quantizers.dx.w;
+    const bool measures =
+        weight->backward && format_is_scaled(by_column.format) && !by_column.rotates;
+    const int64_t measured = measures ? master->cols : 0;
     fill(packed.peaks, 0, measured);
     Deal panels = DEAL(cpu, ceil_div(master->rows, PANEL_COLS), 1);
     PARALLEL_DEAL(panels) {
         float *peaks = row_buffer(cpu, 1);
         fill(peaks, 0, measured);
         FOR_DEALT (panels, panel) {
-            pack_panel(cpu, &packed.forward, panel, master, format, measured > 0 ? peaks : NULL);
+            pack_panel(cpu, &packed.forward, panel, &rows, measures ? peaks : NULL);
         }
         merge_peaks(packed.peaks, peaks, measured);
     }
     if (weight->backward) {
-        const Columns columns = {.tensor = *master, .format = format, .peaks = packed.peaks};
-        pack_columns(cpu, &packed.backward, &columns);
+        const Columns columns = {*master, by_column.format, .peaks = packed.peaks};
+        (by_column.rotates ? pack_rotated_columns : pack_columns)(cpu, &packed.backward, &columns);
     }
 }
 
 static Operand inputs_take(Arena *arena, const Weight *weight, int64_t tokens) {
-    return operand_take(arena, weight->recipe.matmul, OPERAND_LEFT, tokens, weight->master.cols);
+    return operand_take(arena, weight->recipe.matmul, quantizers_of(&weight->recipe).y.x,
+                        OPERAND_LEFT, tokens, weight->master.cols);
 }
 
 static Tensor linear_forward(Backend *backend, const LinearForward *op) {
     const Cpu *cpu = as_cpu(backend);
     const Weight *weight = op->weight;
     const PackedWeight packed = packed_of(weight);
+    const Rows rows = {op->x, quantizers_of(&weight->recipe).y.x, &weight->outliers};
     Arena arena = {.base = cpu->shared};
     const Operand x = inputs_take(&arena, weight, op->x.rows);
-    pack_stored_rows(cpu, &x, &op->x);
+    if (rows.quantizer.rotates) {
+        pack_rotated_rows(cpu, &x, &rows, weight->alpha, op->tally);
+    } else {
+        pack_stored_rows(cpu, &x, &op->x);
+    }
     multiply(cpu,
              &(Gemm){&x, &packed.forward, weight->alpha, weight->recipe.fp16_sums, .out = op->y});
     arena_reset(&arena);
@@ -75,6 +88,7 @@ static Tensor linear_forward(Backend *backend, const LinearForward *op) {
 // The backward pass's scratch. All is packed before either product, while dY and X are in the
 // cache.
 typedef struct {
+    Quantizers quantizers;
     float *dy_factors, *x_factors; // [T]: the balance
     float *dy_peaks, *x_peaks;     // [out], [in]: of the balanced columns
     Operand dy_rows;               // for dX
@@ -85,54 +99,50 @@ static BackwardOperands backward_operands_take(Arena *arena, const Weight *weigh
     const Format matmul = weight->recipe.matmul;
     const int64_t out = weight->master.rows;
     const int64_t in = weight->master.cols;
-    BackwardOperands operands;
+    const Quantizers quantizers = quantizers_of(&weight->recipe);
+    BackwardOperands operands = {.quantizers = quantizers};
     operands.dy_factors = ARENA_TAKE(arena, float, tokens);
     operands.x_factors = ARENA_TAKE(arena, float, tokens);
     operands.dy_peaks = ARENA_TAKE(arena, float, out);
     operands.x_peaks = ARENA_TAKE(arena, float, in);
-    operands.dy_rows = operand_take(arena, matmul, OPERAND_LEFT, tokens, out);
-    operands.dy_columns = operand_take(arena, matmul, OPERAND_LEFT, out, tokens);
-    operands.x_columns = operand_take(arena, matmul, OPERAND_RIGHT, in, tokens);
+    operands.dy_rows = operand_take(arena, matmul, quantizers.dx.dy, OPERAND_LEFT, tokens, out);
+    operands.dy_columns = operand_take(arena, matmul, quantizers.dw.dy, OPERAND_LEFT, out, tokens);
+    operands.x_columns = operand_take(arena, matmul, quantizers.dw.x, OPERAND_RIGHT, in, tokens);
     return operands;
 }
 
-static bool is_balanced(const LinearBackward *op) {
-    const Recipe *recipe = &op->weight->recipe;
-    return op->dw.data != NULL && format_is_scaled(recipe->gradients) && !recipe->one_scale;
+static bool is_balanced(const LinearBackward *op, const BackwardOperands *operands) {
+    return op->dw.data != NULL && operands->quantizers.dw.dy.group == PER_BALANCED_LINE;
 }
 
-static bool is_dithered(const Recipe *recipe) {
-    return recipe->dither && format_is_scaled(recipe->gradients);
-}
-
-// Packs a row of dY for dX. Returns the peak that set its scale: its own, or else `whole_peak`.
-static float pack_gradient(const Cpu *cpu, const LinearBackward *op, const Operand *operand,
-                           int64_t token, float whole_peak) {
-    const Recipe *recipe = &op->weight->recipe;
+// Packs a row of dY for dX, and balances it against X's for dW. `whole_peak` is for PER_TENSOR.
+static void pack_gradient(const Cpu *cpu, const LinearBackward *op,
+                          const BackwardOperands *operands, int64_t token, float whole_peak) {
+    const Quantizer quantizer = operands->quantizers.dx.dy;
     float *buffer = row_buffer(cpu, 0);
-    const Tensor dy = op->dy;
-    const bool own_scale = format_is_scaled(recipe->gradients) && !recipe->one_scale;
-    const float peak = own_scale ? row_peak(buffer, &dy, token) : whole_peak;
-    const Scale scale = scale_for_peak(recipe->gradients, peak);
-    Rounding rounding = {.format = recipe->gradients, .factor = scale.to_code};
-    if (is_dithered(recipe)) {
+    const Line line = line_of(buffer, &(Rows){op->dy, quantizer, NULL}, token, NULL);
+    const Scale scale =
+        scale_for_peak(quantizer.format, quantizer.group == PER_TENSOR ? whole_peak : line.peak);
+    Rounding rounding = {.format = quantizer.format, .factor = scale.to_code};
+    if (quantizer.dithers) {
         rounding.dithered = true;
         rounding.row_key = row_key(&op->dither, DITHER_INPUT_GRADIENT, token);
     }
-    if (op->tally != NULL) {
-        tally_row(op->tally, read_row(buffer, &dy, token), rounding, dy.cols);
+    pack_left_line(&operands->dy_rows, token, buffer, &line, rounding, op->tally);
+    operands->dy_rows.scales[token] = scale.to_value;
+    if (is_balanced(op, operands)) {
+        const float peak = quantizer.rotates ? row_peak(buffer, &op->dy, token) : line.peak;
+        const Balance balance = balance_for_peaks(peak, row_peak(buffer, &op->x, token));
+        operands->dy_factors[token] = balance.gradient;
+        operands->x_factors[token] = balance.input;
     }
-    pack_row(operand, operand->data + token * operand->stride, buffer, &dy, token, rounding);
-    operand->scales[token] = scale.to_value;
-    return peak;
 }
 
 // One pass over dY packs it for dX, and finds the scales for dW. Each thread has column peaks of
 // its own, in row buffers 2 and 3.
 static void pack_gradients(const Cpu *cpu, const LinearBackward *op,
                            const BackwardOperands *operands) {
-    const Recipe *recipe = &op->weight->recipe;
-    const bool one_scale = recipe->one_scale && format_is_scaled(recipe->gradients);
+    const bool one_scale = operands->quantizers.dx.dy.group == PER_TENSOR;
     const float whole_peak = one_scale ? tensor_peak(cpu, &op->dy) : 0;
     fill(operands->dy_peaks, whole_peak, op->dy.cols);
     fill(operands->x_peaks, one_scale ? tensor_peak(cpu, &op->x) : 0, op->x.cols);
@@ -145,15 +155,9 @@ static void pack_gradients(const Cpu *cpu, const LinearBackward *op,
             const int64_t first = handful * PEAK_ROWS;
             const int64_t count = min_i64(PEAK_ROWS, op->dy.rows - first);
             for (int64_t token = first; token < first + count; token++) {
-                const float peak = pack_gradient(cpu, op, &operands->dy_rows, token, whole_peak);
-                if (is_balanced(op)) {
-                    const Balance balance =
-                        balance_for_peaks(peak, row_peak(buffer, &op->x, token));
-                    operands->dy_factors[token] = balance.gradient;
-                    operands->x_factors[token] = balance.input;
-                }
+                pack_gradient(cpu, op, operands, token, whole_peak);
             }
-            if (is_balanced(op)) {
+            if (is_balanced(op, operands)) {
                 raise_column_peaks(row_buffer(cpu, 2), buffer, &op->dy, first, count,
                                    operands->dy_factors + first);
                 raise_column_peaks(row_buffer(cpu, 3), buffer, &op->x, first, count,
@@ -167,18 +171,19 @@ static void pack_gradients(const Cpu *cpu, const LinearBackward *op,
 
 static void pack_for_weight_gradient(const Cpu *cpu, const LinearBackward *op,
                                      const BackwardOperands *operands) {
-    const Recipe *recipe = &op->weight->recipe;
+    const Quantizers *quantizers = &operands->quantizers;
+    const bool balanced = is_balanced(op, operands);
     const Columns dy = {
         .tensor = op->dy,
-        .format = recipe->gradients,
-        .row_factors = is_balanced(op) ? operands->dy_factors : NULL,
+        .format = quantizers->dw.dy.format,
+        .row_factors = balanced ? operands->dy_factors : NULL,
         .peaks = operands->dy_peaks,
-        .dither = is_dithered(recipe) ? &op->dither : NULL,
+        .dither = quantizers->dw.dy.dithers ? &op->dither : NULL,
     };
     const Columns x = {
         .tensor = op->x,
-        .format = recipe->matmul,
-        .row_factors = is_balanced(op) ? operands->x_factors : NULL,
+        .format = quantizers->dw.x.format,
+        .row_factors = balanced ? operands->x_factors : NULL,
         .peaks = operands->x_peaks,
     };
     pack_columns(cpu, &operands->dy_columns, &dy);
@@ -221,6 +226,7 @@ static size_t linear_worker_bytes(const Weight *weight) {
     const PackedWeight packed = packed_of(&(Weight){weight->master, .recipe = weight->recipe});
     take_panel_lines(&arenas[0], &packed.forward);
     patch_take(&arenas[1]);
+    band_take(&arenas[1]);
     block_sums_take(&arenas[2]);
     return size_max(arenas[0].used, size_max(arenas[1].used, arenas[2].used));
 }

@@ -3,6 +3,7 @@
 
 #include "cpu/kernels/direct.h"
 #include "cpu/kernels/peaks.h"
+#include "cpu/kernels/rotation.h"
 #include "cpu/kernels/tile.h"
 
 // A packed matrix as a set of lines, each a run of terms with one scale. A line of the left operand
@@ -19,6 +20,7 @@ typedef struct {
     // Only on the right, in PACKING_INT8. [panels][spans][PANEL_COLS]: what the left operand's
     // offset adds to each sum.
     Word *offsets;
+    OutlierTerms outliers; // its own side's, if its quantizer keeps any
 } Operand;
 
 // A long sum is taken in spans: an int32 one would overflow, and a float one lose small terms.
@@ -38,8 +40,8 @@ static inline int64_t panel_pitch(const Operand *operand) {
     return operand->halved ? PANEL_COLS / 2 : PANEL_COLS;
 }
 
-static Operand operand_take(Arena *arena, Format matmul, OperandKind kind, int64_t lines,
-                            int64_t terms) {
+static Operand operand_take(Arena *arena, Format matmul, Quantizer quantizer, OperandKind kind,
+                            int64_t lines, int64_t terms) {
     Operand operand = {
         .packing = packing_for(matmul),
         .left = kind == OPERAND_LEFT,
@@ -47,7 +49,7 @@ static Operand operand_take(Arena *arena, Format matmul, OperandKind kind, int64
                   is_widened(packing_for(matmul)),
         .lines = lines,
     };
-    operand.words = ceil_div(terms, word_terms(operand.packing));
+    operand.words = ceil_div(quantized_terms(quantizer, terms), word_terms(operand.packing));
     // An odd number of cache lines spreads the rows of a tile, or the panels, over the cache's
     // sets.
     operand.stride = round_up(operand.words * (operand.left ? 1 : panel_pitch(&operand)), 16) | 16;
@@ -57,6 +59,12 @@ static Operand operand_take(Arena *arena, Format matmul, OperandKind kind, int64
     if (!operand.left && operand.packing == PACKING_INT8) {
         const int64_t spans = ceil_div(operand.words, span_words(PACKING_INT8));
         operand.offsets = ARENA_TAKE(arena, Word, round_up(lines, PANEL_COLS) * spans);
+    }
+    if (quantizer.keeps_outliers && operand.left) {
+        operand.outliers.left = ARENA_TAKE(arena, float, lines *OUTLIER_CHANNELS);
+    } else if (quantizer.keeps_outliers) {
+        operand.outliers.right =
+            ARENA_TAKE(arena, HalfWord, round_up(lines, PANEL_COLS) * OUTLIER_CHANNELS);
     }
     return operand;
 }
@@ -89,6 +97,13 @@ static void sum_offsets(const Operand *operand, int64_t line) {
     }
 }
 
+static void sum_all_offsets(const Cpu *cpu, const Operand *operand) {
+    const int64_t panels = operand->offsets != NULL ? ceil_div(operand->lines, PANEL_COLS) : 0;
+    PARALLEL_FOR (cpu, panel, panels, 1) {
+        sum_offsets(operand, panel * PANEL_COLS);
+    }
+}
+
 // Packs one line's codes, which have room to be padded to a whole word.
 static void pack_line(const Operand *operand, Word *words, float *codes, int64_t count) {
     const int64_t padded = operand->words * word_terms(operand->packing);
@@ -106,6 +121,43 @@ static void pack_row(const Operand *operand, Word *words, float *buffer, const T
         round_values(buffer, read_row(buffer, tensor, row), rounding, tensor->cols);
         pack_line(operand, words, buffer, tensor->cols);
     }
+}
+
+// A tensor whose rows are to be the lines of an operand.
+typedef struct {
+    Tensor tensor;
+    Quantizer quantizer;
+    const Outliers *outliers; // if it keeps any
+} Rows;
+
+// One of them, ready to be scaled and rounded.
+typedef struct {
+    Tensor tensor; // the source, or else a row buffer that holds the row rotated
+    int64_t row;
+    float peak; // if it is to have a scale of its own
+} Line;
+
+// `buffer` is a row buffer. Any outliers go to `apart`.
+static Line line_of(float *buffer, const Rows *rows, int64_t row, float apart[OUTLIER_CHANNELS]) {
+    const Quantizer quantizer = rows->quantizer;
+    const Tensor *tensor = &rows->tensor;
+    if (quantizer.rotates) {
+        const Outliers *outliers = quantizer.keeps_outliers ? rows->outliers : NULL;
+        return (Line){tensor_of_floats(buffer, 1, quantized_terms(quantizer, tensor->cols)), 0,
+                      rotate_row(buffer, tensor, row, outliers, apart)};
+    }
+    const bool own_scale = format_is_scaled(quantizer.format) && quantizer.group != PER_TENSOR;
+    return (Line){*tensor, row, own_scale ? row_peak(buffer, tensor, row) : 0};
+}
+
+// Makes it line `index` of a left operand, and counts its rounding unless `tally` is NULL.
+static void pack_left_line(const Operand *operand, int64_t index, float *buffer, const Line *line,
+                           Rounding rounding, Tally *tally) {
+    if (tally != NULL) {
+        tally_row(tally, read_row(buffer, &line->tensor, line->row), rounding, line->tensor.cols);
+    }
+    pack_row(operand, operand->data + index * operand->stride, buffer, &line->tensor, line->row,
+             rounding);
 }
 
 // Makes the rows of a matmul's input, which is already rounded and a whole number of words wide,
@@ -132,10 +184,20 @@ static Word *take_panel_lines(Arena *arena, const Operand *operand) {
     return ARENA_TAKE(arena, Word, operand->words * PANEL_COLS * 2);
 }
 
+static void keep_right_outliers(const Operand *operand, int64_t line, const float *apart) {
+    HalfWord *panel = operand->outliers.right + line / PANEL_COLS * PANEL_COLS * OUTLIER_CHANNELS;
+    for (int64_t i = 0; i < OUTLIER_CHANNELS; i++) {
+        panel[i * PANEL_COLS + line % PANEL_COLS] =
+            (HalfWord)format_from_float(FORMAT_BF16, apart[i]);
+    }
+}
+
 // Makes the rows of a tensor, each with its own scale, into one panel of a right operand. Raises
 // `col_peaks` to their values, unless it is NULL.
-static void pack_panel(const Cpu *cpu, const Operand *operand, int64_t panel, const Tensor *tensor,
-                       Format format, float *col_peaks) {
+static void pack_panel(const Cpu *cpu, const Operand *operand, int64_t panel, const Rows *rows,
+                       float *col_peaks) {
+    const Tensor *tensor = &rows->tensor;
+    const Format format = rows->quantizer.format;
     Arena arena = worker_arena(cpu);
     Word *target = operand->data + panel * operand->stride;
     Word *lines = take_panel_lines(&arena, operand);
@@ -145,21 +207,24 @@ static void pack_panel(const Cpu *cpu, const Operand *operand, int64_t panel, co
         Word *words = lines + i * operand->words;
         const int64_t share = operand->words * panel_pitch(operand) / PANEL_COLS;
         Scale scale = {0};
+        float apart[OUTLIER_CHANNELS] = {0};
         prefetch_bytes(target + i * share, share * (int64_t)sizeof(Word));
         if (col_peaks != NULL && row % PEAK_ROWS == 0 && row < tensor->rows) {
-            const float ones[PEAK_ROWS] = {1, 1, 1, 1};
             raise_column_peaks(col_peaks, codes, tensor, row,
-                               min_i64(PEAK_ROWS, tensor->rows - row), ones);
+                               min_i64(PEAK_ROWS, tensor->rows - row), UNIT_FACTORS);
         }
         if (row < tensor->rows) {
-            scale =
-                scale_for_peak(format, format_is_scaled(format) ? row_peak(codes, tensor, row) : 1);
-            pack_row(operand, words, codes, tensor, row,
+            const Line line = line_of(codes, rows, row, apart);
+            scale = scale_for_peak(format, line.peak);
+            pack_row(operand, words, codes, &line.tensor, line.row,
                      (Rounding){.format = format, .factor = scale.to_code});
         } else {
             pack_line(operand, words, codes, 0);
         }
         operand->scales[row] = scale.to_value;
+        if (rows->quantizer.keeps_outliers) {
+            keep_right_outliers(operand, row, apart);
+        }
     }
     Word *words = operand->halved ? lines + PANEL_COLS * operand->words : target;
     transpose(words, PANEL_COLS, lines, operand->words, PANEL_COLS, operand->words);
@@ -283,18 +348,19 @@ ALWAYS_INLINE void fit_scales(Format format, float *restrict to_value, float *re
     }
 }
 
-static void pack_columns(const Cpu *cpu, const Operand *operand, const Columns *columns) {
+static void fit_column_scales(const Operand *operand, const Columns *columns) {
     WITH_FORMAT(fit_scales, columns->format, operand->scales, columns->peaks, operand->lines)
     if (!operand->left) {
         fill(operand->scales + operand->lines, 0, -operand->lines & (PANEL_COLS - 1));
     }
+}
+
+static void pack_columns(const Cpu *cpu, const Operand *operand, const Columns *columns) {
+    fit_column_scales(operand, columns);
     // A thread goes down the rows, so that what one patch fetches ahead serves the next.
     const int64_t down = ceil_div(operand->words, PATCH_WORDS);
     PARALLEL_FOR (cpu, patch, down * ceil_div(operand->lines, PATCH_LINES), 4) {
         pack_patch(cpu, operand, columns, patch % down * PATCH_WORDS, patch / down * PATCH_LINES);
     }
-    const int64_t unfinished = operand->offsets != NULL ? ceil_div(operand->lines, PANEL_COLS) : 0;
-    PARALLEL_FOR (cpu, panel, unfinished, 1) {
-        sum_offsets(operand, panel * PANEL_COLS);
-    }
+    sum_all_offsets(cpu, operand);
 }

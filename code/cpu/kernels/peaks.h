@@ -30,6 +30,8 @@ static float row_peak(float *buffer, const Tensor *tensor, int64_t row) {
 // Rows whose columns' peaks are raised together, so that each peak is loaded and stored once.
 enum { PEAK_ROWS = 4 };
 
+static const float UNIT_FACTORS[PEAK_ROWS] = {1, 1, 1, 1};
+
 ALWAYS_INLINE void raise_peaks_as(Format format, float *peaks, const Tensor *tensor,
                                   int64_t first_row, const float *factors) {
     const int64_t cols = tensor->cols;

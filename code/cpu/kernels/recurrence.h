@@ -28,7 +28,7 @@ typedef struct {
 
 static Cohort cohort_take(Arena *arena, Format format, int64_t width) {
     Cohort cohort = {.width = width, .stride = round_up(width, PANEL_COLS) | 16};
-    cohort.lines = operand_take(arena, format, OPERAND_LEFT, MOST_COHORT, width);
+    cohort.lines = operand_take(arena, format, (Quantizer){0}, OPERAND_LEFT, MOST_COHORT, width);
     cohort.fed_back = ARENA_TAKE(arena, float, MOST_COHORT *cohort.stride);
     return cohort;
 }

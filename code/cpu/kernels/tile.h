@@ -8,6 +8,7 @@
 #include "base/sanitizer.h"
 #include "cpu/kernels/lanes.h"
 #include "cpu/kernels/words.h"
+#include "ops/quantizer.h"
 
 enum {
     TILE_ROWS = 6,
@@ -25,7 +26,14 @@ typedef struct {
     int64_t beats, lines;                    // in a tile, and in a beat
 } Fetch;
 
+// The channels that two int8 operands keep apart; NULL for none.
+typedef struct {
+    float *left;     // [rows][OUTLIER_CHANNELS]
+    HalfWord *right; // in bf16, [OUTLIER_CHANNELS][PANEL_COLS] for each panel
+} OutlierTerms;
+
 // out[row][col] (+)= (sum - offsets[col]) * alpha * row_scales[row] * col_scales[col]
+//                    + the product of the outliers
 typedef struct {
     void *out;
     int64_t out_stride; // in bytes
@@ -33,6 +41,7 @@ typedef struct {
     float alpha;
     const float *row_scales, *col_scales;
     const Word *offsets; // in PACKING_INT8
+    OutlierTerms outliers;
 } Closing;
 
 // sums[rows][PANEL_COLS] (+)= left[rows][words] * panel[words][PANEL_COLS]
@@ -93,34 +102,58 @@ CHECKED_BY_SPANS ALWAYS_INLINE void multiply_word(TileKind kind, Tile tile, cons
     }
 }
 
-CHECKED_BY_SPANS ALWAYS_INLINE void close_tile(Packing packing, int rows, Tile tile,
+// Turns a tile's sums into the floats that they stand for.
+CHECKED_BY_SPANS ALWAYS_INLINE void scale_tile(Packing packing, int rows, Tile tile,
                                                Closing closing, int64_t first_row) {
     UNROLLED
     for (int row = 0; row < rows; row++) {
         const float scale = closing.alpha * closing.row_scales[first_row + row];
-        char *out = (char *)closing.out + (first_row + row) * closing.out_stride;
-        Floats values[TILE_VECTORS];
         UNROLLED
         for (int v = 0; v < TILE_VECTORS; v++) {
             if (packing == PACKING_INT8) {
                 tile[row][v] -= ((const Words *)closing.offsets)[v];
             }
-            values[v] = (Floats)tile[row][v];
+            Floats values = (Floats)tile[row][v];
             if (packing == INT8_PACKING) {
-                values[v] = __builtin_convertvector((Integers)tile[row][v], Floats);
+                values = __builtin_convertvector((Integers)tile[row][v], Floats);
             }
-            values[v] = values[v] * scale * ((const Floats *)closing.col_scales)[v];
+            tile[row][v] = (Words)(values * scale * ((const Floats *)closing.col_scales)[v]);
         }
+    }
+}
+
+CHECKED_BY_SPANS ALWAYS_INLINE void add_outliers(int rows, Tile tile, OutlierTerms outliers,
+                                                 int64_t first_row) {
+    const TileKind kind = {PACKING_FP32, .halved = true, .vectors = TILE_VECTORS, .rows = rows};
+    const Word *left = (const Word *)outliers.left + first_row * OUTLIER_CHANNELS;
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < OUTLIER_CHANNELS; i++) {
+        multiply_word(kind, tile, left + i, OUTLIER_CHANNELS,
+                      (const Word *)(outliers.right + i * PANEL_COLS));
+    }
+}
+
+CHECKED_BY_SPANS ALWAYS_INLINE void close_tile(Packing packing, int rows, Tile tile,
+                                               Closing closing, int64_t first_row) {
+    scale_tile(packing, rows, tile, closing, first_row);
+    if (packing == INT8_PACKING && closing.outliers.left != NULL) {
+        add_outliers(rows, tile, closing.outliers, first_row);
+    }
+    UNROLLED
+    for (int row = 0; row < rows; row++) {
+        char *out = (char *)closing.out + (first_row + row) * closing.out_stride;
         UNROLLED
         for (int v = 0; v < TILE_VECTORS; v += 2) {
+            const Floats first = (Floats)tile[row][v];
+            const Floats second = (Floats)tile[row][v + 1];
             if (closing.to_bf16) {
-                ((Words *)out)[v / 2] = narrow_along(values[v], values[v + 1]);
+                ((Words *)out)[v / 2] = narrow_along(first, second);
             } else if (closing.add) {
-                ((Floats *)out)[v] += values[v];
-                ((Floats *)out)[v + 1] += values[v + 1];
+                ((Floats *)out)[v] += first;
+                ((Floats *)out)[v + 1] += second;
             } else {
-                ((Floats *)out)[v] = values[v];
-                ((Floats *)out)[v + 1] = values[v + 1];
+                ((Floats *)out)[v] = first;
+                ((Floats *)out)[v + 1] = second;
             }
         }
     }
@@ -207,6 +240,10 @@ static inline void check_spans(const PanelProduct *product, int64_t cols) {
         CHECK_SPAN(product->panel,
                    last_word * product->panel_stride + (product->halved ? cols / 2 : cols));
         CHECK_SPAN(product->sums, last_row * product->sums_stride + cols);
+    }
+    if (closing != NULL && closing->outliers.left != NULL) {
+        CHECK_SPAN(closing->outliers.left, product->rows * OUTLIER_CHANNELS);
+        CHECK_SPAN(closing->outliers.right, OUTLIER_CHANNELS * cols);
     }
     for (int64_t row = 0; closing != NULL && row <= last_row; row++) {
         CHECK_SPAN((char *)closing->out + row * closing->out_stride,
