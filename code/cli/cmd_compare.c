@@ -4,9 +4,10 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "cli/compare_report.h"
-#include "cli/examples.h"
+#include "cli/train_settings.h"
 #include "gpt/architecture.h"
 #include "train/run_name.h"
+#include "train/sizing.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -14,15 +15,15 @@
 #include <strings.h>
 #include <sys/stat.h>
 
-enum { VARY, SECONDS, SEEDS };
+enum { VARY, SECONDS, STEPS, SEEDS, DATA };
 
 // Settings that the comparison makes itself.
 static const struct {
     const char *key, *reason;
 } FIXED[] = {
-    {"run.seconds", "--seconds gives every run the same time"},
-    {"train.steps", "a run takes as many steps as fit in --seconds"},
-    {"run.stop_after", "a run takes as many steps as fit in --seconds"},
+    {"run.seconds", "--seconds or --steps gives every run the same budget"},
+    {"train.steps", "--seconds or --steps gives every run the same budget"},
+    {"run.stop_after", "every run goes to the end of its budget"},
     {"run.dir", "each run gets a folder of its own"},
 };
 
@@ -45,25 +46,59 @@ static Status read_variants(const FlagValue *vary, int64_t seeds, Variants *vari
     return STATUS_OK;
 }
 
-// A config's own run.dir is that of its one run, so only the command line's counts.
-static bool names_folder(const Invocation *call) {
-    for (const char **override = call->overrides; *override != NULL; override++) {
-        if (strncasecmp(*override, "run.dir=", strlen("run.dir=")) == 0) {
-            return true;
+// The variant's values and the budget, and then the rest of the command line's overrides. The first
+// `*owned` items are the caller's to free, as is the list, even if this fails.
+static Status list_overrides(const Comparison *comparison, const Invocation *call, int64_t variant,
+                             char ***list, int64_t *owned) {
+    const Variants *variants = &comparison->variants;
+    int64_t given = 0;
+    while (call->overrides[given] != NULL) {
+        given++;
+    }
+    TRY(ALLOCATE(list, variants->factor_count + given + 3));
+    for (; *owned < variants->factor_count; ++*owned) {
+        TRY(text_format(&(*list)[*owned], "%s=%s", variants->factors[*owned].setting->key,
+                        variant_value(variants, variant, *owned)));
+    }
+    TRY(text_format(&(*list)[(*owned)++], "run.seconds=%.17g", comparison->seconds));
+    if (comparison->steps > 0) {
+        TRY(text_format(&(*list)[(*owned)++], "train.steps=%" PRId64, comparison->steps));
+    }
+    for (int64_t i = 0, count = *owned; i < given; i++) {
+        bool replaced = false;
+        for (int64_t own = 0; own < *owned; own++) {
+            replaced |=
+                strncasecmp(call->overrides[i], (*list)[own], strcspn((*list)[own], "=") + 1) == 0;
+        }
+        if (!replaced) {
+            (*list)[count++] = (char *)call->overrides[i];
         }
     }
-    return false;
+    return STATUS_OK;
 }
 
-// All are loaded at once, so that an edit to the config cannot come between two runs.
-static Status load_trial(Comparison *comparison, const Invocation *call, int64_t index) {
+// All are loaded at once, so that an edit to the config cannot come between two runs. A config's
+// own run.dir is that of its one run, so only the command line's counts.
+static Status load_trial(Comparison *comparison, const Invocation *call, int64_t index,
+                         RunName *name) {
     Settings *settings = &comparison->trials[index].settings;
-    TRY(config_load(call->operands[0], call->overrides, settings));
-    TRY(variant_apply(&comparison->variants, index / comparison->seeds, settings));
-    if (index == 0 && names_folder(call) && settings->run.dir != NULL) {
+    char **overrides = NULL;
+    int64_t owned = 0;
+    Status status = list_overrides(comparison, call, index / comparison->seeds, &overrides, &owned);
+    if (status == STATUS_OK) {
+        const TrainRequest request = {.config = call->operands[0],
+                                      .data = call->flags[DATA].text,
+                                      .overrides = (const char *const *)overrides};
+        status = train_settings_load(&request, &(RunOptions){0}, name, settings);
+    }
+    while (owned > 0) {
+        free(overrides[--owned]);
+    }
+    free(overrides);
+    TRY(status);
+    if (index == 0 && overrides_hold(call->overrides, "run.dir") && settings->run.dir != NULL) {
         TRY(text_format(&comparison->folder, "%s", settings->run.dir));
     }
-    settings->run.seconds = comparison->seconds;
     settings->run.stop_after = 0;
     int64_t *seed = &settings->train.seed;
     if (__builtin_add_overflow(*seed, index % comparison->seeds, seed)) {
@@ -130,13 +165,10 @@ static Status check_variant(Comparison *comparison, int64_t variant) {
 }
 
 // Makes runs/NAME-compare, or the like. Another comparison may take a name first.
-static Status make_new_folder(const char *config, char **folder) {
+static Status make_new_folder(const RunName *stem, char **folder) {
     enum { LONGEST_STEM = 200 };
-    const char *stem = basename(config);
-    const char *dot = strrchr(stem, '.');
-    const int64_t length = dot != NULL && dot != stem ? dot - stem : LONGEST_STEM;
     char name[LONGEST_STEM + sizeof "-compare"];
-    snprintf(name, sizeof name, "%.*s-compare", (int)min_i64(length, LONGEST_STEM), stem);
+    snprintf(name, sizeof name, "%.*s-compare", LONGEST_STEM, stem->text);
     TRY(folder_make(RUNS_FOLDER));
     do {
         TRY(run_name_folder(name, true, folder));
@@ -161,9 +193,9 @@ static Status name_trial_folder(Comparison *comparison, int64_t index) {
                : STATUS_OK;
 }
 
-static Status make_folder(Comparison *comparison, const char *config) {
+static Status make_folder(Comparison *comparison, const RunName *name) {
     if (comparison->folder == NULL) {
-        TRY(make_new_folder(config, &comparison->folder));
+        TRY(make_new_folder(name, &comparison->folder));
     }
     for (int64_t index = 0; index < trial_count(comparison); index++) {
         TRY(name_trial_folder(comparison, index));
@@ -173,6 +205,13 @@ static Status make_folder(Comparison *comparison, const char *config) {
 
 // Finds every fault that it can before anything is written.
 static Status prepare(Comparison *comparison, const Invocation *call) {
+    if (call->flags[SECONDS].given == call->flags[STEPS].given) {
+        return BAD_INPUT("compare needs either --seconds N, for equal time, or --steps N");
+    }
+    if (call->operand_count == 0 && !call->flags[DATA].given &&
+        !overrides_hold(call->overrides, "data.train")) {
+        return BAD_INPUT("compare needs CONFIG or --data FILE");
+    }
     const Status status =
         read_variants(&call->flags[VARY], comparison->seeds, &comparison->variants);
     if (status != STATUS_OK) {
@@ -181,13 +220,14 @@ static Status prepare(Comparison *comparison, const Invocation *call) {
     }
     TRY(ALLOCATE(&comparison->facts, comparison->variants.count));
     TRY(ALLOCATE(&comparison->trials, trial_count(comparison)));
+    RunName name;
     for (int64_t index = 0; index < trial_count(comparison); index++) {
-        TRY(load_trial(comparison, call, index));
+        TRY(load_trial(comparison, call, index, &name));
     }
     for (int64_t variant = 0; variant < comparison->variants.count; variant++) {
         TRY(check_variant(comparison, variant));
     }
-    return make_folder(comparison, call->operands[0]);
+    return make_folder(comparison, &name);
 }
 
 // A run that fails, as a diverging one does, is a finding, and the others go on.
@@ -252,7 +292,8 @@ static Status compare(Comparison *comparison, Invocation *call) {
 
 static Status run_command(Invocation *call) {
     Comparison comparison = {.seeds = call->flags[SEEDS].count,
-                             .seconds = call->flags[SECONDS].number};
+                             .seconds = call->flags[SECONDS].number,
+                             .steps = call->flags[STEPS].count};
     const Status status = compare(&comparison, call);
     for (int64_t i = 0; comparison.trials != NULL && i < trial_count(&comparison); i++) {
         settings_destroy(&comparison.trials[i].settings);
@@ -267,16 +308,19 @@ static Status run_command(Invocation *call) {
 
 const Command compare_command = {
     .name = "compare",
-    .summary = "train variants of a config for the same time, and compare them",
-    .usage = "CONFIG",
+    .summary = "train variants of a run for the same time or steps, and compare them",
+    .usage = "[CONFIG]",
     .description =
-        "Trains each variant for the same time from the same seed, and prints its steps, speed\n"
-        "and val_loss. Any setting can vary; several --vary give every combination. The runs are\n"
-        "kept for `octet report`, in a new folder under runs/ or in the one that run.dir= names\n"
-        "on the command line. Ctrl-C saves the run under way, and prints those that finished.\n"
+        "Trains each variant from the same seed, for the same time or the same steps, and prints\n"
+        "its speed and val_loss. Any setting can vary; several --vary give every combination. The\n"
+        "runs are kept for `octet report`, in a new folder under runs/ or in the one that "
+        "run.dir=\n"
+        "names on the command line. Ctrl-C saves the run under way, and prints those that "
+        "finished.\n"
         "\n"
-        "  octet compare quickstart --vary precision.matmul=int8,fp32 --seconds 20 --seeds 2\n",
-    .least_operands = 1,
+        "  octet compare quickstart --vary precision.matmul=int8,fp32 --seconds 20 --seeds 2\n"
+        "  octet compare --data book.txt model.init=smollm2 --vary precision.matmul=int8,fp32 "
+        "--steps 50\n",
     .most_operands = 1,
     .takes_overrides = true,
     .flags =
@@ -291,14 +335,22 @@ const Command compare_command = {
                          .kind = FLAG_NUMBER,
                          .placeholder = "N",
                          .range = {1e-3, 1e9},
-                         .required = true,
                          .help = "how long each run trains"},
+            [STEPS] = {.name = "steps",
+                       .kind = FLAG_COUNT,
+                       .placeholder = "N",
+                       .range = {1, 1e9},
+                       .help = "or how many steps it takes"},
             [SEEDS] = {.name = "seeds",
                        .kind = FLAG_COUNT,
                        .placeholder = "N",
                        .range = {1, 100},
                        .fallback = "1",
                        .help = "runs of each variant, with seeds from train.seed up"},
+            [DATA] = {.name = "data",
+                      .kind = FLAG_TEXT,
+                      .placeholder = "FILE",
+                      .help = "what to train on, as in `octet train`"},
         },
     .run = run_command,
 };

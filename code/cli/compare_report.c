@@ -143,6 +143,7 @@ static void print_verdict(const Comparison *comparison) {
 
 static void print_notes(const Comparison *comparison) {
     const VariantFacts *facts = comparison->facts;
+    const bool timed = comparison->seconds > 0;
     bool emulated = false;
     bool same_device = true;
     bool same_data = true;
@@ -151,8 +152,8 @@ static void print_notes(const Comparison *comparison) {
         same_device &= strcmp(facts[variant].device, facts[0].device) == 0;
         same_data &= facts[variant].data_fingerprint == facts[0].data_fingerprint;
     }
-    printf("\n%g s a run%s%s.\n", comparison->seconds, same_device ? " on " : "",
-           same_device ? facts[0].device : "");
+    printf("\n%.10g %s a run%s%s.\n", timed ? comparison->seconds : (double)comparison->steps,
+           timed ? "s" : "steps", same_device ? " on " : "", same_device ? facts[0].device : "");
     if (comparison->seeds > 1) {
         printf("Means over %" PRId64 " seeds, with their standard deviations.\n",
                comparison->seeds);

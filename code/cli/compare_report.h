@@ -29,8 +29,9 @@ typedef struct {
     Variants variants;
     VariantFacts *facts; // [variants]
     int64_t seeds;
-    Trial *trials; // [variants, seeds]
-    double seconds;
+    Trial *trials;  // [variants, seeds]
+    double seconds; // each run's budget is one of these two, and the other is 0
+    int64_t steps;
     char *folder;
 } Comparison;
 

@@ -94,14 +94,6 @@ const char *variant_value(const Variants *variants, int64_t variant, int64_t fac
     return variants->factors[factor].values[value_index(variants, variant, factor)];
 }
 
-Status variant_apply(const Variants *variants, int64_t variant, Settings *settings) {
-    for (int64_t factor = 0; factor < variants->factor_count; factor++) {
-        TRY(setting_parse(variants->factors[factor].setting,
-                          variant_value(variants, variant, factor), NULL, settings));
-    }
-    return STATUS_OK;
-}
-
 static bool suits_a_name(const char *value) {
     size_t length = 0;
     while (isalnum((uint8_t)value[length]) ||

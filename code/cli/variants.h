@@ -26,7 +26,6 @@ void variants_destroy(Variants *variants);
 bool variants_vary(const Variants *variants, const char *key);
 
 const char *variant_value(const Variants *variants, int64_t variant, int64_t factor);
-Status variant_apply(const Variants *variants, int64_t variant, Settings *settings);
 
 // Such as "matmul=int8,lr=0.01": fit to be a folder's name, and unlike any other variant's.
 typedef struct {

@@ -149,3 +149,22 @@ def test_ctrl_c_saves_the_run_under_way_and_starts_no_other(octet, tiny):
     assert checkpoint(run["dir"], run["steps"]).is_dir()
     assert [variant["finished"] for variant in result["variants"]] == [0, 0]
     assert [path.name for path in Path(result["dir"]).iterdir()] == ["matmul=fp32"]
+
+
+def test_equal_steps_give_what_train_gives(octet, tiny):
+    result = octet.json("compare", tiny, *FORMATS, "--steps", 3, "run.seconds=5")
+    assert [run["steps"] for run in result["runs"]] == [3, 3]
+    alone = octet.json("train", tiny, "train.steps=3", "precision.matmul=fp8")
+    assert result["runs"][1]["val_loss"] == alone["val_loss"]
+    assert "--steps" in octet.refuses("compare", tiny, *FORMATS)
+    assert "--steps" in octet.refuses("compare", tiny, *FORMATS, *MOMENT, "--steps", 3)
+
+
+@pytest.mark.usefixtures("tiny")
+def test_data_alone_is_sized_for_each_variant_as_train_sizes_it(octet):
+    options = ["--data", "text.txt", "run.device=cpu"]
+    result = octet.json("compare", *options, "--vary", "model.arch=tscale,llama", "--steps", 2)
+    assert result["dir"] == "runs/text-compare"
+    alone = octet.json("train", *options, "model.arch=llama", "train.steps=2")
+    assert result["runs"][1]["val_loss"] == alone["val_loss"]
+    assert "--data" in octet.refuses("compare", *FORMATS, "--steps", 2)
