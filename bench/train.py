@@ -13,14 +13,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
+
 HERE = Path(__file__).resolve().parent
 
 
 @dataclass(frozen=True)
-class Workload:
+class Fresh:
     shape: dict[str, int | str]
-    batch: int
-    length: int
 
     def settings(self) -> list[str]:
         shape = self.shape
@@ -29,8 +29,33 @@ class Workload:
         else:
             keys = ("arch", "width", "layers", "heads", "kv_heads", "ffn")
             model = [*(f"model.{key}={shape[key]}" for key in keys), "model.tied=true"]
-        sizes = [f"train.batch={self.batch}", f"train.length={self.length}"]
-        return [*model, *sizes, f"data.vocab_size={shape['vocab']}"]
+        return [*model, f"data.vocab_size={shape['vocab']}"]
+
+    def twin(self) -> str:
+        return json.dumps(self.shape)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A model from the Hugging Face hub, which PyTorch runs through transformers."""
+
+    name: str
+
+    def settings(self) -> list[str]:
+        return [f"model.init={self.twin()}"]
+
+    def twin(self) -> str:
+        return str(snapshot_download(self.name, allow_patterns=["*.json", "*.safetensors"]))
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Fresh | Pretrained
+    batch: int
+    length: int
+
+    def settings(self) -> list[str]:
+        return [*self.model.settings(), f"train.batch={self.batch}", f"train.length={self.length}"]
 
 
 TSCALE: dict[str, int | str] = {
@@ -51,9 +76,10 @@ LLAMA: dict[str, int | str] = {
     "vocab": 256,
 }
 WORKLOADS = {
-    "bytes": Workload(TSCALE, batch=8, length=256),
-    "words": Workload({**TSCALE, "vocab": 50257}, batch=2, length=1024),
-    "llama": Workload(LLAMA, batch=8, length=256),
+    "bytes": Workload(Fresh(TSCALE), batch=8, length=256),
+    "words": Workload(Fresh({**TSCALE, "vocab": 50257}), batch=2, length=1024),
+    "llama": Workload(Fresh(LLAMA), batch=8, length=256),
+    "finetune": Workload(Pretrained("HuggingFaceTB/SmolLM2-135M"), batch=2, length=512),
 }
 
 
@@ -80,7 +106,7 @@ def ours(matmul: str, workload: Workload, options: argparse.Namespace) -> Conten
 
 
 def theirs(mode: str, workload: Workload, options: argparse.Namespace) -> Contender:
-    command = [sys.executable, str(HERE / "twin.py"), json.dumps(workload.shape), mode]
+    command = [sys.executable, str(HERE / "twin.py"), workload.model.twin(), mode]
     sizes = [f"--batch={workload.batch}", f"--length={workload.length}"]
     effort = [f"--threads={options.threads}", f"--steps={options.steps}"]
     return Contender(f"PyTorch {mode}", [*command, *sizes, *effort])

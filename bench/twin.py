@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -164,9 +165,31 @@ def peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
-def make_step(shape: Shape, batch: int, length: int, mode: str) -> Callable[[], None]:
-    """Both models take the fused AdamW, which is PyTorch's fastest optimizer."""
-    model = TScale(shape, length) if shape.arch == "tscale" else Llama(shape, length)
+class Pretrained(nn.Module):
+    """A model folder, as transformers trains it."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self.model.train()
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.model(tokens, use_cache=False).logits
+        return logits
+
+
+def make_model(description: str, length: int) -> tuple[nn.Module, int]:
+    """The model and its vocabulary."""
+    if not description.startswith("{"):
+        pretrained = Pretrained(description)
+        return pretrained, pretrained.model.config.vocab_size
+    shape = Shape(**json.loads(description))
+    return TScale(shape, length) if shape.arch == "tscale" else Llama(shape, length), shape.vocab
+
+
+def make_step(description: str, batch: int, length: int, mode: str) -> Callable[[], None]:
+    """Every model takes the fused AdamW, which is PyTorch's fastest optimizer."""
+    model, vocab = make_model(description, length)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
     def loss_of(tokens: Tensor) -> Tensor:
@@ -177,7 +200,7 @@ def make_step(shape: Shape, batch: int, length: int, mode: str) -> Callable[[], 
     run = torch.compile(loss_of) if mode.endswith("compiled") else loss_of
 
     def step() -> None:
-        torch.autograd.backward(run(torch.randint(shape.vocab, (batch, length + 1))))
+        torch.autograd.backward(run(torch.randint(vocab, (batch, length + 1))))
         optimizer.step()
         optimizer.zero_grad()
 
@@ -186,15 +209,14 @@ def make_step(shape: Shape, batch: int, length: int, mode: str) -> Callable[[], 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", help="the fields of Shape, as JSON")
+    parser.add_argument("model", help="the fields of Shape as JSON, or a Hugging Face folder")
     parser.add_argument("mode", choices=["fp32", "bf16", "fp32-compiled", "bf16-compiled"])
     for name in ("batch", "length", "threads", "steps"):
         parser.add_argument(f"--{name}", type=int, required=True)
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     imported_bytes = peak_resident_bytes()
-    shape = Shape(**json.loads(arguments.shape))
-    step = make_step(shape, arguments.batch, arguments.length, arguments.mode)
+    step = make_step(arguments.model, arguments.batch, arguments.length, arguments.mode)
     step()  # compiles, and allocates the optimizer's state
     seconds = []
     for _ in range(arguments.steps):
