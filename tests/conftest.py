@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+USERS_CACHE = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
+HF_HOME = os.environ.get("HF_HOME", f"{USERS_CACHE}/huggingface")
 
 
 class Octet:
@@ -64,6 +66,15 @@ def octet():
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """The test's own folder for what octet keeps between commands."""
+    monkeypatch.setenv("HF_HOME", HF_HOME)
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder / "octet"
 
 
 @pytest.fixture(scope="session")

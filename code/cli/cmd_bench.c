@@ -8,6 +8,7 @@
 #include "train/blueprint.h"
 #include "train/kernel_timing.h"
 #include "train/profile.h"
+#include "train/safe_formats.h"
 #include "train/trainer.h"
 
 #include <inttypes.h>
@@ -53,7 +54,13 @@ static Status prepare(Bench *bench, const Invocation *call) {
     TRY(blueprint_open(settings, NULL, &bench->blueprint));
     const DeviceChoice device = settings_device(settings);
     TRY(device_open(&device, &bench->backend));
-    return plan_training(bench->backend, &bench->blueprint.shape, settings, &bench->plan);
+    SavedModel *origin = &bench->blueprint.origin;
+    if (bench->blueprint.has_origin) {
+        TRY(safe_formats_choose(origin, bench->backend, &(Page){0}, &settings->precision));
+    }
+    TRY(plan_training(bench->backend, &bench->blueprint.shape, settings, &bench->plan));
+    bench->plan.model.outliers = origin->outliers;
+    return STATUS_OK;
 }
 
 static Status create_trainer(Bench *bench) {

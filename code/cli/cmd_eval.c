@@ -11,7 +11,7 @@ enum { DATA, LENGTH };
 // Enough to keep a device busy. The result does not depend on it.
 enum { CPU_BATCH_TOKENS = 2048, GPU_BATCH_TOKENS = 16384 };
 
-static Status report(Score score, int64_t text_bytes, Invocation *call) {
+static Status report(Score score, int64_t text_bytes, int64_t window, Invocation *call) {
     const double bits = score.loss * (double)score.tokens / M_LN2;
     const double bits_per_byte = text_bytes > 0 ? bits / (double)text_bytes : NAN;
     if (!call->json) {
@@ -19,11 +19,12 @@ static Status report(Score score, int64_t text_bytes, Invocation *call) {
         if (text_bytes > 0) {
             printf("  bits per byte %.4f", bits_per_byte);
         }
-        printf("  tokens %" PRId64 "\n", score.tokens);
+        printf("  tokens %" PRId64 "  window %" PRId64 "\n", score.tokens, window);
     }
     TRY(result_number(call, "loss", score.loss));
     TRY(result_number(call, "perplexity", exp(score.loss)));
     TRY(result_number(call, "bits_per_byte", bits_per_byte));
+    TRY(result_count(call, "window", window));
     return result_count(call, "tokens", score.tokens);
 }
 
@@ -38,6 +39,7 @@ static Status score_dataset(LoadedModel *loaded, Dataset *dataset, int64_t lengt
         return BAD_INPUT("%s has nothing to score: it needs at least 2 tokens",
                          call->flags[DATA].text);
     }
+    TRY(page_of_dataset(dataset, length, &loaded->page));
     TRY(loaded_model_place(loaded, options.sequences, length));
     Score score;
     TRY(score_validation(loaded->model, dataset, &options, &score));
@@ -47,7 +49,9 @@ static Status score_dataset(LoadedModel *loaded, Dataset *dataset, int64_t lengt
     }
     int64_t text_bytes;
     TRY(dataset_val_bytes(dataset, &text_bytes));
-    return report(score, text_bytes, call);
+    const Format matmul = (Format)loaded->saved.settings.precision.matmul;
+    TRY(result_text(call, "matmul", arithmetic_name(matmul)));
+    return report(score, text_bytes, length, call);
 }
 
 static Status evaluate(LoadedModel *loaded, Invocation *call) {

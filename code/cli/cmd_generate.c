@@ -95,6 +95,7 @@ static Status continue_prompt(LoadedModel *loaded, Invocation *call, TokenList *
     TRY(flags[CHAT].given
             ? chat_prompt(generation.tokenizer, (Text){prompt, strlen(prompt)}, tokens)
             : generation_encode(&generation, prompt, tokens));
+    page_add(&loaded->page, tokens->ids, tokens->count);
     TRY(loaded_model_place_for_text(loaded, tokens->count + generation.most_tokens, cache));
     interrupt_catch();
     return call->json

@@ -4,7 +4,10 @@
 #include "base/size.h"
 #include "cli/examples.h"
 #include "cli/precision_report.h"
+#include "cli/precision_verdict.h"
 #include "train/blueprint.h"
+#include "train/rehearsal.h"
+#include "train/safe_formats.h"
 
 #include <inttypes.h>
 #include <strings.h>
@@ -112,14 +115,37 @@ static bool overrides_precision(const Invocation *call) {
     return false;
 }
 
+// A saved model's automatic formats are those that a run on this text would choose. Its int8 rows
+// need its outliers even if the configured one does not.
+static Status prepare_origin(Job *job, Probe *probe, bool *rotate) {
+    SavedModel *origin = &job->blueprint.origin;
+    PrecisionChoice *choice = &job->settings->precision;
+    Page page = {0};
+    if (probe->dataset != NULL) {
+        TRY(page_of_dataset(probe->dataset, probe->length, &page));
+    }
+    TRY(safe_formats_choose(origin, job->backend, &page, choice));
+    *rotate = safe_formats_rotate(origin, choice);
+    Rehearsal rehearsal = {.saved = origin, .backend = job->backend};
+    const bool wanted = *rotate && !overrides_precision(job->call);
+    const Status status = wanted ? rehearsal_find_outliers(&rehearsal) : STATUS_OK;
+    rehearsal_close(&rehearsal);
+    probe->outliers = origin->outliers;
+    return status;
+}
+
 // The bare standard probe has no configured row, and gives NULL.
-static Status choose_rows(Job *job, const ProbeRow **configured) {
+static Status choose_rows(Job *job, Probe *probe, const ProbeRow **configured) {
     const Invocation *call = job->call;
+    bool rotate = job->settings->precision.rotate == true;
+    if (job->blueprint.has_origin) {
+        TRY(prepare_origin(job, probe, &rotate));
+    }
     Precision precision;
     TRY(model_resolve_precision(job->backend, job->blueprint.shape.arch, &job->settings->precision,
                                 &precision));
     if (!overrides_precision(call)) {
-        probe_add_standard_rows(&job->table, job->backend, job->blueprint.shape.arch);
+        probe_add_standard_rows(&job->table, job->backend, job->blueprint.shape.arch, rotate);
     }
     const bool wanted = !job->is_standard || overrides_precision(call) ||
                         call->flags[BY_LAYER].given || call->flags[MAX_BP].given;
@@ -128,10 +154,13 @@ static Status choose_rows(Job *job, const ProbeRow **configured) {
 }
 
 // Written so that NaN fails.
-static Status check_limit(const FlagValue *limit, const ProbeRow *row) {
+static Status check_limit(const FlagValue *limit, const ProbeTable *table, const ProbeRow *row) {
     if (limit->given && row != NULL && !(row->mean[FIGURE_GRADIENT] <= limit->number)) {
-        return FAILED("the configured row's gradient_bp is %.4g, over --max-bp %s",
-                      row->mean[FIGURE_GRADIENT], limit->text);
+        return FAILED("the configured row's gradient_bp is %.4g, over --max-bp %s%s",
+                      row->mean[FIGURE_GRADIENT], limit->text,
+                      probe_is_near_minimum(table) ? ", but the model knows this text by heart, so "
+                                                     "that says nothing; name another with --data"
+                                                   : "");
     }
     return STATUS_OK;
 }
@@ -141,22 +170,26 @@ static Status measure(Job *job) {
     TRY(open_subject(job));
     const DeviceChoice device = settings_device(job->settings);
     TRY(device_open(&device, &job->backend));
-    const ProbeRow *configured;
-    TRY(choose_rows(job, &configured));
     Probe probe = sized_probe(job);
     TRY(load_inputs(job, &probe));
+    const ProbeRow *configured;
+    TRY(choose_rows(job, &probe, &configured));
     log_line("%s model %s on %s: %" PRId64 " x %" PRId64 " tokens of %s, samples: %" PRId64,
              probe.weights != NULL ? "trained" : "fresh", shape_description(&probe.shape).text,
              job->backend->description, probe.sequences, probe.length,
              probe.dataset != NULL ? job->settings->data.train.items[0] : "built-in prose",
              probe.samples);
     TRY(probe_run(&probe, job->backend, &job->table));
+    const Verdict verdict = precision_verdict(&job->table, job->backend);
     if (!call->json) {
         precision_print(&probe, &job->table);
+        printf("\n%s\n", verdict.text);
     }
+    TRY(result_text(call, "verdict", verdict_name(verdict.safe)));
+    TRY(result_text(call, "setting", verdict.setting));
     TRY(result_text(call, "device", job->backend->description));
     TRY(precision_result(&probe, &job->table, call));
-    return check_limit(&call->flags[MAX_BP], configured);
+    return check_limit(&call->flags[MAX_BP], &job->table, configured);
 }
 
 static Status run_command(Invocation *call) {
@@ -176,8 +209,9 @@ const Command precision_command = {
     .usage = "[CONFIG or MODEL]",
     .description =
         "Runs the training kernels and a plain fp32 reference on the same weights and tokens, and\n"
-        "prints how far they differ, in basis points. With no operand it measures a standard\n"
-        "fresh model. With precision.* overrides it measures only that row.\n"
+        "prints how far they differ, whether each format is safe, and the setting to use. With no\n"
+        "operand it measures a standard fresh model. With precision.* overrides it measures only\n"
+        "that row.\n"
         "\n"
         "  octet precision\n"
         "  octet precision runs/quickstart --by-layer precision.matmul=fp8\n"

@@ -2,15 +2,21 @@
 
 #include "base/json.h"
 #include "base/size.h"
+#include "cli/precision_verdict.h"
 
 #include <inttypes.h>
 
-static const char *const FIGURE_NAMES[FIGURE_COUNT] = {"forward", "step", "gradient", "loss",
-                                                       "bias"};
+static const char *const FIGURE_NAMES[FIGURE_COUNT] = {"kl",       "forward", "step",
+                                                       "gradient", "loss",    "bias"};
 
 // With one draw, the bias would only repeat the gradient's error.
 static int figure_count(const Probe *probe) {
     return probe->draws > 1 ? FIGURE_COUNT : FIGURE_BIAS;
+}
+
+// Near a minimum only the figures that are not relative to the gradient or the loss are printed.
+static int printed_count(const Probe *probe, const ProbeTable *table) {
+    return probe_is_near_minimum(table) ? FIGURE_STEP : figure_count(probe);
 }
 
 static double share(uint64_t count, Tally tally) {
@@ -51,6 +57,7 @@ static void print_options(Arch arch, const Precision *precision) {
         {linear.gradients != linear.matmul, "gradients", format_name(linear.gradients)},
         {linear.fp16_sums, "accumulate", "fp16"},
         {precision->narrow && !is_recurrent(arch), "elementwise", "bf16"},
+        {precision_rotates(precision), "rotate", "true"},
         {!linear.dither, "dither", "false"},
         {linear.one_scale, "gradient_scaling", "tensor"},
         {precision->attention_passes == 2, "attention_passes", "2"},
@@ -65,9 +72,10 @@ static void print_options(Arch arch, const Precision *precision) {
 static void print_rows(const Probe *probe, const ProbeTable *table) {
     const Arch arch = probe->shape.arch;
     const char *mixing = model_mixing(arch, &table->rows->precision).name;
-    printf("  params state matmul %s", mixing);
-    for (int figure = 0; figure < figure_count(probe); figure++) {
-        printf(" %8s_bp%*s", FIGURE_NAMES[figure], figure + 1 < figure_count(probe) ? 6 : 0, "");
+    const int printed = printed_count(probe, table);
+    printf("  params state matmul %s %9s %-7s", mixing, FIGURE_NAMES[FIGURE_KL], "verdict");
+    for (int figure = FIGURE_FORWARD; figure < printed; figure++) {
+        printf(" %8s_bp%*s", FIGURE_NAMES[figure], figure + 1 < printed ? 6 : 0, "");
     }
     printf("\n");
     for (const ProbeRow *row = table->rows; row < table->rows + table->row_count; row++) {
@@ -75,15 +83,25 @@ static void print_rows(const Probe *probe, const ProbeTable *table) {
         printf("%c %-6s %-5s %-6s %-*s", row->configured ? '*' : ' ', format_name(linear.params),
                format_name(linear.state), arithmetic_name(linear.matmul), (int)strlen(mixing),
                model_mixing(arch, &row->precision).format);
-        for (int figure = 0; figure < figure_count(probe); figure++) {
+        printf(" %9.6f %-7s", row->mean[FIGURE_KL], verdict_name(row_is_safe(row)));
+        for (int figure = FIGURE_FORWARD; figure < printed; figure++) {
             print_figure(row->mean[figure], row->spread[figure]);
         }
         print_options(arch, &row->precision);
         printf("\n");
     }
     printf(
-        "\nErrors against fp32 in basis points (1 bp = 0.01%%): the mean over samples, and their\n"
-        "standard deviation. Compare models by gradient_bp; several hundred is usual in 8 bits.\n");
+        "\nkl is how far the predictions diverge from fp32's, in nats a token. The rest are "
+        "errors\n"
+        "in basis points (1 bp = 0.01%%): the mean over samples, and their standard deviation.\n");
+    if (probe_is_near_minimum(table)) {
+        printf("The model knows this text by heart, with a loss of %.2g. Its gradient is almost "
+               "zero, so\n"
+               "errors relative to it are left out; --data with other text shows them.\n",
+               table->loss);
+    } else {
+        printf("A gradient_bp of several hundred is usual in 8 bits.\n");
+    }
     for (const ProbeRow *row = table->rows; row < table->rows + table->row_count; row++) {
         printf("%s", row->configured ? "* marks the configured row.\n" : "");
     }
@@ -147,7 +165,11 @@ static Status append_row(json_t *rows, const Probe *probe, const ProbeRow *row) 
                                format_name(linear.state), "matmul", arithmetic_name(linear.matmul),
                                mixing.name, mixing.format, "configured", row->configured);
     TRY(append(rows, object));
-    for (int figure = 0; figure < figure_count(probe); figure++) {
+    TRY(json_put(object, "rotate", json_boolean(precision_rotates(&row->precision))));
+    TRY(json_put(object, "kl", json_of_number(row->mean[FIGURE_KL])));
+    TRY(json_put(object, "kl_spread", json_of_number(row->spread[FIGURE_KL])));
+    TRY(json_put(object, "verdict", json_string(verdict_name(row_is_safe(row)))));
+    for (int figure = FIGURE_FORWARD; figure < figure_count(probe); figure++) {
         TRY(put_number(object, FIGURE_NAMES[figure], "bp", row->mean[figure]));
         TRY(put_number(object, FIGURE_NAMES[figure], "spread_bp", row->spread[figure]));
     }
@@ -192,6 +214,8 @@ static Status result_breakdown(const Probe *probe, const ProbeTable *table, Invo
 Status precision_result(const Probe *probe, const ProbeTable *table, Invocation *call) {
     TRY(result_count(call, "samples", probe->samples));
     TRY(result_count(call, "tokens", probe->sequences * probe->length));
+    TRY(result_number(call, "loss", table->loss));
+    TRY(result_set(call, "near_minimum", json_boolean(probe_is_near_minimum(table))));
     json_t *rows = json_array();
     TRY(result_set(call, "rows", rows));
     for (const ProbeRow *row = table->rows; row < table->rows + table->row_count; row++) {

@@ -40,9 +40,10 @@ typedef struct {
     void (*add_parameters)(ParameterList *list, const ModelShape *shape);
 
     Reach reach;
-    bool unit_weights;  // weights are of about unit size, and products are divided by sqrt(in)
-    bool takes_dropout; // its embedding has a row for a dropped token, and its norms have no gain
-    bool group_norms;   // norms take GROUP_WIDTH values at a time, not the whole row
+    bool unit_weights;   // weights are of about unit size, and products are divided by sqrt(in)
+    bool takes_dropout;  // its embedding has a row for a dropped token, and its norms have no gain
+    bool bounded_inputs; // every matmul's input is normalised or bounded, and so has no outliers
+    bool group_norms;    // norms take GROUP_WIDTH values at a time, not the whole row
 
     const LayerKind *layers;
     const LinearName *linears; // of each layer

@@ -87,6 +87,13 @@ struct Pass {
     Tensor d_x; // fp32 [T, width]: the gradient of the residual stream
 };
 
+// Is told of a forward pass's steps before they are enqueued. Either function may be NULL.
+typedef struct {
+    void (*before_layer)(void *context, int64_t layer);
+    void (*before_matmul)(void *context, const Linear *linear, Tensor x);
+    void *context;
+} ForwardWatcher;
+
 struct Model {
     Backend *backend;
     ModelPlan plan;
@@ -114,6 +121,7 @@ struct Model {
     float *states;      // [layers, inner]: of recurrent layers, if there is a context
     int64_t position;   // how many tokens the caches or states have been given
     GradientWatcher watcher;
+    ForwardWatcher forward_watcher;
     Arena activations; // carved anew for each pass
     Pass pass;
 };
@@ -137,6 +145,9 @@ Tensor parameter_tensor(const Parameter *parameter, float *flat);
 // Its gradient; absent unless it is being trained.
 Tensor parameter_gradient(const Model *model, const Parameter *parameter);
 
+// Downloads an fp32 tensor without its padding.
+Status download_tensor(Backend *backend, float *host, Tensor tensor);
+
 // A layer's attention, without sequences or a length.
 AttentionShape attention_shape(const ModelPlan *plan, int64_t layer);
 
@@ -159,7 +170,8 @@ int64_t logit_chunk(const Model *model, int64_t tokens);
 Tensor take_activations(const Pass *pass, Arena *arena, int64_t cols);
 Tensor take_state(const Pass *pass, Arena *arena, int64_t cols);
 
-// `x` as the output of the operation that rounds it for `linear`, so that a tally counts it.
+// `x` as the output of the operation that rounds it for `linear`, so that a tally counts it. A
+// matmul that rotates does both itself.
 Tensor input_of(const Linear *linear, Tensor x);
 
 // The norm whose output `linear` multiplies: adds up `residual` into `sum`, and writes `normed`.

@@ -39,8 +39,20 @@ static const Parameter *find_if_named(const Model *model, int64_t layer, const c
     return name != NULL ? parameters_find(&model->parameters, layer, name) : NULL;
 }
 
-static void describe_linear(Model *model, int64_t index, const Parameter *first, LinearName name) {
+int64_t matmul_count(const ModelShape *shape) {
+    return shape->layers * architecture_of(shape->arch)->linear_count + 1;
+}
+
+const Parameter *matmul_weight(const ModelShape *shape, const ParameterList *list, int64_t index) {
+    const Architecture *architecture = architecture_of(shape->arch);
+    const int64_t layer = index / architecture->linear_count;
+    const char *name = architecture->linears[index % architecture->linear_count].first;
+    return layer < shape->layers ? parameters_find(list, layer, name) : list->head;
+}
+
+static void describe_linear(Model *model, int64_t index, LinearName name) {
     const ModelPlan *plan = &model->plan;
+    const Parameter *first = matmul_weight(&plan->shape, &model->parameters, index);
     Tensor master = parameter_tensor(first, NULL);
     for (int64_t next = 1; next < name.parameter_count; next++) {
         master.rows += first[next].rows;
@@ -53,6 +65,7 @@ static void describe_linear(Model *model, int64_t index, const Parameter *first,
         .recipe = is_head ? plan->precision.head : inner,
         .max_tokens = is_head ? logit_chunk(model, pass_tokens(plan)) : pass_tokens(plan),
         .backward = plan->training,
+        .outliers = plan->outliers != NULL ? plan->outliers[index] : outliers_unmeasured(),
     };
     model->linears[index] = (Linear){
         .first = first,
@@ -73,9 +86,12 @@ static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
     if (plan->micro_batch == 0 || plan->micro_batch > plan->sequences) {
         model->plan.micro_batch = plan->sequences;
     }
-    model->linear_count = layers * architecture->linear_count + 1;
+    model->linear_count = matmul_count(&plan->shape);
     TRY(parameters_create(&plan->shape, &model->parameters));
     TRY(parameters_freeze(&model->parameters, plan->frozen));
+    if (plan->overlaid) {
+        parameters_overlay_layers(&model->parameters);
+    }
     TRY(ALLOCATE(&model->linears, model->linear_count));
     TRY(ALLOCATE(&model->linear_weights, model->linear_count));
     TRY(ALLOCATE(&model->caches, layers));
@@ -83,13 +99,11 @@ static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
     TRY(ALLOCATE(&model->pass.kept, layers * (int64_t)architecture->layers->kept_bytes));
     TRY(memory_status(model->pass.shared = memory_zeroed(1, architecture->layers->shared_bytes)));
     for (int64_t index = 0; index < model->linear_count - 1; index++) {
-        const LinearName name = architecture->linears[index % architecture->linear_count];
-        const int64_t layer = index / architecture->linear_count;
-        describe_linear(model, index, parameters_find(&model->parameters, layer, name.first), name);
+        describe_linear(model, index, architecture->linears[index % architecture->linear_count]);
     }
     LinearName head = architecture->head;
     head.parameter_count = 1;
-    describe_linear(model, model->linear_count - 1, model->parameters.head, head);
+    describe_linear(model, model->linear_count - 1, head);
     return STATUS_OK;
 }
 
@@ -118,8 +132,10 @@ static Workload workload_of(const Model *model) {
 static void take_linear(Model *model, Arena *arena, Linear *linear) {
     Weight *weight = linear->weight;
     weight->master.data = parameter_tensor(linear->first, model->weights).data;
-    weight->packed =
-        arena_take(arena, 1, model->backend->ops->packed_bytes(model->backend, weight));
+    const size_t bytes = model->backend->ops->packed_bytes(model->backend, weight);
+    weight->packed = model->plan.overlaid && linear->first->layer > 0
+                         ? weight[-model->architecture->linear_count].packed
+                         : arena_take(arena, 1, bytes);
     linear->gradient = weight->master;
     linear->gradient.data = parameter_gradient(model, linear->first).data;
     linear->tallies = model->plan.tally ? ARENA_TAKE(arena, Tally, 2) : NULL;

@@ -12,6 +12,8 @@
 struct ModelPlan {
     ModelShape shape;
     Precision precision;
+    // [matmul_count], for recipes that rotate; NULL if the model has seen no text.
+    const Outliers *outliers;
     int64_t sequences;   // the most in a batch
     int64_t micro_batch; // the most that pass through the layers at once; 0 for all
     int64_t length;      // the most tokens in a sequence
@@ -19,6 +21,7 @@ struct ModelPlan {
     bool recompute;      // keep only each layer's input, and run the layer again going backward
     bool tally;          // count what rounding does to each matmul's operands
     const char *frozen;  // as for parameters_freeze
+    bool overlaid;       // all layers' weights lie in the same memory; see gpt/layerwise.h
     // For model_extend alone: how many tokens back a token can see at most, and the format in which
     // their keys and values are kept (fp32, fp16, bf16 or e4m3). `length` is then the most tokens
     // that pass through the layers at once, and `sequences` is 1. A recurrent model keeps only its
@@ -28,6 +31,12 @@ struct ModelPlan {
 };
 
 typedef struct Model Model;
+
+// A model's matmuls are each layer's in order, and last the output layer's.
+int64_t matmul_count(const ModelShape *shape);
+
+// The weight of one of them, or the first if it stacks several.
+const Parameter *matmul_weight(const ModelShape *shape, const ParameterList *list, int64_t index);
 
 // backend_resolve_precision, with defaults that are safe for the architecture too.
 Status model_resolve_precision(const Backend *backend, Arch arch, PrecisionChoice *choice,
@@ -119,7 +128,8 @@ Status model_read_layer_output(Model *model, int64_t layer, float *output);
 typedef struct {
     const Parameter *first; // the matmul's weight; some stack several parameters
     int64_t parameter_count;
-    Format params; // to which the weight is rounded
+    Quantizer quantizer; // of the weight, in the forward pass
+    Outliers outliers;
     Tally inputs, gradients;
 } MatmulTally;
 

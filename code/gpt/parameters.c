@@ -66,6 +66,20 @@ void parameters_destroy(ParameterList *list) {
     *list = (ParameterList){0};
 }
 
+void parameters_overlay_layers(ParameterList *list) {
+    int64_t layer_start = 0;
+    int64_t next = 0;
+    for (Parameter *item = list->items; item < list->items + list->count; item++) {
+        if (item->layer != NO_LAYER && item->layer != item[-1].layer) {
+            layer_start = item->layer == 0 ? next : layer_start;
+            next = layer_start;
+        }
+        item->offset = next;
+        next += round_up(item->rows * item->cols, ALIGNMENT_FLOATS);
+    }
+    list->floats = next;
+}
+
 const Parameter *parameters_find(const ParameterList *list, int64_t layer, const char *name) {
     Parameter wanted;
     set_name(list, &wanted, layer, name);

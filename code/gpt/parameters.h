@@ -41,6 +41,9 @@ void parameters_destroy(ParameterList *list);
 // NULL if there is none. `name` has no layer prefix: parameters_find(list, 3, "q") is "layers.3.q".
 const Parameter *parameters_find(const ParameterList *list, int64_t layer, const char *name);
 
+// Moves each layer's parameters onto those of the first, which have the same shapes.
+void parameters_overlay_layers(ParameterList *list);
+
 // Stops some parameters from being trained. `frozen` is NULL, or a list with commas of layers
 // ("3"), ranges of layers ("0-11"), "embed", and "head", which includes the last norm.
 Status parameters_freeze(ParameterList *list, const char *frozen);

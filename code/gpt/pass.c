@@ -8,11 +8,13 @@ Tensor take_activations(const Pass *pass, Arena *arena, int64_t cols) {
 }
 
 Tensor take_state(const Pass *pass, Arena *arena, int64_t cols) {
-    return tensor_take(arena, pass->model->plan.precision.linear.state, pass->tokens, cols);
+    const Precision *precision = &pass->model->plan.precision;
+    return tensor_take(arena, input_format(&precision->linear, precision->activations),
+                       pass->tokens, cols);
 }
 
 Tensor input_of(const Linear *linear, Tensor x) {
-    x.tally = linear->tallies;
+    x.tally = linear->weight->recipe.rotated ? NULL : linear->tallies;
     return x;
 }
 
@@ -57,7 +59,12 @@ void differentiate_norm(const Pass *pass, const Linear *linear, Tensor sum, Tens
 }
 
 Tensor apply_linear(const Pass *pass, const Linear *linear, Tensor x, Tensor y) {
-    return pass->ops->linear_forward(pass->backend, &(LinearForward){linear->weight, x, y});
+    const ForwardWatcher *watcher = &pass->model->forward_watcher;
+    if (watcher->before_matmul != NULL) {
+        watcher->before_matmul(watcher->context, linear, x);
+    }
+    const LinearForward op = {linear->weight, x, y, linear->tallies};
+    return pass->ops->linear_forward(pass->backend, &op);
 }
 
 Tensor differentiate_linear(const Pass *pass, const Linear *linear, int64_t first_row, Tensor x,
@@ -145,6 +152,9 @@ void pass_forward(const Pass *pass) {
     pass->ops->gather(pass->backend, &embed);
     Residual residual = {.x = embed.out};
     for (int64_t layer = 0; layer < model->plan.shape.layers; layer++) {
+        if (model->forward_watcher.before_layer != NULL) {
+            model->forward_watcher.before_layer(model->forward_watcher.context, layer);
+        }
         residual = model->architecture->layers->forward(pass, layer, residual, false);
     }
     apply_norm(pass, head_linear(model), residual, pass->output.x, pass->output.normed);

@@ -4,8 +4,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 
-// Downloads an fp32 tensor without its padding.
-static Status download_tensor(Backend *backend, float *host, Tensor tensor) {
+Status download_tensor(Backend *backend, float *host, Tensor tensor) {
     const int64_t rows_at_once = tensor.stride == tensor.cols ? tensor.rows : 1;
     for (int64_t row = 0; row < tensor.rows; row += rows_at_once) {
         TRY(backend->ops->download(backend, host + row * tensor.cols, tensor_row_data(&tensor, row),
@@ -76,8 +75,14 @@ Status model_read_tallies(Model *model, MatmulTally **tallies, int64_t *count) {
             *tallies = NULL;
             return status;
         }
-        (*tallies)[index] = (MatmulTally){linear->first, linear->parameter_count,
-                                          linear->weight->recipe.params, both[0], both[1]};
+        (*tallies)[index] = (MatmulTally){
+            .first = linear->first,
+            .parameter_count = linear->parameter_count,
+            .quantizer = quantizers_of(&linear->weight->recipe).y.w,
+            .outliers = linear->weight->outliers,
+            .inputs = both[0],
+            .gradients = both[1],
+        };
     }
     return STATUS_OK;
 }

@@ -103,6 +103,7 @@ static Status check_ids(const OctetModel *model, const int32_t *ids, size_t coun
 
 static Status read_logits(OctetModel *model, const int32_t *ids, size_t count, float *logits) {
     TRY(check_ids(model, ids, count));
+    page_add(&model->loaded.page, ids, (int64_t)count);
     TRY(make_room(model, (int64_t)count));
     TokenList *read = &model->read;
     const bool goes_on = read->count > 0 && (size_t)read->count < count &&
@@ -150,6 +151,7 @@ static Status continue_prompt(OctetModel *model, const char *prompt, const Octet
     };
     TRY(loaded_model_describe(&model->loaded, &generation));
     TRY(generation_encode(&generation, prompt, tokens));
+    page_add(&model->loaded.page, tokens->ids, tokens->count);
     TRY(make_room(model, tokens->count + generation.most_tokens));
     model->read.count = 0;
     GenerationSpeed speed;

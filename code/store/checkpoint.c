@@ -84,20 +84,28 @@ static FileNames needed_files(const CheckpointState *state, bool has_tokenizer_c
     return names;
 }
 
+static int lowest_version(const CheckpointState *state) {
+    if (state->outliers != NULL) {
+        return 3;
+    }
+    return state->rank_files > 0 ? 2 : 1;
+}
+
 static json_t *describe(const CheckpointState *state) {
-    return json_pack("{s:s, s:i, s:I, s:I, s:I, s:s, s:I, s:s, s:o, s:o, s:f, s:O, s:{}}", //
-                     "format", FORMAT,                                                     //
-                     "version", state->rank_files > 0 ? CHECKPOINT_VERSION : 1,            //
-                     "step", (json_int_t)state->step,                                      //
-                     "updates", (json_int_t)state->updates,                                //
-                     "data_position", (json_int_t)state->data_position,                    //
-                     "data_fingerprint", hex(state->data_fingerprint).text,                //
-                     "vocab", (json_int_t)state->vocab,                                    //
-                     "tokenizer", TOKENIZERS[state->tokenizer],                            //
-                     "loss", json_of_number(state->loss),                                  //
-                     "val_loss", json_of_number(state->val_loss),                          //
-                     "seconds", state->seconds,                                            //
-                     "settings", state->settings,                                          //
+    return json_pack("{s:s, s:i, s:I, s:I, s:I, s:s, s:I, s:s, s:o, s:o, s:f, s:O, s:O*, s:{}}", //
+                     "format", FORMAT,                                                           //
+                     "version", lowest_version(state),                                           //
+                     "step", (json_int_t)state->step,                                            //
+                     "updates", (json_int_t)state->updates,                                      //
+                     "data_position", (json_int_t)state->data_position,                          //
+                     "data_fingerprint", hex(state->data_fingerprint).text,                      //
+                     "vocab", (json_int_t)state->vocab,                                          //
+                     "tokenizer", TOKENIZERS[state->tokenizer],                                  //
+                     "loss", json_of_number(state->loss),                                        //
+                     "val_loss", json_of_number(state->val_loss),                                //
+                     "seconds", state->seconds,                                                  //
+                     "settings", state->settings,                                                //
+                     "outliers", state->outliers,                                                //
                      "checksums");
 }
 
@@ -270,6 +278,7 @@ static Status read_state(Checkpoint *checkpoint) {
     const char *tokenizer = json_text_at(document, "tokenizer");
     state->seconds = number_or_nan(json_object_get(document, "seconds"));
     state->settings = json_object_get(document, "settings");
+    state->outliers = json_object_get(document, "outliers");
     if (fingerprint == NULL || tokenizer == NULL || isnan(state->seconds)) {
         return BAD_INPUT("it lacks \"data_fingerprint\", \"tokenizer\" or \"seconds\"");
     }
@@ -330,6 +339,13 @@ void checkpoint_close(Checkpoint *checkpoint) {
     free(checkpoint->folder);
     json_decref(checkpoint->document);
     *checkpoint = (Checkpoint){0};
+}
+
+Status checkpoint_fingerprint(const Checkpoint *checkpoint, uint64_t *hash) {
+    Hex checksum;
+    TRY(file_checksum(checkpoint->folder, CHECKPOINT_MODEL, &checksum));
+    *hash = strtoull(checksum.text, NULL, 16);
+    return STATUS_OK;
 }
 
 Status checkpoint_load(const Checkpoint *checkpoint, const char *file, Backend *backend,

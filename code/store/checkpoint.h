@@ -9,8 +9,9 @@
 
 #include <jansson.h>
 
-// Version 2 adds a file for each rank. A checkpoint that needs none is written as version 1.
-enum { CHECKPOINT_VERSION = 2, MOST_STATE_BYTES = 4 << 20 };
+// Version 2 adds a file for each rank, and version 3 the outlier channels. A checkpoint is written
+// in the lowest version that holds it.
+enum { CHECKPOINT_VERSION = 3, MOST_STATE_BYTES = 4 << 20 };
 
 #define CHECKPOINT_STATE "state.json"
 #define CHECKPOINT_MODEL "model.safetensors"
@@ -31,6 +32,7 @@ typedef struct {
     double seconds;        // spent on the run so far
     int64_t rank_files;    // how many ranks each wrote a file of their own; 0 if none had to
     json_t *settings;
+    json_t *outliers; // as store/outliers.h has them; NULL for none
 } CheckpointState;
 
 typedef struct {
@@ -50,7 +52,7 @@ Status checkpoint_save(const char *folder, const CheckpointContents *contents);
 typedef struct {
     char *folder;
     CheckpointState state;
-    json_t *document; // all of state.json; owns state.settings
+    json_t *document; // all of state.json; owns those of `state`
     bool too_new;     // the reason for a failure to open: it is not damaged, but of a later format
 } Checkpoint;
 
@@ -61,6 +63,9 @@ typedef enum { NEED_STATE, NEED_MODEL, NEED_OPTIMIZER } CheckpointNeed;
 // this fails.
 Status checkpoint_open(const char *folder, CheckpointNeed need, Checkpoint *checkpoint);
 void checkpoint_close(Checkpoint *checkpoint); // accepts a zeroed one
+
+// A hash of the weights.
+Status checkpoint_fingerprint(const Checkpoint *checkpoint, uint64_t *hash);
 
 // tensors_load from CHECKPOINT_MODEL or CHECKPOINT_OPTIMIZER.
 Status checkpoint_load(const Checkpoint *checkpoint, const char *file, Backend *backend,

@@ -7,6 +7,7 @@
 #include "store/safetensors.h"
 
 #include <stdio.h>
+#include <xxhash.h>
 
 enum { MOST_JSON_BYTES = 16 << 20, CHUNK_VALUES = 1 << 16 };
 
@@ -221,8 +222,7 @@ static float read_rows(const Source *source, int64_t first, int64_t rows, int64_
     return peak;
 }
 
-static Status load_parameter(const HfFolder *folder, int64_t index, Backend *backend,
-                             float *weights) {
+Status hf_folder_load(const HfFolder *folder, int64_t index, Backend *backend, float *place) {
     const Parameter *parameter = &folder->parameters.items[index];
     const Source *source = &folder->sources[index];
     const int64_t cols = parameter->cols;
@@ -232,10 +232,10 @@ static Status load_parameter(const HfFolder *folder, int64_t index, Backend *bac
     float peak = 0;
     for (int64_t first = 0; first < parameter->rows; first += chunk_rows) {
         const int64_t rows = min_i64(chunk_rows, parameter->rows - first);
-        float *place = weights + parameter->offset + first * cols;
-        peak = peak_with(peak, read_rows(source, first, rows, cols, backend ? chunk : place));
+        float *target = place + first * cols;
+        peak = peak_with(peak, read_rows(source, first, rows, cols, backend ? chunk : target));
         if (backend != NULL) {
-            backend->ops->upload(backend, place, chunk, (size_t)(rows * cols) * sizeof *chunk);
+            backend->ops->upload(backend, target, chunk, (size_t)(rows * cols) * sizeof *chunk);
         }
     }
     free(chunk);
@@ -244,9 +244,17 @@ static Status load_parameter(const HfFolder *folder, int64_t index, Backend *bac
                                        folder->path, source->values->name);
 }
 
-Status hf_folder_load(const HfFolder *folder, Backend *backend, float *weights) {
+static uint64_t hash_tensor(const StoredTensor *tensor, uint64_t seed) {
+    const size_t bytes = (size_t)(tensor->count * format_bytes(tensor->format));
+    return XXH3_64bits_withSeed(tensor->data, bytes, seed + tensor->format);
+}
+
+uint64_t hf_folder_fingerprint(const HfFolder *folder) {
+    uint64_t hash = 0;
     for (int64_t i = 0; i < folder->parameters.count; i++) {
-        TRY(load_parameter(folder, i, backend, weights));
+        const Source *source = &folder->sources[i];
+        hash = hash_tensor(source->values, hash);
+        hash = source->scales != NULL ? hash_tensor(source->scales, hash) : hash;
     }
-    return STATUS_OK;
+    return hash;
 }

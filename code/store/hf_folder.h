@@ -23,6 +23,9 @@ Format hf_folder_format(const HfFolder *folder);
 
 const HfConfig *hf_folder_config(const HfFolder *folder);
 
-// Fills a flat array of weights, laid out as the shape's parameter list says: in the back end's
-// memory, or the host's if there is no back end. Refuses values that are not finite.
-Status hf_folder_load(const HfFolder *folder, Backend *backend, float *weights);
+// Puts the values of one of the shape's parameters at `place`: in the back end's memory, or the
+// host's if there is no back end. Refuses values that are not finite.
+Status hf_folder_load(const HfFolder *folder, int64_t index, Backend *backend, float *place);
+
+// A hash of the weights.
+uint64_t hf_folder_fingerprint(const HfFolder *folder);

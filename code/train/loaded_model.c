@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "train/plan.h"
+#include "train/safe_formats.h"
 
 #include <inttypes.h>
 
@@ -24,15 +25,18 @@ void loaded_model_close(LoadedModel *loaded) {
 }
 
 static Status start_plan(LoadedModel *loaded, int64_t sequences, int64_t length, ModelPlan *plan) {
-    *plan = (ModelPlan){.shape = loaded->saved.shape, .sequences = sequences, .length = length};
-    return model_resolve_precision(loaded->backend, plan->shape.arch,
-                                   &loaded->saved.settings.precision, &plan->precision);
+    SavedModel *saved = &loaded->saved;
+    PrecisionChoice *choice = &saved->settings.precision;
+    model_destroy(loaded->model);
+    loaded->model = NULL;
+    TRY(safe_formats_choose(saved, loaded->backend, &loaded->page, choice));
+    *plan = (ModelPlan){saved->shape, .outliers = saved->outliers, .sequences = sequences,
+                        .length = length};
+    return model_resolve_precision(loaded->backend, plan->shape.arch, choice, &plan->precision);
 }
 
 static Status place(LoadedModel *loaded, const ModelPlan *plan) {
     Backend *backend = loaded->backend;
-    model_destroy(loaded->model);
-    loaded->model = NULL;
     size_t bytes;
     TRY(model_bytes(backend, plan, &bytes));
     const size_t free_bytes = backend->ops->free_bytes(backend);

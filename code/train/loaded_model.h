@@ -2,11 +2,13 @@
 #pragma once
 
 #include "infer/generate.h"
+#include "train/page.h"
 #include "train/saved_model.h"
 
 typedef struct {
     SavedModel saved;
     Backend *backend;
+    Page page;    // of the user's text, on which automatic formats are checked if it is full
     Model *model; // NULL until it is placed
 } LoadedModel;
 
@@ -14,8 +16,8 @@ typedef struct {
 Status loaded_model_open(const char *path, const char *const *overrides, LoadedModel *loaded);
 void loaded_model_close(LoadedModel *loaded); // accepts a zeroed one
 
-// Both of these take the memory, upload the weights, and say which formats they run in. Each
-// replaces what an earlier call placed.
+// Both of these choose the formats, take the memory, upload the weights, and say what they chose.
+// Each replaces what an earlier call placed.
 
 // For batches of this size.
 Status loaded_model_place(LoadedModel *loaded, int64_t sequences, int64_t length);

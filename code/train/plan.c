@@ -160,7 +160,8 @@ void log_model(const Backend *backend, const ModelPlan *plan, int64_t parameters
     }
     log_line("model   %s, vocabulary %" PRId64 ", %.2fM parameters",
              shape_description(&plan->shape).text, plan->shape.vocab, (double)parameters * 1e-6);
-    log_line("device  %s: %s matmuls%s%s, %s %s, %s activations%s", backend->description,
-             arithmetic_name(linear->matmul), operands, head, mixing.format, mixing.name,
+    log_line("device  %s: %s matmuls%s%s%s, %s %s, %s activations%s", backend->description,
+             arithmetic_name(linear->matmul), operands, head,
+             precision_rotates(precision) ? " (rotated)" : "", mixing.format, mixing.name,
              format_name(precision->activations), precision->narrow ? ", bf16 element-wise" : "");
 }

@@ -4,6 +4,7 @@
 #include "base/random.h"
 #include "gpt/reference.h"
 #include "num/scale.h"
+#include "train/divergence.h"
 
 static const double BP = 1e4;
 
@@ -20,7 +21,8 @@ struct Meter {
     MeterPlan plan;
     MeterSample sample;
     Side reference, device;
-    float *flat;   // stepped weights, or one more draw of the gradients
+    float *logits; // the reference's, [tokens, vocab]
+    float *flat;   // stepped weights, one more draw of the gradients, or a row being tallied
     float *losses; // [tokens]
 };
 
@@ -60,6 +62,7 @@ static void free_side(Side *side) {
 static Status allocate_arrays(Meter *meter) {
     TRY(allocate_side(&meter->plan, &meter->reference));
     TRY(allocate_side(&meter->plan, &meter->device));
+    TRY(ALLOCATE(&meter->logits, meter->plan.tokens * meter->plan.shape.vocab));
     TRY(ALLOCATE(&meter->flat, meter->plan.parameters->floats));
     return ALLOCATE(&meter->losses, meter->plan.tokens);
 }
@@ -79,6 +82,7 @@ void meter_destroy(Meter *meter) {
     if (meter != NULL) {
         free_side(&meter->reference);
         free_side(&meter->device);
+        free(meter->logits);
         free(meter->flat);
         free(meter->losses);
         free(meter);
@@ -148,9 +152,15 @@ Status meter_set_sample(Meter *meter, const MeterSample *sample) {
     side->loss = output.loss;
     input.weights = stepped_weights(meter, side->gradients);
     TRY(reference_run(&input, &(ReferenceOutput){.logits = side->stepped_probabilities}));
+    memcpy(meter->logits, side->probabilities,
+           (size_t)(meter->plan.tokens * meter->plan.shape.vocab) * sizeof *meter->logits);
     softmax_rows(&meter->plan, side->probabilities);
     softmax_rows(&meter->plan, side->stepped_probabilities);
     return STATUS_OK;
+}
+
+double meter_reference_loss(const Meter *meter) {
+    return meter->reference.loss;
 }
 
 static double total_weight(const Meter *meter) {
@@ -194,16 +204,21 @@ static void add_tally(Tally *sum, Tally tally) {
 }
 
 // Rounds a matrix as the forward pass does, only to count.
-static void tally_weights(Format format, const Parameter *item, const float *weights,
+static void tally_weights(const Meter *meter, const MatmulTally *matmul, const Parameter *item,
                           Tally *tally) {
+    const Format format = matmul->quantizer.format;
+    const int64_t terms = quantized_terms(matmul->quantizer, item->cols);
+    float *row = meter->flat;
     for (int64_t i = 0; i < item->rows; i++) {
-        const float *row = weights + item->offset + i * item->cols;
+        memcpy(row, meter->sample.weights + item->offset + i * item->cols,
+               (size_t)item->cols * sizeof *row);
+        quantizer_transform(matmul->quantizer, &matmul->outliers, row, item->cols);
         float peak = 0;
-        for (int64_t j = 0; j < item->cols; j++) {
+        for (int64_t j = 0; j < terms; j++) {
             peak = peak_with(peak, row[j]);
         }
         const float to_code = scale_for_peak(format, peak).to_code;
-        for (int64_t j = 0; j < item->cols; j++) {
+        for (int64_t j = 0; j < terms; j++) {
             tally_count(tally, format, row[j] * to_code, format_round(format, row[j] * to_code));
         }
     }
@@ -219,7 +234,7 @@ static Status add_tallies(const Meter *meter, Model *model, ParameterDetail *det
             ParameterDetail *detail = &details[item - model_parameters(model)->items];
             add_tally(&detail->inputs, matmul->inputs);
             add_tally(&detail->gradients, matmul->gradients);
-            tally_weights(matmul->params, item, meter->sample.weights, &detail->weights);
+            tally_weights(meter, matmul, item, &detail->weights);
         }
     }
     free(matmuls);
@@ -241,12 +256,6 @@ static Status add_breakdown(const Meter *meter, Model *model, const Breakdown *b
                       meter->reference.gradients + item->offset, item->rows * item->cols);
     }
     return add_tallies(meter, model, breakdown->parameters);
-}
-
-static Status predict(const Meter *meter, Model *model, float *probabilities) {
-    TRY(model_read_logits(model, 0, meter->plan.tokens, probabilities));
-    softmax_rows(&meter->plan, probabilities);
-    return STATUS_OK;
 }
 
 // Turns the device's gradients, which are the first draw, into the mean of all draws.
@@ -285,9 +294,14 @@ static Status compare(Meter *meter, Backend *backend, Model *model, double *figu
     if (breakdown != NULL) {
         TRY(add_breakdown(meter, model, breakdown));
     }
-    TRY(predict(meter, model, device->probabilities));
+    const MeterPlan *plan = &meter->plan;
+    TRY(model_read_logits(model, 0, plan->tokens, device->probabilities));
+    figures[FIGURE_KL] =
+        mean_divergence(meter->logits, device->probabilities, plan->tokens, plan->shape.vocab);
+    softmax_rows(plan, device->probabilities);
     model_set_weights(model, stepped_weights(meter, device->gradients));
-    TRY(predict(meter, model, device->stepped_probabilities));
+    TRY(model_read_logits(model, 0, plan->tokens, device->stepped_probabilities));
+    softmax_rows(plan, device->stepped_probabilities);
 
     figures[FIGURE_FORWARD] =
         probability_bp(meter, device->probabilities, reference->probabilities);
@@ -305,6 +319,7 @@ Status meter_measure(Meter *meter, Backend *backend, const Precision *precision,
     const ModelPlan plan = {
         .shape = meter->plan.shape,
         .precision = *precision,
+        .outliers = meter->plan.outliers,
         .sequences = meter->sample.batch->sequences,
         .length = meter->sample.batch->length,
         .training = true,

@@ -4,8 +4,9 @@
 
 #include "gpt/model.h"
 
-// All are in basis points.
+// The first is in nats a token, and the rest in basis points.
 typedef enum {
+    FIGURE_KL,
     FIGURE_FORWARD,
     FIGURE_STEP,
     FIGURE_GRADIENT,
@@ -47,6 +48,7 @@ typedef struct {
 typedef struct {
     ModelShape shape;
     const ParameterList *parameters; // must outlive the meter
+    const Outliers *outliers;        // likewise; as in a ModelPlan
     int64_t tokens;                  // in each sample
     int64_t draws; // of the dither, over which FIGURE_BIAS averages the gradient; at least 1
 } MeterPlan;
@@ -58,6 +60,9 @@ void meter_destroy(Meter *meter); // accepts NULL
 
 // Runs the reference, which all measurements of the sample share.
 Status meter_set_sample(Meter *meter, const MeterSample *sample);
+
+// The reference's mean loss on the sample.
+double meter_reference_loss(const Meter *meter);
 
 // `breakdown` may be NULL.
 Status meter_measure(Meter *meter, Backend *backend, const Precision *precision,

@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "base/size.h"
+#include "train/prose.h"
 
 #include <inttypes.h>
 
@@ -31,11 +32,12 @@ static const StandardRow RECURRENT_ROWS[COUNT_OF(ATTENDING_ROWS)] = {
 
 _Static_assert(COUNT_OF(ATTENDING_ROWS) < MOST_PROBE_ROWS, "no room for the configured row");
 
-void probe_add_standard_rows(ProbeTable *table, const Backend *backend, Arch arch) {
+void probe_add_standard_rows(ProbeTable *table, const Backend *backend, Arch arch, bool rotate) {
     const StandardRow *rows = is_recurrent(arch) ? RECURRENT_ROWS : ATTENDING_ROWS;
     for (const StandardRow *row = rows; row < rows + COUNT_OF(ATTENDING_ROWS); row++) {
         PrecisionChoice choice = precision_choice((int)row->matmul, (int)row->mixing);
         choice.state = (int)row->state;
+        choice.rotate = rotate;
         choice.elementwise = is_recurrent(arch) ? (int)row->mixing : PRECISION_AUTO;
         Precision precision;
         if (model_resolve_precision(backend, arch, &choice, &precision) == STATUS_OK) {
@@ -49,7 +51,7 @@ void probe_add_standard_rows(ProbeTable *table, const Backend *backend, Arch arc
 static bool same_recipe(Recipe a, Recipe b) {
     return a.matmul == b.matmul && a.params == b.params && a.state == b.state &&
            a.gradients == b.gradients && a.fp16_sums == b.fp16_sums && a.dither == b.dither &&
-           a.one_scale == b.one_scale;
+           a.one_scale == b.one_scale && a.rotated == b.rotated;
 }
 
 static bool same_precision(const Precision *a, const Precision *b) {
@@ -81,15 +83,7 @@ typedef struct {
 
 static Status read_prose(ProbeRun *run) {
     const Probe *probe = run->probe;
-    const Text text = probe_prose();
-    if (probe->tokenizer != NULL) {
-        TRY(tokenizer_encode(probe->tokenizer, text, &run->prose));
-    } else {
-        TRY(ALLOCATE(&run->prose.ids, (int64_t)text.size));
-        for (; run->prose.count < (int64_t)text.size; run->prose.count++) {
-            run->prose.ids[run->prose.count] = (uint8_t)text.bytes[run->prose.count];
-        }
-    }
+    TRY(prose_encode(probe->tokenizer, &run->prose));
     if (run->prose.count <= probe->length) {
         return BAD_INPUT("the built-in text has %" PRId64
                          " tokens, too few for sequences of %" PRId64 "; name a file with --data",
@@ -130,7 +124,8 @@ static Status prepare(ProbeRun *run) {
             item->initial_scale = 0.5F;
         }
     }
-    const MeterPlan plan = {probe->shape, &table->parameters, tokens, probe->draws};
+    const MeterPlan plan = {probe->shape, &table->parameters, probe->outliers, tokens,
+                            probe->draws};
     return meter_create(&plan, &run->meter);
 }
 
@@ -184,6 +179,7 @@ static Status measure_samples(const ProbeRun *run, Backend *backend) {
     for (int64_t count = 1; count <= samples; count++) {
         log_progress("sample %" PRId64 " of %" PRId64 ": the fp32 reference", count, samples);
         TRY(set_sample(run, count - 1));
+        table->loss += meter_reference_loss(run->meter) / (double)samples;
         for (ProbeRow *row = table->rows; row < table->rows + table->row_count; row++) {
             log_progress("sample %" PRId64 " of %" PRId64 ": row %td of %" PRId64, count, samples,
                          row - table->rows + 1, table->row_count);
@@ -220,6 +216,11 @@ void probe_table_release(ProbeTable *table) {
     free(table->breakdown.layer_outputs);
     free(table->breakdown.parameters);
     *table = (ProbeTable){0};
+}
+
+// In nats a token. Text that a model has not learnt by heart costs it ten times that or more.
+bool probe_is_near_minimum(const ProbeTable *table) {
+    return table->loss < 0.05;
 }
 
 // A figure that is not a number is the worst of all, and the first such stays so.

@@ -1,4 +1,4 @@
-#include "train/precision_probe.h"
+#include "train/prose.h"
 
 // Written for this project. Do not edit it, not even to mend it.
 static const char PROSE[] =
@@ -37,6 +37,12 @@ static const char PROSE[] =
     "takes cards and is often out of order, but the third post is still there, black with weed, "
     "and at low water you can put your thumb into the notches.\n";
 
-Text probe_prose(void) {
-    return (Text){PROSE, sizeof PROSE - 1};
+Status prose_encode(const Tokenizer *tokenizer, TokenList *tokens) {
+    if (tokenizer != NULL) {
+        return tokenizer_encode(tokenizer, text_of(PROSE), tokens);
+    }
+    for (const char *byte = PROSE; *byte != '\0'; byte++) {
+        TRY(tokens_append(tokens, &(int32_t){(uint8_t)*byte}, 1));
+    }
+    return STATUS_OK;
 }

@@ -35,12 +35,7 @@ Status resume_adopt(const SavedModel *saved, Settings *settings) {
         return BAD_INPUT("train.steps is %" PRId64 ", and %s is already past that; raise it",
                          settings->train.steps, checkpoint->folder);
     }
-    if (settings->precision.matmul == PRECISION_AUTO) {
-        settings->precision.matmul = before->precision.matmul;
-    }
-    if (settings->precision.attention == PRECISION_AUTO) {
-        settings->precision.attention = before->precision.attention;
-    }
+    precision_inherit(&settings->precision, &before->precision);
     return STATUS_OK;
 }
 

@@ -8,6 +8,7 @@
 #include "train/config.h"
 #include "train/resume.h"
 #include "train/run_name.h"
+#include "train/safe_formats.h"
 #include "train/sample_text.h"
 
 #include <errno.h>
@@ -130,6 +131,26 @@ static void log_plan(const Run *run) {
     }
 }
 
+// Choosing a saved model's formats runs it, which a dry run does not. Its plan is for the first
+// that would be tried, and its settings stay open.
+static Status plan_model(Run *run) {
+    Settings *settings = run->settings;
+    SavedModel *origin = run->blueprint.has_origin ? &run->blueprint.origin : NULL;
+    const PrecisionChoice given = settings->precision;
+    const bool assumed = origin != NULL && run->options.dry;
+    if (origin != NULL) {
+        TRY(assumed ? safe_formats_assume(origin, run->backend, &settings->precision)
+                    : run_choose_formats(run));
+    }
+    TRY(plan_training(run->backend, &run->blueprint.shape, settings, &run->plan));
+    run->plan.model.outliers = origin != NULL ? origin->outliers : NULL;
+    if (assumed && given.matmul == PRECISION_AUTO) {
+        log_line("note    the run will check this model, and may choose wider formats");
+        settings->precision = given;
+    }
+    return STATUS_OK;
+}
+
 static Status plan(Run *run) {
     Settings *settings = run->settings;
     const RunOptions *options = &run->options;
@@ -148,14 +169,15 @@ static Status plan(Run *run) {
     device.local = options->team != NULL ? options->team->local : (RankPlace){0};
     TRY(device_open(&device, &run->backend));
     // The formats are checked before the data, which may take a while to read.
-    TRY(model_resolve_precision(run->backend, run->blueprint.shape.arch, &settings->precision,
+    PrecisionChoice formats = settings->precision;
+    TRY(model_resolve_precision(run->backend, run->blueprint.shape.arch, &formats,
                                 &run->plan.model.precision));
     if (options->dry && !run->resumed && settings->data.train.count == 0) {
         log_line("warning: data.train is not set, so this plan leaves the data unchecked");
     } else {
         TRY(blueprint_open_data(&run->blueprint, settings));
     }
-    TRY(plan_training(run->backend, &run->blueprint.shape, settings, &run->plan));
+    TRY(plan_model(run));
     TRY(sample_text_check(run));
     TRY(plan_for_rank(run->backend, options->team, &settings->distributed, &run->plan));
     if (options->team != NULL) {

@@ -48,6 +48,9 @@ void run_close(Run *run);
 // Trains until the last step or run.seconds, run.stop_after or a signal, and saves.
 Status run_train(Run *run);
 
+// For a run that has an origin and data: safe_formats_choose, with the same outcome on every rank.
+Status run_choose_formats(Run *run);
+
 // Whether the ranks have state of their own, which each saves.
 bool run_has_rank_files(const Run *run);
 

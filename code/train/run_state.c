@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "store/outliers.h"
 #include "store/rank_files.h"
 #include "store/run_folder.h"
 #include "train/agreement.h"
@@ -78,6 +79,11 @@ static Status fill_and_save(Run *run, const char *path, CheckpointContents *cont
         TRY(name_own_state(run, &contents->own));
     }
     TRY(config_to_json(run->settings, &contents->state.settings));
+    const ModelPlan *plan = &run->plan.model;
+    if (plan->outliers != NULL && precision_rotates(&plan->precision)) {
+        TRY(outliers_to_json(&plan->shape, &run->blueprint.origin.parameters, plan->outliers,
+                             &contents->state.outliers));
+    }
     TRY(checkpoint_save(path, contents));
     log_line("saved %s", path);
     return STATUS_OK;
@@ -92,6 +98,7 @@ Status run_save(Run *run) {
     CheckpointContents contents = describe(run);
     const Status status = fill_and_save(run, path, &contents);
     json_decref(contents.state.settings);
+    json_decref(contents.state.outliers);
     free(contents.weights.items);
     free(contents.own.items);
     free(path);

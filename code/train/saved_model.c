@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "store/outliers.h"
 #include "store/run_folder.h"
 #include "train/config.h"
 
@@ -17,6 +18,13 @@ static Status read_settings(json_t *stored, const char *file, SavedModel *saved)
         error_prefix("%s/%s", saved->folder, file);
         return status;
     }
+    // A run from scratch leaves `rotate` open. One that tuned a model and did is of an octet that
+    // could not rotate.
+    const PrecisionChoice *precision = &saved->settings.precision;
+    const bool tuned = saved->settings.model.init != NULL;
+    saved->knows_plain_int8 =
+        precision_has_int8(precision) &&
+        (precision->rotate == false || (precision->rotate == PRECISION_AUTO && !tuned));
     // The file that this named may be gone; the model has its own copy.
     return settings_set(&saved->settings, "data.tokenizer", "auto");
 }
@@ -50,6 +58,10 @@ static Status read_hf_folder(const char *path, SavedModel *saved) {
     settings->train.length = min_i64(config->context, MOST_DEFAULT_LENGTH);
     if (config->settings != NULL) {
         TRY(read_settings(config->settings, HF_CONFIG, saved));
+    }
+    // Other programs may have trained an export further, so its int8 is checked as any model's is.
+    if (settings->precision.matmul == FORMAT_INT8) {
+        settings->precision.matmul = settings->precision.rotate = PRECISION_AUTO;
     }
     TRY(settings_adopt_shape(settings, &saved->shape));
     settings->model.context =
@@ -87,11 +99,26 @@ static Status check_vocab(const SavedModel *saved) {
     return STATUS_OK;
 }
 
+static Status read_outliers(SavedModel *saved) {
+    const json_t *stored = saved->checkpoint.state.outliers;
+    if (stored == NULL) {
+        return STATUS_OK;
+    }
+    TRY(ALLOCATE(&saved->outliers, matmul_count(&saved->shape)));
+    const Status status =
+        outliers_from_json(&saved->shape, &saved->parameters, stored, saved->outliers);
+    if (status != STATUS_OK) {
+        error_prefix("%s/" CHECKPOINT_STATE, saved->folder);
+    }
+    return status;
+}
+
 static Status open_model(const char *path, CheckpointNeed need, SavedModel *saved) {
     *saved = (SavedModel){0};
     TRY(settings_load(NULL, NULL, &saved->settings));
     TRY(read_folder(path, need, saved));
     TRY(parameters_create(&saved->shape, &saved->parameters));
+    TRY(read_outliers(saved));
     return check_vocab(saved);
 }
 
@@ -111,6 +138,7 @@ void saved_model_close(SavedModel *saved) {
     settings_destroy(&saved->settings);
     checkpoint_close(&saved->checkpoint);
     hf_folder_close(saved->hf);
+    free(saved->outliers);
     free(saved->folder);
     *saved = (SavedModel){0};
 }
@@ -193,23 +221,48 @@ Status saved_model_need_tokenizer(const SavedModel *saved) {
     return STATUS_OK;
 }
 
+static NamedTensor name_weight(const Parameter *parameter, float *values) {
+    NamedTensor named = {.tensor = tensor_of_floats(values, parameter->rows, parameter->cols),
+                         .is_vector = parameter->is_vector};
+    snprintf(named.name, sizeof named.name, "%s", parameter->name);
+    return named;
+}
+
 Status name_weights(const ParameterList *parameters, float *weights, NamedTensors *tensors) {
     TRY(ALLOCATE(&tensors->items, parameters->count));
     tensors->count = parameters->count;
     for (int64_t i = 0; i < parameters->count; i++) {
         const Parameter *parameter = &parameters->items[i];
-        NamedTensor *named = &tensors->items[i];
-        snprintf(named->name, sizeof named->name, "%s", parameter->name);
-        named->tensor =
-            tensor_of_floats(weights + parameter->offset, parameter->rows, parameter->cols);
-        named->is_vector = parameter->is_vector;
+        tensors->items[i] = name_weight(parameter, weights + parameter->offset);
     }
     return STATUS_OK;
 }
 
+Status saved_model_load_parameter(const SavedModel *saved, int64_t index, Backend *backend,
+                                  float *place) {
+    if (saved->hf != NULL) {
+        return hf_folder_load(saved->hf, index, backend, place);
+    }
+    NamedTensor named = name_weight(&saved->parameters.items[index], place);
+    return checkpoint_load(&saved->checkpoint, CHECKPOINT_MODEL, backend,
+                           (NamedTensors){&named, 1});
+}
+
+Status saved_model_fingerprint(const SavedModel *saved, uint64_t *hash) {
+    if (saved->hf == NULL) {
+        return checkpoint_fingerprint(&saved->checkpoint, hash);
+    }
+    *hash = hf_folder_fingerprint(saved->hf);
+    return STATUS_OK;
+}
+
+// A checkpoint's file is opened once for all its tensors.
 static Status load_weights(const SavedModel *saved, Backend *backend, float *weights) {
     if (saved->hf != NULL) {
-        return hf_folder_load(saved->hf, backend, weights);
+        for (int64_t i = 0; i < saved->parameters.count; i++) {
+            TRY(hf_folder_load(saved->hf, i, backend, weights + saved->parameters.items[i].offset));
+        }
+        return STATUS_OK;
     }
     NamedTensors tensors;
     TRY(name_weights(&saved->parameters, weights, &tensors));

@@ -12,7 +12,9 @@ typedef struct {
     Settings settings;     // as it was trained, but for [run] and the overrides
     ModelShape shape;
     ParameterList parameters;
-    Tokenizer *tokenizer; // NULL if the model came without one, and none has been named
+    Tokenizer *tokenizer;  // NULL if the model came without one, and none has been named
+    Outliers *outliers;    // [matmul_count]: a run's own, or NULL until they are measured
+    bool knows_plain_int8; // it was trained in int8 without rotation
 } SavedModel;
 
 // `path` is a run folder, which stands for its newest good checkpoint, one checkpoint, or a Hugging
@@ -27,6 +29,13 @@ void saved_model_close(SavedModel *saved); // accepts a zeroed one
 
 // The weights as a flat array in host memory, which the caller frees.
 Status saved_model_read_weights(const SavedModel *saved, float **weights);
+
+// Puts one parameter's values at `place`: in the back end's memory, or the host's if that is NULL.
+Status saved_model_load_parameter(const SavedModel *saved, int64_t index, Backend *backend,
+                                  float *place);
+
+// A hash of the weights.
+Status saved_model_fingerprint(const SavedModel *saved, uint64_t *hash);
 
 // Puts the weights straight into a model of the same shape, and packs them.
 Status saved_model_upload(const SavedModel *saved, Backend *backend, Model *model);

@@ -3,6 +3,7 @@
 #include "support/faulty_backend.h"
 #include "support/harness.h"
 #include "train/precision_probe.h"
+#include "train/prose.h"
 
 #include <xxhash.h>
 
@@ -62,7 +63,7 @@ START_TEST(a_forward_fault_raises_the_figures_and_names_its_layer) {
     ProbeTable sound = measure_int8(backend);
     faulty_ops.linear_forward = product_too_large;
     ProbeTable faulty = measure_int8(backend);
-    for (Figure figure = FIGURE_FORWARD; figure <= FIGURE_GRADIENT; figure++) {
+    for (Figure figure = FIGURE_KL; figure <= FIGURE_GRADIENT; figure++) {
         ck_assert_double_gt(faulty.rows[0].mean[figure], 1.5 * sound.rows[0].mean[figure]);
     }
     ck_assert_int_eq(probe_worst_layer(&faulty, LAYERS), _i);
@@ -93,7 +94,13 @@ START_TEST(a_backward_fault_names_its_matrix) {
 END_TEST
 
 START_TEST(the_prose_is_frozen) {
-    ck_assert_uint_eq(XXH64(probe_prose().bytes, probe_prose().size, 0), 1228563009529652251U);
+    TokenList prose = {0};
+    Buffer bytes = {0};
+    ASSERT_OK(prose_encode(NULL, &prose));
+    ASSERT_OK(tokens_pack(prose.ids, prose.count, 1, &bytes));
+    ck_assert_uint_eq(XXH64(bytes.bytes, bytes.size, 0), 1228563009529652251U);
+    free(prose.ids);
+    free(bytes.bytes);
 }
 END_TEST
 

@@ -1,0 +1,47 @@
+#include "store/outliers.h"
+
+#include "base/json.h"
+#include "base/memory.h"
+
+#include <inttypes.h>
+
+Status outliers_to_json(const ModelShape *shape, const ParameterList *parameters,
+                        const Outliers *outliers, json_t **object) {
+    *object = json_object();
+    for (int64_t index = 0; index < matmul_count(shape); index++) {
+        json_t *channels = json_array();
+        TRY(json_put(*object, matmul_weight(shape, parameters, index)->name, channels));
+        for (int i = 0; i < OUTLIER_CHANNELS; i++) {
+            if (json_array_append_new(channels, json_integer(outliers[index].channels[i])) != 0) {
+                return FAILED("out of memory");
+            }
+        }
+    }
+    return STATUS_OK;
+}
+
+static bool read_channels(const json_t *channels, int64_t inputs, Outliers *outliers) {
+    bool sound = json_array_size(channels) == OUTLIER_CHANNELS;
+    for (size_t i = 0; sound && i < OUTLIER_CHANNELS; i++) {
+        const json_t *value = json_array_get(channels, i);
+        const json_int_t channel = json_is_integer(value) ? json_integer_value(value) : -1;
+        sound = channel >= 0 && channel < inputs;
+        for (size_t earlier = 0; earlier < i; earlier++) {
+            sound = sound && outliers->channels[earlier] != channel;
+        }
+        outliers->channels[i] = sound ? (int32_t)channel : 0;
+    }
+    return sound;
+}
+
+Status outliers_from_json(const ModelShape *shape, const ParameterList *parameters,
+                          const json_t *object, Outliers *outliers) {
+    for (int64_t index = 0; index < matmul_count(shape); index++) {
+        const Parameter *weight = matmul_weight(shape, parameters, index);
+        if (!read_channels(json_object_get(object, weight->name), weight->cols, &outliers[index])) {
+            return BAD_INPUT("the outliers of %s are not %d different channels below %" PRId64,
+                             weight->name, OUTLIER_CHANNELS, weight->cols);
+        }
+    }
+    return STATUS_OK;
+}

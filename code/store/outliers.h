@@ -1,0 +1,15 @@
+// A model's outlier channels as JSON: an object from the name of each matmul's first weight to the
+// list of its channels.
+#pragma once
+
+#include "gpt/model.h"
+
+#include <jansson.h>
+
+// `outliers` is [matmul_count]. The caller releases the object even if this fails.
+Status outliers_to_json(const ModelShape *shape, const ParameterList *parameters,
+                        const Outliers *outliers, json_t **object);
+
+// Refuses a missing matmul, and channels that repeat or that the matmul lacks.
+Status outliers_from_json(const ModelShape *shape, const ParameterList *parameters,
+                          const json_t *object, Outliers *outliers);

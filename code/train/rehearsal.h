@@ -1,0 +1,25 @@
+// What running a saved model over a page, a layer at a time, shows about it. Each result is kept in
+// the cache (store/memo.h) under the model's content, the device and the page.
+#pragma once
+
+#include "train/page.h"
+#include "train/saved_model.h"
+
+// Start from the first two. The back end serves no other model meanwhile.
+typedef struct {
+    SavedModel *saved;
+    Backend *backend;
+    uint64_t key;     // of the model and the device; 0 until it is needed
+    float *reference; // the fp32 logits of the page, once they are needed
+} Rehearsal;
+
+void rehearsal_close(Rehearsal *rehearsal);
+
+// Gives the model its outliers, unless it has them. They are measured on the built-in prose, so
+// that no result depends on any other part of the user's text.
+Status rehearsal_find_outliers(Rehearsal *rehearsal);
+
+// The divergence from fp32 on a full page, which is the same in every call; infinite if the logits
+// are not finite. `choice` has no automatic matmul or attention.
+Status rehearsal_divergence(Rehearsal *rehearsal, const Page *page, const PrecisionChoice *choice,
+                            double *divergence);
