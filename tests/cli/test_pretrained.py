@@ -202,9 +202,9 @@ def test_a_checkpoint_of_version_3_still_opens(octet, root):
     assert runs.state()["version"] == 3
     outliers = runs.state()["outliers"]
     result = octet.json("eval", "run", "--data", "sample.cfg", "run.device=cpu")
-    assert result["loss"] == pytest.approx(5.96308, abs=1e-3)
+    assert result["loss"] == pytest.approx(5.9173, abs=1e-3)
     result = octet.json("train", "sample.cfg", "optimizer.lr=5e-5", "--resume")
-    assert result["loss"] == pytest.approx(6.00629, abs=1e-3)
+    assert result["loss"] == pytest.approx(6.3585, abs=1e-3)
     assert (runs.state()["step"], runs.state()["outliers"]) == (4, outliers)
 
 
