@@ -1,12 +1,12 @@
 #include "cli/precision_verdict.h"
 
 #include "base/size.h"
-#include "train/divergence.h"
+#include "train/kl.h"
 
 #include <stdio.h>
 
 bool row_is_safe(const ProbeRow *row) {
-    return divergence_is_safe(row->mean[FIGURE_KL]);
+    return kl_is_safe(row->mean[FIGURE_KL]);
 }
 
 // A row that a user would train in: its operands are not narrowed, and nothing in it is fp8.
@@ -55,6 +55,6 @@ Verdict precision_verdict(const ProbeTable *table, const Backend *backend) {
              "Verdict: %s%s is %s, with a kl of %.2g against a limit of %g.\nUse %s%s.",
              judged->configured ? "the configured " : "",
              arithmetic_name(judged->precision.linear.matmul), verdict_name(verdict.safe),
-             judged->mean[FIGURE_KL], MOST_SAFE_DIVERGENCE, verdict.setting, reason);
+             judged->mean[FIGURE_KL], MOST_SAFE_KL, verdict.setting, reason);
     return verdict;
 }

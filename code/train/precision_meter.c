@@ -4,7 +4,7 @@
 #include "base/random.h"
 #include "gpt/reference.h"
 #include "num/scale.h"
-#include "train/divergence.h"
+#include "train/kl.h"
 
 static const double BP = 1e4;
 
@@ -297,7 +297,7 @@ static Status compare(Meter *meter, Backend *backend, Model *model, double *figu
     const MeterPlan *plan = &meter->plan;
     TRY(model_read_logits(model, 0, plan->tokens, device->probabilities));
     figures[FIGURE_KL] =
-        mean_divergence(meter->logits, device->probabilities, plan->tokens, plan->shape.vocab);
+        mean_kl(meter->logits, device->probabilities, plan->tokens, plan->shape.vocab);
     softmax_rows(plan, device->probabilities);
     model_set_weights(model, stepped_weights(meter, device->gradients));
     TRY(model_read_logits(model, 0, plan->tokens, device->stepped_probabilities));

@@ -7,7 +7,7 @@
 #include "gpt/layerwise.h"
 #include "store/memo.h"
 #include "store/outliers.h"
-#include "train/divergence.h"
+#include "train/kl.h"
 #include "train/settings_table.h"
 
 #include <xxhash.h>
@@ -117,8 +117,8 @@ static Status logits_in(const Rehearsal *rehearsal, const Layerwise *run,
     return status;
 }
 
-static Status measure_divergence(Rehearsal *rehearsal, const Page *page,
-                                 const PrecisionChoice *choice, double *divergence) {
+static Status measure_kl(Rehearsal *rehearsal, const Page *page, const PrecisionChoice *choice,
+                         double *kl) {
     const Layerwise run = layerwise_of(rehearsal, page);
     if (rehearsal->reference == NULL) {
         const PrecisionChoice fp32 = precision_choice(FORMAT_FP32, FORMAT_FP32);
@@ -126,15 +126,15 @@ static Status measure_divergence(Rehearsal *rehearsal, const Page *page,
     }
     float *logits;
     TRY(logits_in(rehearsal, &run, choice, &logits));
-    const double mean = mean_divergence(rehearsal->reference, logits,
-                                        run.batch.sequences * run.batch.length, run.shape.vocab);
-    *divergence = isfinite(mean) ? mean : INFINITY;
+    const double mean = mean_kl(rehearsal->reference, logits,
+                                run.batch.sequences * run.batch.length, run.shape.vocab);
+    *kl = isfinite(mean) ? mean : INFINITY;
     free(logits);
     return STATUS_OK;
 }
 
-Status rehearsal_divergence(Rehearsal *rehearsal, const Page *page, const PrecisionChoice *choice,
-                            double *divergence) {
+Status rehearsal_kl(Rehearsal *rehearsal, const Page *page, const PrecisionChoice *choice,
+                    double *kl) {
     const SavedModel *saved = rehearsal->saved;
     uint64_t key;
     TRY(page_key(rehearsal, page, &key));
@@ -147,13 +147,13 @@ Status rehearsal_divergence(Rehearsal *rehearsal, const Page *page, const Precis
     json_t *memo = memo_recall("kl", key);
     const json_t *known = json_object_get(memo, "kl");
     const bool recalled = json_is_number(known) || json_is_null(known);
-    *divergence = json_is_number(known) ? json_number_value(known) : INFINITY;
+    *kl = json_is_number(known) ? json_number_value(known) : INFINITY;
     json_decref(memo);
     if (recalled) {
         return STATUS_OK;
     }
-    TRY(measure_divergence(rehearsal, page, choice, divergence));
-    memo = json_pack("{s:o}", "kl", json_of_number(*divergence));
+    TRY(measure_kl(rehearsal, page, choice, kl));
+    memo = json_pack("{s:o}", "kl", json_of_number(*kl));
     if (memo != NULL) {
         memo_keep("kl", key, memo);
     }

@@ -19,7 +19,7 @@ void rehearsal_close(Rehearsal *rehearsal);
 // that no result depends on any other part of the user's text.
 Status rehearsal_find_outliers(Rehearsal *rehearsal);
 
-// The divergence from fp32 on a full page, which is the same in every call; infinite if the logits
-// are not finite. `choice` has no automatic matmul or attention.
-Status rehearsal_divergence(Rehearsal *rehearsal, const Page *page, const PrecisionChoice *choice,
-                            double *divergence);
+// The KL divergence from fp32 on a full page, which is the same in every call; infinite if the
+// logits are not finite. `choice` has no automatic matmul or attention.
+Status rehearsal_kl(Rehearsal *rehearsal, const Page *page, const PrecisionChoice *choice,
+                    double *kl);

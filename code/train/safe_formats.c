@@ -2,7 +2,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "train/divergence.h"
+#include "train/kl.h"
 #include "train/rehearsal.h"
 
 #include <stdio.h>
@@ -85,20 +85,19 @@ static Status climb(Rehearsal *rehearsal, const Page *given, PrecisionChoice *ch
         TRY(pages_of_prose(saved->tokenizer, saved->shape.vocab, &unused, &page));
     }
     char tried[MOST_CANDIDATES * 48] = "";
-    double divergence = INFINITY;
+    double kl = INFINITY;
     int index = 0;
-    for (; index < candidates.count && !divergence_is_safe(divergence); index++) {
+    for (; index < candidates.count && !kl_is_safe(kl); index++) {
         *choice = candidates.items[index];
-        TRY(rehearsal_divergence(rehearsal, &page, choice, &divergence));
+        TRY(rehearsal_kl(rehearsal, &page, choice, &kl));
         const size_t used = strlen(tried);
-        snprintf(tried + used, sizeof tried - used, "%s%.2g in %s", used > 0 ? ", " : "",
-                 divergence, name_of(choice));
+        snprintf(tried + used, sizeof tried - used, "%s%.2g in %s", used > 0 ? ", " : "", kl,
+                 name_of(choice));
     }
     char outcome[96] = "";
-    if (index > 1 || !divergence_is_safe(divergence)) {
-        snprintf(outcome, sizeof outcome, "; the limit is %g, %s %s is used", MOST_SAFE_DIVERGENCE,
-                 divergence_is_safe(divergence) ? "so" : "but for want of a wider format",
-                 name_of(choice));
+    if (index > 1 || !kl_is_safe(kl)) {
+        snprintf(outcome, sizeof outcome, "; the limit is %g, %s %s is used", MOST_SAFE_KL,
+                 kl_is_safe(kl) ? "so" : "but for want of a wider format", name_of(choice));
     }
     log_line("checked on %s, the KL from fp32 is %s%s",
              page_is_full(given) ? "your text" : "built-in prose", tried, outcome);

@@ -1,4 +1,4 @@
-#include "train/divergence.h"
+#include "train/kl.h"
 
 #include <math.h>
 
@@ -14,7 +14,7 @@ static double log_sum_exp(const float *logits, int64_t vocab) {
     return largest + log(sum);
 }
 
-double mean_divergence(const float *reference, const float *other, int64_t tokens, int64_t vocab) {
+double mean_kl(const float *reference, const float *other, int64_t tokens, int64_t vocab) {
     double sum = 0;
     for (int64_t t = 0; t < tokens; t++, reference += vocab, other += vocab) {
         const double reference_total = log_sum_exp(reference, vocab);
