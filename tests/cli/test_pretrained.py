@@ -229,3 +229,22 @@ def test_errors_relative_to_a_vanishing_gradient_are_not_shown(octet, tiny):
 
     Path("other.txt").write_bytes(np.random.RandomState(1).randint(97, 123, 500, np.uint8))
     assert "gradient_bp" in octet.run("precision", *options, "--data", "other.txt").stdout
+
+
+@pytest.mark.parametrize(
+    ("channels", "capability", "matmul"), [(FEW, 100, "int8"), (TOO_MANY, 89, "bf16")]
+)
+def test_a_gpu_checks_too_and_never_takes_fp8(octet, tiny, monkeypatch, channels, capability, matmul):
+    """From scratch, the first of these cards has fp8 matmuls, and the second fp8 attention."""
+    program = octet.program.with_name("octet-emulated")
+    if not program.exists():
+        pytest.skip("the build has no CUDA toolkit")
+    monkeypatch.setenv("OCTET_EMULATOR_CAPABILITY", str(capability))
+    plant(channels)
+    short = [tiny, *TUNE, "train.steps=3", "train.batch=1", "data.val_fraction=0"]
+    type(octet)(program).run("train", *short, "run.device=cuda")
+    settings = runs.state()["settings"]
+    assert (settings["precision.matmul"], settings["precision.attention"]) == (matmul, "bf16")
+    # At the limit of KL a token's loss errs by sqrt(2 * 0.005), and a mean of 16 by a quarter of it.
+    octet.run("train", *short, *runs.FP32, "run.dir=exact")
+    assert runs.metrics()[0]["loss"] == pytest.approx(runs.metrics("exact")[0]["loss"], abs=0.025)

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import ranks, runs
+from support.model_files import write_random_llama
 
 FULL = "OCTET_TEST_FULL" in os.environ
 slow = pytest.mark.skipif(not FULL, reason="slow")
@@ -115,6 +116,17 @@ def test_another_number_of_ranks_is_told_what_it_loses(mpi, tiny, mode, words, c
     result = ranks.train(mpi, count, *settings, "--resume")
     assert result["step"] == 6
     assert words in result["log"]
+
+
+def test_ranks_take_the_formats_and_outliers_of_the_first(mpi, tiny):
+    """With other outliers a rank would round otherwise, and so the first loss would differ."""
+    write_random_llama("model")
+    settings = (tiny, "model.dims=auto", "model.init=model", "data.tokenizer=bytes")
+    for count in (1, 2):
+        result = ranks.train(mpi, count, *settings, f"run.dir=run{count}")
+        assert result["log"].count("rotated int8") == 1
+    assert runs.state("run2")["outliers"] == runs.state("run1")["outliers"]
+    assert runs.metrics("run2")[0]["loss"] == pytest.approx(runs.metrics("run1")[0]["loss"], abs=1e-6)
 
 
 @pytest.fixture

@@ -129,6 +129,7 @@ static const struct {
     {TSCALE, "precision.matmul=fp8 precision.attention=fp16 precision.gradients=e5m2"},
     {TSCALE, "precision.matmul=bf16 precision.attention=bf16 precision.elementwise=bf16"},
     {LLAMA, "precision.matmul=int8 precision.attention=bf16"},
+    {LLAMA, "precision.matmul=int8 precision.attention=bf16 precision.rotate=true"},
     {LLAMA, "precision.matmul=fp8 precision.attention=fp8 optimizer.moments=bf16"},
     {LLAMA, "precision.matmul=bf16 precision.attention=bf16"},
     // tscale's error in fp16 is a handful of ReLUs that fall the other way, too few to compare.
@@ -154,6 +155,7 @@ END_TEST
 static const char *const REPEATED[] = {
     "model.dims=e128h1d2 optimizer.lr=0.01 precision.matmul=int8",
     LLAMA "precision.matmul=fp8",
+    LLAMA "precision.matmul=int8 precision.rotate=true",
 };
 
 START_TEST(neither_the_order_of_threads_nor_recomputation_changes_a_bit) {

@@ -10,6 +10,7 @@
 typedef struct {
     Format matmul, attention;
     double rounding; // the relative error of one rounded operand, as a root mean square
+    bool rotate;
 } Formats;
 
 // With m stored bits that is about 0.2 * 2^-m. For int8 it is 1 / sqrt(12) of a step, and a row's
@@ -21,10 +22,14 @@ typedef struct {
 #define E4M3_ROUNDING 2.6e-2
 
 static const Formats FORMATS[] = {
-    {FORMAT_FP32, FORMAT_FP32, FP32_ROUNDING},       {FORMAT_FP16, FORMAT_FP16, FP16_ROUNDING},
-    {FORMAT_BF16, FORMAT_BF16, BF16_ROUNDING},       {FORMAT_INT8, FORMAT_BF16, INT8_ROUNDING},
-    {FORMAT_INT8, FORMAT_E4M3, INT8_ROUNDING * 1.5}, {FORMAT_E4M3, FORMAT_FP16, E4M3_ROUNDING},
+    {FORMAT_FP32, FORMAT_FP32, FP32_ROUNDING},
+    {FORMAT_FP16, FORMAT_FP16, FP16_ROUNDING},
+    {FORMAT_BF16, FORMAT_BF16, BF16_ROUNDING},
+    {FORMAT_INT8, FORMAT_BF16, INT8_ROUNDING},
+    {FORMAT_INT8, FORMAT_E4M3, INT8_ROUNDING * 1.5},
+    {FORMAT_E4M3, FORMAT_FP16, E4M3_ROUNDING},
     {FORMAT_E4M3, FORMAT_E4M3, E4M3_ROUNDING},
+    {FORMAT_INT8, FORMAT_BF16, INT8_ROUNDING, .rotate = true},
 };
 
 static const Formats *const FP32 = &FORMATS[0];
@@ -39,7 +44,9 @@ typedef struct {
 } Options;
 
 static Options options_for(const Formats *formats) {
-    return (Options){precision_choice(formats->matmul, formats->attention), .threads = 1};
+    Options options = {precision_choice(formats->matmul, formats->attention), .threads = 1};
+    options.choice.rotate = formats->rotate;
+    return options;
 }
 
 static ReferenceOutput run_model(const Example *example, Options options) {
@@ -154,8 +161,8 @@ START_TEST(llama_matches_in_every_format) {
 }
 END_TEST
 
-static const Formats *const MATMULS[] = {&FORMATS[0], &FORMATS[1], &FORMATS[2], &FORMATS[3],
-                                         &FORMATS[5]};
+static const Formats *const MATMULS[] = {&FORMATS[0], &FORMATS[1], &FORMATS[2],
+                                         &FORMATS[3], &FORMATS[5], &FORMATS[7]};
 
 // Each matmul format with an fp32 recurrence, and then with a bf16 one.
 enum { ELMAN_FORMATS = 2 * COUNT_OF(MATMULS) };

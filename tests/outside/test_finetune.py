@@ -1,24 +1,52 @@
-"""A pretrained model, outliers and all, fine-tunes in int8 as it does in bf16."""
+"""A pretrained model, outliers and all, is scored and fine-tuned in int8 as it is in fp32."""
 
 from pathlib import Path
 
+import pytest
+import torch
 from support import export_samples as samples
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+WINDOW = 128
 
 
-def test_smollm2_learns_as_much_in_int8(octet, root, optional_data):
+def loss_in_transformers(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ids = AutoTokenizer.from_pretrained(folder)(Path("val.txt").read_text()).input_ids
+    windows = torch.tensor(ids[: len(ids) // WINDOW * WINDOW]).view(-1, WINDOW)
+    with torch.no_grad():
+        return model(windows, labels=windows).loss.item()
+
+
+@pytest.fixture
+def _shakespeare(optional_data):
     text = optional_data("tinyshakespeare.txt").read_bytes()
-    Path("train.txt").write_bytes(text[:60_000])
-    Path("val.txt").write_bytes(text[-6_000:])
-    model = samples.smollm2()
-    settings = [f"model.init={model}", "data.train=train.txt", "data.val=val.txt"]
-    settings += ["train.batch=2", "train.length=128", "train.steps=30", "run.device=cpu"]
+    Path("train.txt").write_bytes(text[:-12_000])
+    Path("val.txt").write_bytes(text[-12_000:])
 
-    def val_loss(matmul):
-        config = root / "cfg" / "finetune.cfg"
-        return octet.json("train", config, *settings, f"precision.matmul={matmul}")["val_loss"]
 
-    before = octet.json("eval", model, "--data", "val.txt", "--length", 128)["loss"]
-    int8, bf16 = val_loss("int8"), val_loss("bf16")
-    # Agreeing to within 0.03 means something only if both have learned several times that.
-    assert bf16 < before - 0.1
-    assert abs(int8 - bf16) < 0.03
+def test_smollm2_is_scored_right_by_default(octet, root):
+    Path("source.c").write_bytes((root / "code" / "gpt" / "decoder.c").read_bytes())
+    command = ["eval", samples.smollm2_base(), "--data", "source.c", "run.device=cpu"]
+    default, exact = octet.json(*command), octet.json(*command, "precision.matmul=fp32")
+    assert default["matmul"] == "int8"
+    assert default["loss"] == pytest.approx(exact["loss"], abs=0.005)
+
+
+@pytest.mark.usefixtures("_shakespeare")
+def test_smollm2_learns_as_much_in_int8(octet):
+    model = samples.smollm2_base()
+    settings = [f"model.init={model}", "data.val=val.txt", "train.eval_every=0", "run.device=cpu"]
+    settings += ["train.batch=2", f"train.length={WINDOW}", "train.steps=100"]
+
+    def tuned_loss(matmul):
+        run = [f"precision.matmul={matmul}", f"run.dir={matmul}"]
+        octet.run("train", "--data", "train.txt", *settings, *run)
+        octet.run("export", matmul, f"{matmul}-export")
+        return loss_in_transformers(f"{matmul}-export")
+
+    before, int8, fp32 = loss_in_transformers(model), tuned_loss("int8"), tuned_loss("fp32")
+    print(f"before {before:.4f}, int8 {int8:.4f}, fp32 {fp32:.4f}")
+    # Agreeing to within 0.005 means something only if both have learned many times that.
+    assert fp32 < before - 0.1
+    assert int8 == pytest.approx(fp32, abs=0.005)

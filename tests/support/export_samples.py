@@ -30,9 +30,13 @@ CHAT_TOKENS = {
 ANSWERS = {"sky?": "It is blue.", "grass?": "Green, mostly."}
 
 
-def smollm2():
+def smollm2(name="SmolLM2-135M-Instruct"):
     files = ["*.json", "model.safetensors"]
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files)
+    return snapshot_download(f"HuggingFaceTB/{name}", allow_patterns=files)
+
+
+def smollm2_base():
+    return smollm2("SmolLM2-135M")
 
 
 def learn_tokenizer(octet, special=()):
