@@ -5,6 +5,7 @@
 #include "train/precision_probe.h"
 #include "train/prose.h"
 
+#include <stdlib.h>
 #include <xxhash.h>
 
 enum { LAYERS = 4, MATMULS_IN_A_LAYER = 4, COMBINE = 1, CONTRACT = 3 };
