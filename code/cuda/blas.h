@@ -9,7 +9,9 @@
     EACH(cublasLtCreate)                                                                           \
     EACH(cublasLtDestroy)                                                                          \
     EACH(cublasLtGetStatusName)                                                                    \
+    EACH(cublasLtGetProperty)                                                                      \
     EACH(cublasLtMatmul)                                                                           \
+    EACH(cublasLtMatmulAlgoConfigGetAttribute)                                                     \
     EACH(cublasLtMatmulAlgoGetHeuristic)                                                           \
     EACH(cublasLtMatmulDescCreate)                                                                 \
     EACH(cublasLtMatmulDescDestroy)                                                                \

@@ -6,11 +6,17 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "cuda/blas.h"
+#include "cuda/matvec.h"
 #include "ops/precision.h"
 
 #include <string.h>
 
 enum { A, B, D, MATRICES };
+
+enum {
+    CHOICES = 8,           // of algorithm, that the library is asked for
+    MAX_INT8_ROWS = 65536, // of `out`; CUDA 13.0 Updates 1 and 2 may refuse more (5541380)
+};
 
 // All that a plan depends on. It has no padding, so that it can be compared as bytes.
 typedef struct {
@@ -49,27 +55,21 @@ static Status check_call(const Multiplier *multiplier, const char *what, cublasS
     return STATUS_OK;
 }
 
+static Status prefer(const Multiplier *multiplier, cublasLtMatmulPreferenceAttributes_t attribute,
+                     uint32_t value) {
+    TRY_BLAS(multiplier, cublasLtMatmulPreferenceSetAttribute, multiplier->preference, attribute,
+             &value, sizeof value);
+    return STATUS_OK;
+}
+
 static Status set_preferences(Multiplier *multiplier) {
     const uint64_t workspace_bytes = multiplier->workspace_bytes;
     TRY_BLAS(multiplier, cublasLtMatmulPreferenceSetAttribute, multiplier->preference,
              CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace_bytes, sizeof workspace_bytes);
-
-    const struct {
-        cublasLtMatmulPreferenceAttributes_t attribute;
-        uint32_t value;
-    } settings[] = {
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, MATMUL_ALIGNMENT},
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, MATMUL_ALIGNMENT},
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, MATMUL_ALIGNMENT},
-        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, MATMUL_ALIGNMENT},
-        // The other ways to split a sum would round its parts to the output's format.
-        {CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE},
-    };
-    for (int64_t i = 0; i < COUNT_OF(settings); i++) {
-        TRY_BLAS(multiplier, cublasLtMatmulPreferenceSetAttribute, multiplier->preference,
-                 settings[i].attribute, &settings[i].value, sizeof settings[i].value);
-    }
-    return STATUS_OK;
+    TRY(prefer(multiplier, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, MATMUL_ALIGNMENT));
+    TRY(prefer(multiplier, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, MATMUL_ALIGNMENT));
+    TRY(prefer(multiplier, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, MATMUL_ALIGNMENT));
+    return prefer(multiplier, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, MATMUL_ALIGNMENT);
 }
 
 static Status start(Multiplier *multiplier) {
@@ -161,7 +161,46 @@ static PlanKey plan_key(const Matmul *matmul) {
     return key;
 }
 
-// Takes the library's first choice. Timing several would make a run's results depend on luck.
+// From CUDA 12.6 Update 2 to 13.4, algorithm 66 may give wrong sums when it splits them into parts
+// that are not equal (6580689).
+static Status check_split(const Multiplier *multiplier, const PlanKey *key,
+                          const cublasLtMatmulAlgo_t *algorithm, bool *is_sound) {
+    const int64_t terms =
+        key->a_operation == CUBLAS_OP_T ? key->matrices[A].rows : key->matrices[A].cols;
+    int32_t id = 0;
+    int32_t splits = 0;
+    size_t written;
+    TRY_BLAS(multiplier, cublasLtMatmulAlgoConfigGetAttribute, algorithm, CUBLASLT_ALGO_CONFIG_ID,
+             &id, sizeof id, &written);
+    TRY_BLAS(multiplier, cublasLtMatmulAlgoConfigGetAttribute, algorithm,
+             CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits, sizeof splits, &written);
+    *is_sound = id != 66 || splits <= 1 || terms % splits == 0;
+    return STATUS_OK;
+}
+
+typedef enum { OFFER_EMPTY, OFFER_ONLY_WRONG, OFFER_TAKEN } Offer;
+
+// Takes the library's first sound choice among those that split a sum in one of the ways
+// `reductions`, or not at all. Timing several would make a run's results depend on luck.
+static Status choose(const Multiplier *multiplier, uint32_t reductions, Plan *plan, Offer *offer) {
+    cublasLtMatmulHeuristicResult_t choices[CHOICES];
+    int count = 0;
+    TRY(prefer(multiplier, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, reductions));
+    TRY_BLAS(multiplier, cublasLtMatmulAlgoGetHeuristic, multiplier->handle, plan->description,
+             plan->layouts[A], plan->layouts[B], plan->layouts[D], plan->layouts[D],
+             multiplier->preference, CHOICES, choices, &count);
+    *offer = OFFER_EMPTY;
+    for (int i = 0; i < count && *offer != OFFER_TAKEN; i++) {
+        if (choices[i].state == CUBLAS_STATUS_SUCCESS) {
+            bool is_sound;
+            TRY(check_split(multiplier, &plan->key, &choices[i].algo, &is_sound));
+            plan->algorithm = choices[i].algo;
+            *offer = is_sound ? OFFER_TAKEN : OFFER_ONLY_WRONG;
+        }
+    }
+    return STATUS_OK;
+}
+
 static Status make_plan(const Multiplier *multiplier, Plan *plan) {
     const PlanKey *key = &plan->key;
     TRY_BLAS(multiplier, cublasLtMatmulDescCreate, &plan->description,
@@ -175,16 +214,13 @@ static Status make_plan(const Multiplier *multiplier, Plan *plan) {
                  data_type((Format)key->matrices[i].format), (uint64_t)key->matrices[i].rows,
                  (uint64_t)key->matrices[i].cols, key->matrices[i].stride);
     }
-    cublasLtMatmulHeuristicResult_t choice;
-    int choices = 0;
-    TRY_BLAS(multiplier, cublasLtMatmulAlgoGetHeuristic, multiplier->handle, plan->description,
-             plan->layouts[A], plan->layouts[B], plan->layouts[D], plan->layouts[D],
-             multiplier->preference, 1, &choice, &choices);
-    if (choices == 0 || choice.state != CUBLAS_STATUS_SUCCESS) {
-        return FAILED("cuBLASLt has no algorithm for it");
+    // The other ways to split a sum would round its parts to the output's format.
+    Offer offer;
+    TRY(choose(multiplier, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, plan, &offer));
+    if (offer == OFFER_ONLY_WRONG) {
+        TRY(choose(multiplier, CUBLASLT_REDUCTION_SCHEME_NONE, plan, &offer));
     }
-    plan->algorithm = choice.algo;
-    return STATUS_OK;
+    return offer == OFFER_TAKEN ? STATUS_OK : FAILED("cuBLASLt has no algorithm for it");
 }
 
 // A model has a few dozen shapes, and a captured step looks up none.
@@ -208,7 +244,12 @@ static Status find_plan(Multiplier *multiplier, const PlanKey *key, const Plan *
     return STATUS_OK;
 }
 
-static Status run(Multiplier *multiplier, const Matmul *matmul) {
+static Status run_whole(Multiplier *multiplier, const Matmul *matmul) {
+    // From CUDA 13.3 the library may refuse a product with one row or column.
+    if (matmul->out.rows == 1 || matmul->out.cols == 1) {
+        cuda_matvec(multiplier->queue->stream, matmul);
+        return STATUS_OK;
+    }
     const PlanKey key = plan_key(matmul);
     const Plan *plan = NULL;
     TRY(find_plan(multiplier, &key, &plan));
@@ -221,6 +262,21 @@ static Status run(Multiplier *multiplier, const Matmul *matmul) {
              matmul->out.data, plan->layouts[D], matmul->out.data, plan->layouts[D],
              &plan->algorithm, multiplier->workspace, multiplier->workspace_bytes,
              multiplier->queue->stream);
+    return STATUS_OK;
+}
+
+static Status run(Multiplier *multiplier, const Matmul *matmul) {
+    const int64_t rows = matmul->out.rows;
+    if (matmul->out.format != FORMAT_INT32 || rows <= MAX_INT8_ROWS) {
+        return run_whole(multiplier, matmul);
+    }
+    for (int64_t first = 0; first < rows; first += MAX_INT8_ROWS) {
+        const int64_t count = min_i64(MAX_INT8_ROWS, rows - first);
+        Matmul part = *matmul;
+        part.left = tensor_rows(matmul->left, first, count);
+        part.out = tensor_rows(matmul->out, first, count);
+        TRY(run_whole(multiplier, &part));
+    }
     return STATUS_OK;
 }
 

@@ -1,4 +1,6 @@
-// Matrix products through cuBLASLt, with a cached plan for each shape.
+// Matrix products through cuBLASLt, with a cached plan for each shape. The products that some of
+// its releases refuse or get wrong never reach it; the numbers in matmul.c are of NVIDIA's release
+// notes.
 #pragma once
 
 #include "cuda/queue.h"

@@ -1,5 +1,6 @@
 #include "selftest/matrix.h"
 
+#include "base/size.h"
 #include "num/scale.h"
 
 #include <float.h>
@@ -45,14 +46,26 @@ Matrix matrix_product(Trial *trial, Matrix left, Matrix right, double sum_error)
     return product;
 }
 
+// The fp8 tensor cores of Ada and Hopper add a group of 16 or 32 products to their running sum by
+// aligning all to the largest exponent, and cutting each to 13 bits after the point. The result is
+// cut likewise. A cut loses less than 2^-13 of the largest addend or of the result, and so of the
+// magnitudes summed so far. The largest addend loses nothing, which leaves a cut for each product
+// and one for each group. The running sum moves to fp32 and starts again after at most 128 terms.
+//
+// A subnormal code is aligned as the least normal one. That can cost more, but only in a group in
+// which its product then has the largest exponent.
+static double short_sum_error(int64_t terms) {
+    const int64_t run = min_i64(terms, 128);
+    return (double)(run + ceil_div(run, 16)) * 0x1p-13;
+}
+
 double matmul_sum_error(const Trial *trial, Format format, int64_t terms) {
     if (format == FORMAT_INT8) {
         // The sum is exact, but may be taken to fp32 and scaled in parts of 32,768 terms.
         return summation_error(2 + terms / 32768);
     }
-    // fp8 tensor cores add 32 products at a time in about 13 bits; allow eight such last places.
     const bool short_sums = format == FORMAT_E4M3 && trial->backend->is_gpu;
-    return summation_error(terms + 2) + (short_sums ? 0x1p-10 : 0);
+    return summation_error(terms + 2) + (short_sums ? short_sum_error(terms) : 0);
 }
 
 Approx scale_of_peak(Format format, Approx peak) {

@@ -1,4 +1,5 @@
 // The shipped kernels go through the conformance suite, in each order of threads.
+#include "base/size.h"
 #include "cuda/backend.h"
 #include "cuda/doubles/doubles.h"
 #include "emulator/emulator.h"
@@ -8,6 +9,8 @@
 static SelftestResult conform(SelftestOptions options) {
     Backend *backend;
     ASSERT_OK(cuda_open(0, &backend));
+    // Where fp8 is summed in fp32, the kernels must do without the suite's allowance for a GPU.
+    backend->is_gpu = pretend_machine.capability <= 90;
     SelftestResult result;
     ASSERT_OK(selftest_run(backend, &options, &result));
     ck_assert_msg(result.failed == 0, "%s", result.first_failure);
@@ -34,7 +37,31 @@ START_TEST(a_card_without_fp8_skips_only_fp8_arithmetic) {
 }
 END_TEST
 
+// Hopper's fp8 sums are the shortest, and its cuBLASLt splits sums. Blackwell's are in fp32.
+static const struct {
+    int capability;
+    const char *filter;
+} NEWER_CARDS[] = {{90, "linear/"}, {120, "*/fp8"}};
+
+START_TEST(the_matmuls_of_newer_cards_conform) {
+    pretend_machine.capability = NEWER_CARDS[_i].capability;
+    const SelftestResult result =
+        conform((SelftestOptions){NEWER_CARDS[_i].filter, .thorough = full_tests()});
+    ck_assert(result.passed > 0 && result.skipped == 0);
+}
+END_TEST
+
+// Values at the edges of the format lose the most when they are aligned.
+START_TEST(the_tolerance_allows_for_short_fp8_sums) {
+    pretend_machine.capability = _i;
+    const SelftestResult result = conform((SelftestOptions){"linear/fp8*/edge", .thorough = true});
+    ck_assert(result.passed > 0 && result.skipped == 0);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
+    tcase_add_loop_test(tests, the_tolerance_allows_for_short_fp8_sums, 89, 90 + 1);
+    tcase_add_loop_test(tests, the_matmuls_of_newer_cards_conform, 0, COUNT_OF(NEWER_CARDS));
     tcase_add_loop_test(tests, every_operation_conforms, 0, EMULATOR_ORDERS);
     tcase_add_test(tests, a_card_without_fp8_skips_only_fp8_arithmetic);
 }

@@ -167,6 +167,13 @@ START_TEST(the_real_library_has_every_function_and_the_same_attribute_sizes) {
                                              CUBLAS_STATUS_SUCCESS) == (bytes == in_preference));
         }
     }
+    for (int attribute = 0; attribute < 64; attribute++) {
+        size_t bytes = 0;
+        real.cublasLtMatmulAlgoConfigGetAttribute(&(cublasLtMatmulAlgo_t){0}, attribute, NULL, 0,
+                                                  &bytes);
+        ck_assert(double_algorithm_attribute_bytes(attribute) == 0 ||
+                  double_algorithm_attribute_bytes(attribute) == bytes);
+    }
     real.cublasLtMatmulPreferenceDestroy(preference);
     real.cublasLtMatmulDescDestroy(description);
 }

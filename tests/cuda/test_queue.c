@@ -6,7 +6,7 @@
 #include "cuda/uploader.h"
 #include "support/harness.h"
 
-enum { WIDTH = 32, MEMORY_BYTES = 1 << 20 };
+enum { TOKENS = 2, WIDTH = 32, MEMORY_BYTES = 1 << 20 };
 
 // A round copies y = W * x out of scratch, for W the identity.
 typedef struct {
@@ -23,12 +23,13 @@ static Status layer_open(Layer *layer) {
     Backend *backend = layer->backend;
     Arena *arena = &layer->arena;
     TRY(backend->ops->allocate(backend, MEMORY_BYTES, (void **)&arena->base));
-    layer->weight = (Weight){tensor_take(arena, FORMAT_FP32, WIDTH, WIDTH), 1, .max_tokens = 1};
+    layer->weight =
+        (Weight){tensor_take(arena, FORMAT_FP32, WIDTH, WIDTH), 1, .max_tokens = TOKENS};
     layer->weight.packed =
         arena_take(arena, 1, backend->ops->packed_bytes(backend, &layer->weight));
-    layer->x = tensor_take(arena, FORMAT_FP32, 1, WIDTH);
-    layer->y = tensor_take(arena, FORMAT_FP32, 1, WIDTH);
-    const Workload workload = {&layer->weight, 1, .tokens = 1, .widest_row = WIDTH};
+    layer->x = tensor_take(arena, FORMAT_FP32, TOKENS, WIDTH);
+    layer->y = tensor_take(arena, FORMAT_FP32, TOKENS, WIDTH);
+    const Workload workload = {&layer->weight, 1, .tokens = TOKENS, .widest_row = WIDTH};
     void *scratch = arena_take(arena, 1, backend->ops->scratch_bytes(backend, &workload));
     TRY(backend->ops->bind_scratch(backend, &workload, scratch));
 
@@ -107,7 +108,7 @@ START_TEST(a_graph_is_not_used_for_other_work) {
     ck_assert_int_eq(layer.enqueued, 4);
 
     Layer other = layer;
-    other.y = tensor_take(&layer.arena, FORMAT_FP32, 1, WIDTH);
+    other.y = tensor_take(&layer.arena, FORMAT_FP32, TOKENS, WIDTH);
     ASSERT_OK(run_rounds(&other, 3));
     layer_close(&layer);
 }
@@ -196,7 +197,7 @@ START_TEST(a_fault_lasts_and_names_its_cause) {
     repeat_round(&layer);
     for (int i = 0; i < 2; i++) {
         ASSERT_ERROR(expect_output(&layer, 0), STATUS_FAILED,
-                     "a 1 x 64 x 32 matmul in fp32: cuBLASLt has no algorithm");
+                     "a 2 x 64 x 32 matmul in fp32: cuBLASLt has no algorithm");
     }
     layer_close(&layer);
 }

@@ -7,7 +7,7 @@ endif()
 enable_language(CXX) # as must every folder that links the emulator
 
 add_library(emulator STATIC
-    block.cpp fibre.cpp intrinsics.cpp launches.cpp matrices.cpp shared_memory.cpp)
+    block.cpp fibre.cpp intrinsics.cpp launches.cpp matrices.cpp shared_memory.cpp short_sums.cpp)
 target_include_directories(emulator PUBLIC ${PROJECT_SOURCE_DIR}/tests ${PROJECT_SOURCE_DIR}/code)
 target_include_directories(emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_features(emulator PUBLIC cxx_std_17)

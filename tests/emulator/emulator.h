@@ -27,6 +27,7 @@ typedef struct {
     EmulatorOrder order;       // at first, OCTET_EMULATOR_ORDER: ascending, descending or shuffled
     size_t shared_bytes_limit; // of a block; at first 99 KB, the least of the supported cards
     bool count_bank_conflicts; // which takes time
+    bool short_fp8_sums;       // mma.sync adds as on Ada, and not in fp32; at first it does
 } EmulatorSettings;
 
 // Running totals. Tests may reset them.

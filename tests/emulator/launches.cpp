@@ -91,7 +91,7 @@ void submit(const void *kernel, EmulatorLaunch launch) {
 
 } // namespace emulator
 
-EmulatorSettings emulator_settings = {emulator::order_from_environment(), 99 << 10, false};
+EmulatorSettings emulator_settings = {emulator::order_from_environment(), 99 << 10, false, true};
 EmulatorCounts emulator_counts;
 
 void emulator_set_submit(EmulatorSubmit *submit) {

@@ -2,16 +2,15 @@
 
 #include "emulator/matrices.h"
 
+#include "emulator/short_sums.h"
+
 #include <cstring>
 #include <vector>
 
 namespace emulator {
 namespace {
 
-using Row = float __attribute__((vector_size(32))); // of C
-
-// Ada's and Hopper's fp8 sums keep about 14 bits, and drop the rest.
-constexpr uint32_t FP8_SUM_MASK = 0xffffffffU << 10;
+using Row = Floats; // of C
 
 template <Format F> std::vector<float> decode_all() {
     std::vector<float> values(1U << 8 * format_bytes(F));
@@ -40,6 +39,14 @@ void add_products(Row (&c)[16], const float (&a)[16][32], const Row (&b)[32], in
         }
         for (int row = 0; row < 8; row++) {
             c[first + row] += sums[row];
+        }
+    }
+}
+
+void add_fp8_products(Row (&c)[16], const float (&a)[16][32], const Row (&b)[32]) {
+    for (int first = 0; first < 32; first += ADA_GROUP) {
+        for (int row = 0; row < 16; row++) {
+            add_short_group(c[row], FORMAT_E4M3, a[row] + first, FORMAT_E4M3, b + first, ADA_GROUP);
         }
     }
 }
@@ -96,12 +103,15 @@ template <Format F> void multiply(void *const *operands_of_lane) {
             c[g + 8 * (r / 2)][2 * t + r % 2] = held.c[r];
         }
     }
-    add_products(c, a, b, DEPTH);
+    if (F == FORMAT_E4M3 && emulator_settings.short_fp8_sums) {
+        add_fp8_products(c, a, b);
+    } else {
+        add_products(c, a, b, DEPTH);
+    }
     for (int lane = 0; lane < WARP_LANES; lane++) {
         float *held = static_cast<Fragments *>(operands_of_lane[lane])->c;
         for (int r = 0; r < 4; r++) {
-            const float sum = c[lane / 4 + 8 * (r / 2)][2 * (lane % 4) + r % 2];
-            held[r] = F == FORMAT_E4M3 ? float_from_bits(float_to_bits(sum) & FP8_SUM_MASK) : sum;
+            held[r] = c[lane / 4 + 8 * (r / 2)][2 * (lane % 4) + r % 2];
         }
     }
     emulator_counts.mma_instructions++;

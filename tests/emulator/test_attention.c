@@ -90,10 +90,8 @@ static double relative_distance(const Tensor *actual, const Tensor *expected) {
 }
 
 // What a sum over a head may lose beside its terms, which here are of order 1: 128 roundings to 24
-// bits, or 4 truncations to the 14 bits of the fp8 tensor cores.
-static double sum_error(Format format) {
-    return format == FORMAT_E4M3 ? 4 * 0x1p-13 : 128 * 0x1p-24;
-}
+// bits.
+static const double SUM_ERROR = 128 * 0x1p-24;
 
 // A head of a result is a weighted sum of random, nearly orthogonal rows. Both sides round the
 // same operands alike, but round each weight in a scale of their own, by at most the format's
@@ -106,7 +104,7 @@ static void expect_heads(const char *name, const AttentionShape *shape, const Te
         const float *wanted = (const float *)expected->data + first;
         const double error = distance((const float *)actual->data + first, wanted, width);
         const double allowed = 2 * rounding_error(format) * distance(wanted, NULL, width) +
-                               sum_error(format) * sqrt((double)width);
+                               SUM_ERROR * sqrt((double)width);
         if (!(error <= allowed)) {
             ck_abort_msg("%s of length %ld, window %ld, width %ld: row %ld is off by %g, not %g",
                          name, shape->length, shape->window, width, first / expected->cols, error,
@@ -124,8 +122,7 @@ static void expect_agreement(const AttentionCase *given, AttentionKernels kernel
     expect_heads("out", shape, &gpu.op.forward.out, &cpu.op.forward.out);
     for (int64_t i = 0; i < cpu.op.dq.rows * shape->heads; i++) {
         const float expected = cpu.op.forward.log_sums[i];
-        if (!(fabsf(gpu.op.forward.log_sums[i] - expected) <=
-              sum_error(shape->format) * (1 + fabsf(expected)))) {
+        if (!(fabsf(gpu.op.forward.log_sums[i] - expected) <= SUM_ERROR * (1 + fabsf(expected)))) {
             ck_abort_msg("log_sums[%ld] is %g, not %g", i, gpu.op.forward.log_sums[i], expected);
         }
     }
@@ -138,8 +135,10 @@ static void expect_agreement(const AttentionCase *given, AttentionKernels kernel
     attention_run_free(&gpu);
 }
 
-// The full tests take every option with every length. The others take turns through them.
+// The full tests take every option with every length. The others take turns through them. Ada's
+// short sums would hide small mistakes here, and are left to the conformance suite.
 START_TEST(the_kernels_agree_with_the_cpu_around_tile_edges) {
+    emulator_settings.short_fp8_sums = false;
     const int options = full_tests() ? COUNT_OF(OPTIONS) : 1;
     for (int turn = 0; turn < COUNT_OF(LENGTHS) * options; turn++) {
         const int round = turn / (int)COUNT_OF(LENGTHS);
@@ -231,8 +230,8 @@ START_TEST(two_passes_round_as_the_cpu_does) {
 }
 END_TEST
 
-// The mean of 8192 positive values. Summed on the tensor cores throughout, it would be truncated
-// to 14 bits 256 times; a tile at a time, twice.
+// The mean of 8192 positive values. Summed on the tensor cores throughout, the running sum would
+// grow until whole products were cut off; a tile at a time, it stays short.
 START_TEST(long_fp8_sums_keep_their_precision) {
     AttentionCase given = new_case(&VARIANTS[FP8], 0, 1, 64);
     given.shape.past = 8191;

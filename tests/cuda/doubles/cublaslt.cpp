@@ -6,12 +6,15 @@
 #include <cstring>
 #include <map>
 #include <string>
+#include <vector>
 
 using namespace doubles;
 
 namespace {
 
-struct Context {};
+struct Context {
+    int card = current_card;
+};
 
 using Preference = std::map<int, uint64_t>; // the attributes that were set
 
@@ -20,10 +23,14 @@ struct Algorithm {
     uint64_t mark;
     uint64_t workspace_bytes;
     uint64_t alignments[3]; // of A, B and D
+    int32_t id, splits;
 };
 
 constexpr uint64_t ALGORITHM_MARK = 0xa190;
 constexpr uint64_t WORKSPACE_ALIGNMENT = 256;
+
+// When its splits do not divide a sum, this algorithm loses the rest (6580689).
+constexpr int32_t UNEVEN_ID = 66;
 
 Handles<Context> contexts;
 Handles<Description> descriptions;
@@ -44,16 +51,36 @@ template <typename Object> cublasStatus_t destroy(Handles<Object> &handles, void
     return CUBLAS_STATUS_SUCCESS;
 }
 
-Algorithm algorithm_for(const Preference &preference) {
+void check_context(cublasLtHandle_t handle) {
+    if (contexts[handle].card != current_card) {
+        fault("a cuBLASLt handle is used while another card is the thread's device");
+    }
+}
+
+// Best first. From Hopper on those split the sum, if they may.
+std::vector<Algorithm> algorithms_for(const Preference &preference) {
     const auto get = [&](int attribute, uint64_t fallback) {
         return preference.count(attribute) != 0 ? preference.at(attribute) : fallback;
     };
-    return {ALGORITHM_MARK,
-            get(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, 0),
-            {get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, 256),
-             get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, 256),
-             std::max(get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, 256),
-                      get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, 256))}};
+    const Algorithm whole = {ALGORITHM_MARK,
+                             get(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, 0),
+                             {get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, 256),
+                              get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, 256),
+                              std::max(get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, 256),
+                                       get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, 256))},
+                             21,
+                             1};
+    const uint64_t reductions =
+        get(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_MASK);
+    if (pretend_machine.capability < 90 || reductions == CUBLASLT_REDUCTION_SCHEME_NONE) {
+        return {whole};
+    }
+    Algorithm split = whole;
+    split.id = UNEVEN_ID;
+    split.splits = 4;
+    std::vector<Algorithm> algorithms(pretend_machine.split_choices, split);
+    algorithms.push_back(whole);
+    return algorithms;
 }
 
 void check_memory(const char *name, const void *start, size_t bytes, uint64_t alignment) {
@@ -89,6 +116,12 @@ size_t double_preference_attribute_bytes(int attribute) {
     }
 }
 
+size_t double_algorithm_attribute_bytes(int attribute) {
+    const bool known =
+        attribute == CUBLASLT_ALGO_CONFIG_ID || attribute == CUBLASLT_ALGO_CONFIG_SPLITK_NUM;
+    return known ? sizeof(int32_t) : 0;
+}
+
 const char *cublasLtGetStatusName(cublasStatus_t status) {
     switch (status) {
     case CUBLAS_STATUS_ALLOC_FAILED: return "CUBLAS_STATUS_ALLOC_FAILED";
@@ -98,11 +131,17 @@ const char *cublasLtGetStatusName(cublasStatus_t status) {
     }
 }
 
+cublasStatus_t cublasLtGetProperty(libraryPropertyType type, int *value) {
+    *value = type == MAJOR_VERSION ? CUBLAS_VER_MAJOR : type == MINOR_VERSION ? 98 : 7;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t cublasLtCreate(cublasLtHandle_t *handle) {
     return create(contexts, handle);
 }
 
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
+    check_context(handle);
     return destroy(contexts, handle);
 }
 
@@ -166,7 +205,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
                                               cublasLtMatmulPreference_t preference, int wanted,
                                               cublasLtMatmulHeuristicResult_t choices[],
                                               int *count) {
-    contexts[handle];
+    check_context(handle);
     if (spoils_capture()) {
         fault("a matmul was planned during capture");
     }
@@ -176,14 +215,29 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle,
     double_counts.plans++;
     const Gemm gemm = {descriptions[description], layouts[a], layouts[b], layouts[d]};
     const cublasStatus_t status = check_gemm(gemm, pretend_machine.capability);
-    *count = status == CUBLAS_STATUS_SUCCESS && !call_fails() ? 1 : 0;
-    if (*count == 1) {
-        const Algorithm algorithm = algorithm_for(preferences[preference]);
-        choices[0] = {};
-        choices[0].workspaceSize = algorithm.workspace_bytes;
-        memcpy(&choices[0].algo, &algorithm, sizeof algorithm);
+    const std::vector<Algorithm> algorithms = algorithms_for(preferences[preference]);
+    const int found = std::min(wanted, static_cast<int>(algorithms.size()));
+    *count = status == CUBLAS_STATUS_SUCCESS && !call_fails() ? found : 0;
+    for (int i = 0; i < *count; i++) {
+        choices[i] = {};
+        choices[i].workspaceSize = algorithms[i].workspace_bytes;
+        memcpy(&choices[i].algo, &algorithms[i], sizeof algorithms[i]);
     }
     return status;
+}
+
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t *choice,
+                                                    cublasLtMatmulAlgoConfigAttributes_t attribute,
+                                                    void *value, size_t bytes, size_t *written) {
+    Algorithm algorithm;
+    memcpy(&algorithm, choice, sizeof algorithm);
+    if (algorithm.mark != ALGORITHM_MARK || bytes == 0 ||
+        bytes != double_algorithm_attribute_bytes(attribute)) {
+        return CUBLAS_STATUS_INVALID_VALUE;
+    }
+    memcpy(value, attribute == CUBLASLT_ALGO_CONFIG_ID ? &algorithm.id : &algorithm.splits, bytes);
+    *written = bytes;
+    return CUBLAS_STATUS_SUCCESS;
 }
 
 // The double knows only the in-place form, in which C is D.
@@ -193,7 +247,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
                               const void *c, cublasLtMatrixLayout_t c_layout, void *d,
                               cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t *choice,
                               void *workspace, size_t workspace_bytes, cudaStream_t stream) {
-    contexts[handle];
+    check_context(handle);
     Algorithm algorithm;
     memcpy(&algorithm, choice, sizeof algorithm);
     if (algorithm.mark != ALGORITHM_MARK || workspace_bytes < algorithm.workspace_bytes || c != d ||
@@ -216,6 +270,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     }
     const double alpha_value = read_scalar(gemm, alpha);
     const double beta_value = read_scalar(gemm, beta);
-    submit(stream, [=] { compute_gemm(gemm, alpha_value, a, b, beta_value, d); });
+    const int capability = pretend_machine.capability;
+    const int64_t terms = terms_of(gemm) - terms_of(gemm) % algorithm.splits;
+    double_counts.split_matmuls += algorithm.splits > 1;
+    submit(stream,
+           [=] { compute_gemm(gemm, capability, terms, alpha_value, a, b, beta_value, d); });
     return CUBLAS_STATUS_SUCCESS;
 }

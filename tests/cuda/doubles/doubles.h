@@ -26,6 +26,7 @@ typedef struct {
     int64_t failing_call;    // if this is N > 0, the Nth call from now that can fail does
     int64_t lost_collective; // likewise for NCCL, which learns of it later; OCTET_EMULATOR_LOSE
     bool loses_silently;     // it never does
+    int split_choices; // from capability 9.0, so many of cuBLASLt's first choices split the sum
 } PretendMachine;
 
 // Running totals. Tests may reset all but the last.
@@ -33,8 +34,9 @@ typedef struct {
     int64_t submissions; // of kernels and matmuls, by the host
     int64_t completions; // of the same, on the device
     int64_t graph_launches;
-    int64_t plans;        // queries of cuBLASLt's heuristic
-    int64_t live_objects; // allocations, streams, events, graphs, handles and descriptors
+    int64_t plans;         // queries of cuBLASLt's heuristic
+    int64_t split_matmuls; // whose algorithm split the sum
+    int64_t live_objects;  // allocations, streams, events, graphs, handles and descriptors
 } DoubleCounts;
 
 extern PretendMachine pretend_machine;
@@ -43,6 +45,7 @@ extern DoubleCounts double_counts;
 // The size of each attribute that the double of cuBLASLt accepts; 0 for any other.
 size_t double_description_attribute_bytes(int attribute);
 size_t double_preference_attribute_bytes(int attribute);
+size_t double_algorithm_attribute_bytes(int attribute);
 
 #ifdef __cplusplus
 }

@@ -1,5 +1,6 @@
 #include "cuda/doubles/gemm.h"
 
+#include "emulator/short_sums.h"
 #include "num/format.h"
 
 #include <algorithm>
@@ -106,13 +107,55 @@ uint32_t integer_dot(const float *a, const float *b, int64_t terms) {
     return sum;
 }
 
+// Without fast accumulation the library moves its sums to fp32 "periodically". 128 terms is what
+// CUTLASS and DeepGEMM take.
+constexpr int64_t PROMOTED_TERMS = 128;
+
+// The sums of all rows with one column, on fp8 tensor cores that add `group` products at a time.
+std::vector<float> short_dots(const Gemm &gemm, int group, const std::vector<float> &rows,
+                              const float *col, int64_t terms) {
+    constexpr int LANES = sizeof(emulator::Floats) / sizeof(float);
+    const int64_t pitch = terms_of(gemm);
+    std::vector<float> sums(gemm.d.rows);
+    for (int64_t i = 0; i < gemm.d.rows; i += LANES) {
+        const int64_t lanes = std::min<int64_t>(LANES, gemm.d.rows - i);
+        emulator::Floats total = {}, running = {};
+        for (int64_t first = 0; first < terms; first += group) {
+            const int count = static_cast<int>(std::min<int64_t>(group, terms - first));
+            emulator::Floats factors[emulator::HOPPER_GROUP] = {};
+            for (int lane = 0; lane < lanes; lane++) {
+                for (int k = 0; k < count; k++) {
+                    factors[k][lane] = rows[(i + lane) * pitch + first + k];
+                }
+            }
+            if (first % PROMOTED_TERMS == 0) {
+                total += running;
+                running = emulator::Floats{};
+            }
+            emulator::add_short_group(running, format_of(gemm.b.type), col + first,
+                                      format_of(gemm.a.type), factors, count);
+        }
+        total += running;
+        memcpy(&sums[i], &total, lanes * sizeof(float));
+    }
+    return sums;
+}
+
+bool is_fp8(const Gemm &gemm) {
+    return gemm.a.element_bytes() == 1 && gemm.a.type != CUDA_R_8I;
+}
+
+// 0 where the sums are as good as fp32's, as on Blackwell.
+int short_group(const Gemm &gemm, int capability) {
+    if (!is_fp8(gemm) || capability > 90) {
+        return 0;
+    }
+    return capability == 90 ? emulator::HOPPER_GROUP : emulator::ADA_GROUP;
+}
+
 void write_element(Format format, void *data, int64_t index, float value) {
     const uint32_t code = format_encode(format, rounded(format, value));
     memcpy(static_cast<char *>(data) + index * format_bytes(format), &code, format_bytes(format));
-}
-
-int64_t terms_of(const Gemm &gemm) {
-    return gemm.description.a_operation == CUBLAS_OP_T ? gemm.a.rows : gemm.a.cols;
 }
 
 bool shapes_agree(const Gemm &gemm) {
@@ -134,7 +177,18 @@ bool meets_8_bit_rules(const Gemm &gemm) {
            aligned(gemm.d);
 }
 
+// What some release may refuse, although the manual allows it: int8 with N over 65,536 (5541380),
+// and from CUDA 13.3 an M or N of 1.
+bool is_refused_by_a_release(const Gemm &gemm) {
+    return (gemm.a.type == CUDA_R_8I && gemm.d.cols > 65536) || gemm.d.rows == 1 ||
+           gemm.d.cols == 1;
+}
+
 } // namespace
+
+int64_t terms_of(const Gemm &gemm) {
+    return gemm.description.a_operation == CUBLAS_OP_T ? gemm.a.rows : gemm.a.cols;
+}
 
 size_t Layout::element_bytes() const {
     return format_bytes(format_of(type));
@@ -154,8 +208,8 @@ cublasStatus_t check_gemm(const Gemm &gemm, int capability) {
                types.b == gemm.b.type && types.d == gemm.d.type;
     });
     const bool is_8_bit = gemm.a.element_bytes() == 1;
-    const bool is_fp8 = is_8_bit && gemm.a.type != CUDA_R_8I;
-    if (!listed || (is_8_bit && !meets_8_bit_rules(gemm)) || (is_fp8 && capability < 89)) {
+    if (!listed || (is_8_bit && !meets_8_bit_rules(gemm)) || (is_fp8(gemm) && capability < 89) ||
+        is_refused_by_a_release(gemm)) {
         return CUBLAS_STATUS_NOT_SUPPORTED;
     }
     return CUBLAS_STATUS_SUCCESS;
@@ -165,18 +219,21 @@ double read_scalar(const Gemm &gemm, const void *scalar) {
     return read_element(format_of(gemm.description.scale_type), scalar, 0);
 }
 
-void compute_gemm(const Gemm &gemm, double alpha, const void *a, const void *b, double beta,
-                  void *d) {
+void compute_gemm(const Gemm &gemm, int capability, int64_t terms, double alpha, const void *a,
+                  const void *b, double beta, void *d) {
     const Description &description = gemm.description;
     const auto rows = along_the_sum(gemm.a, a, description.a_operation == CUBLAS_OP_T);
     const auto cols = along_the_sum(gemm.b, b, description.b_operation == CUBLAS_OP_N);
-    const int64_t terms = terms_of(gemm);
+    const int64_t pitch = terms_of(gemm);
+    const int group = short_group(gemm, capability);
     const Format format = format_of(gemm.d.type);
     const auto float_dot = description.compute_type == CUBLAS_COMPUTE_16F ? fp16_dot : dot;
     for (int64_t j = 0; j < gemm.d.cols; j++) {
+        const float *col = &cols[j * pitch];
+        const auto short_sums =
+            group > 0 ? short_dots(gemm, group, rows, col, terms) : std::vector<float>();
         for (int64_t i = 0; i < gemm.d.rows; i++) {
-            const float *row = &rows[i * terms];
-            const float *col = &cols[j * terms];
+            const float *row = &rows[i * pitch];
             const int64_t index = j * gemm.d.ld + i;
             if (format == FORMAT_INT32) {
                 uint32_t &sum = static_cast<uint32_t *>(d)[index];
@@ -184,7 +241,8 @@ void compute_gemm(const Gemm &gemm, double alpha, const void *a, const void *b, 
                       static_cast<int>(beta) * sum;
             } else {
                 const double old = beta != 0 ? beta * read_element(format, d, index) : 0;
-                write_element(format, d, index, alpha * float_dot(row, col, terms) + old);
+                const float sum = group > 0 ? short_sums[i] : float_dot(row, col, terms);
+                write_element(format, d, index, alpha * sum + old);
             }
         }
     }

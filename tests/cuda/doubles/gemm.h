@@ -1,4 +1,5 @@
-// cuBLASLt's matmul as its manual defines it: which problems it takes, and what it computes.
+// cuBLASLt's matmul as its manual and its release notes define it: which problems it takes, and
+// what it computes.
 #pragma once
 
 #include <cublasLt.h>
@@ -26,12 +27,15 @@ struct Gemm {
     Layout a, b, d;
 };
 
+int64_t terms_of(const Gemm &gemm);
+
 cublasStatus_t check_gemm(const Gemm &gemm, int capability);
 
 // The value of alpha or beta.
 double read_scalar(const Gemm &gemm, const void *scalar);
 
-void compute_gemm(const Gemm &gemm, double alpha, const void *a, const void *b, double beta,
-                  void *d);
+// Takes only the first `terms` of each sum.
+void compute_gemm(const Gemm &gemm, int capability, int64_t terms, double alpha, const void *a,
+                  const void *b, double beta, void *d);
 
 } // namespace doubles

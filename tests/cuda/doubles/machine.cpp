@@ -56,6 +56,7 @@ PretendMachine pretend_machine = {
     0,
     setting("OCTET_EMULATOR_LOSE", 0),
     false,
+    1,
 };
 DoubleCounts double_counts;
 

@@ -91,6 +91,8 @@ void submit_kernel(EmulatorLaunch *launch, cudaStream_t stream) {
         report(cudaErrorInvalidValue);
         return;
     }
+    // Elsewhere mma.sync sums fp8 in fp32: Hopper widens it to fp16, and Blackwell keeps 25 bits.
+    emulator_settings.short_fp8_sums = pretend_machine.capability == 89;
     submit(stream, [owned] { emulator_run(owned.get()); });
 }
 
