@@ -46,6 +46,10 @@ static int64_t bucket_floats(const ExchangePlan *plan) {
     return round_up(wanted, (int64_t)BLOCK_VALUES * plan->place.ranks);
 }
 
+static int64_t blocks_of_part(const ExchangePlan *plan, int64_t floats) {
+    return ceil_div(floats, (int64_t)BLOCK_VALUES * plan->place.ranks);
+}
+
 // Only counts while there are no buckets.
 static void lay_out(Exchange *exchange, const ExchangePlan *plan) {
     const int64_t ranks = plan->place.ranks;
@@ -55,7 +59,7 @@ static void lay_out(Exchange *exchange, const ExchangePlan *plan) {
     for (const Span *span = plan->spans; span < plan->spans + plan->span_count; span++) {
         for (int64_t done = 0; done < span->count; done += size) {
             Bucket bucket = {.floats = {span->first + done, min_i64(size, span->count - done)}};
-            bucket.part_blocks = ceil_div(bucket.floats.count, BLOCK_VALUES * ranks);
+            bucket.part_blocks = blocks_of_part(plan, bucket.floats.count);
             part_blocks += bucket.part_blocks;
             if (exchange->buckets != NULL) {
                 exchange->buckets[exchange->bucket_count] = bucket;
@@ -90,6 +94,32 @@ size_t exchange_bytes(const ExchangePlan *plan) {
 
 size_t exchange_sent_bytes(const ExchangePlan *plan) {
     return counted(plan).sent_bytes;
+}
+
+// Codes take at most half as much as their floats, so those sent and those received both fit.
+size_t exchange_rehearsal_bytes(const ExchangePlan *plan) {
+    return (size_t)bucket_floats(plan) * sizeof(float);
+}
+
+static Status rehearse_bucket(const ExchangePlan *plan, Collectives *all, char *memory,
+                              int64_t floats) {
+    if (plan->compress == COMPRESS_NONE) {
+        return all->ops->sum(all, (float *)memory, (size_t)floats);
+    }
+    const size_t part_bytes = (size_t)(blocks_of_part(plan, floats) * block_bytes(plan->compress));
+    TRY(all->ops->all_to_all(all, memory, memory + exchange_rehearsal_bytes(plan) / 2, part_bytes));
+    return all->ops->all_gather(all, memory, part_bytes);
+}
+
+Status exchange_rehearse(const ExchangePlan *plan, Collectives *all, void *memory) {
+    const int64_t size = bucket_floats(plan);
+    TRY(rehearse_bucket(plan, all, memory, size));
+    for (const Span *span = plan->spans; span < plan->spans + plan->span_count; span++) {
+        if (span->count % size != 0) {
+            TRY(rehearse_bucket(plan, all, memory, span->count % size));
+        }
+    }
+    return STATUS_OK;
 }
 
 static void deal_out_error(Exchange *exchange) {

@@ -21,6 +21,11 @@ typedef struct Exchange Exchange;
 size_t exchange_bytes(const ExchangePlan *plan);
 size_t exchange_sent_bytes(const ExchangePlan *plan);
 
+// Calls the collectives of a sum, once for each size of bucket, on exchange_rehearsal_bytes of the
+// back end's memory. NCCL takes memory when it first uses an algorithm, and picks that by the size.
+size_t exchange_rehearsal_bytes(const ExchangePlan *plan);
+Status exchange_rehearse(const ExchangePlan *plan, Collectives *all, void *memory);
+
 // `values` is the array, in the back end's memory.
 Status exchange_create(Backend *backend, Link *link, const ExchangePlan *plan, float *values,
                        Exchange **exchange);

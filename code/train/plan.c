@@ -73,7 +73,7 @@ static Status check_combination(const DistributedOptions *options) {
     return STATUS_OK;
 }
 
-Status plan_for_rank(const Backend *backend, const Team *team, const DistributedOptions *options,
+Status plan_for_rank(const Backend *backend, Team *team, const DistributedOptions *options,
                      TrainingPlan *plan) {
     TRY(check_combination(options));
     if (team == NULL) {
@@ -86,6 +86,7 @@ Status plan_for_rank(const Backend *backend, const Team *team, const Distributed
                          plan->batch, place.ranks);
     }
     plan->is_shared = true;
+    plan->team = team;
     plan->place = place;
     plan->distributed = *options;
     plan->model.sequences = share_of(place, plan->batch).count;

@@ -8,6 +8,7 @@ typedef struct {
     ModelPlan model; // for this rank's sequences
     int64_t batch;   // sequences over all ranks
     bool is_shared;  // with a team
+    Team *team;      // NULL for a rank that is alone
     RankPlace place;
     DistributedOptions distributed; // the defaults for a rank that is alone
     OptimizerSettings optimizer;
@@ -26,7 +27,7 @@ Status plan_training(const Backend *backend, const ModelShape *shape, Settings *
 
 // Cuts a plan down to one rank's part of it, unless `team` is NULL. Refuses options that cannot be
 // combined.
-Status plan_for_rank(const Backend *backend, const Team *team, const DistributedOptions *options,
+Status plan_for_rank(const Backend *backend, Team *team, const DistributedOptions *options,
                      TrainingPlan *plan);
 
 static inline int64_t plan_first_sequence(const TrainingPlan *plan) {

@@ -129,9 +129,9 @@ static Status create_exchange(Replica *replica, const TrainingPlan *plan) {
     return status;
 }
 
-static Status prepare(Replica *replica, const TrainingPlan *plan) {
-    const ParameterList *parameters = model_parameters(replica->model);
-    TRY(device_open_link(replica->backend, replica->team, &replica->link));
+Status replica_attach(Replica *replica, const TrainingPlan *plan, Model *model) {
+    const ParameterList *parameters = model_parameters(model);
+    replica->model = model;
     TRY(create_exchange(replica, plan));
     if (plan->distributed.sync_every > 1) {
         TRY(arena_allocate(replica->backend, average_bytes(plan, parameters), &replica->arena));
@@ -145,15 +145,64 @@ static Status prepare(Replica *replica, const TrainingPlan *plan) {
                : STATUS_OK;
 }
 
-Status replica_create(Backend *backend, Team *team, const TrainingPlan *plan, Model *model,
-                      Replica **replica) {
+typedef struct {
+    Collectives *all;
+    ExchangePlan exchange;
+    void *memory;
+} Rehearsal;
+
+// A broadcast has only one algorithm.
+static Status call_collectives(void *context, int64_t unused) {
+    const Rehearsal *rehearsal = context;
+    Collectives *all = rehearsal->all;
+    (void)unused;
+    TRY(exchange_rehearse(&rehearsal->exchange, all, rehearsal->memory));
+    return all->ops->broadcast(all, rehearsal->memory, sizeof(float), 0);
+}
+
+static Status rehearse_exchange(Replica *replica, ExchangePlan exchange) {
+    Backend *backend = replica->backend;
+    Rehearsal rehearsal = {replica->link->all, exchange, NULL};
+    const size_t bytes = exchange_rehearsal_bytes(&exchange);
+    Status status =
+        team_agree(replica->team, backend->ops->allocate(backend, bytes, &rehearsal.memory));
+    if (status == STATUS_OK) {
+        replica->link->ops->beside(replica->link, call_collectives, &rehearsal, 0);
+        status = replica_await(replica);
+    }
+    if (status != STATUS_OK) {
+        link_close(replica->link); // which aborts what may still use the memory
+        replica->link = NULL;
+    }
+    backend->ops->release(backend, rehearsal.memory, bytes);
+    return status;
+}
+
+// NCCL takes its buffers at the first use of each collective, and they can come to gigabytes.
+static Status rehearse(Replica *replica, const TrainingPlan *plan) {
+    ParameterList parameters;
+    TRY(parameters_create(&plan->model.shape, &parameters));
+    Runs trained = {0};
+    Status status = parameters_freeze(&parameters, plan->model.frozen);
+    if (status == STATUS_OK) {
+        status = find_runs(&parameters, 1, &trained);
+    }
+    if (status == STATUS_OK) {
+        status = rehearse_exchange(replica, plan_exchange(plan, &trained));
+    }
+    free_runs(&trained);
+    parameters_destroy(&parameters);
+    return status;
+}
+
+Status replica_create(Backend *backend, const TrainingPlan *plan, Replica **replica) {
     TRY(ALLOCATE(replica, 1));
     **replica = (Replica){.backend = backend,
-                          .team = team,
-                          .model = model,
+                          .team = plan->team,
                           .options = plan->distributed,
                           .part_of_batch = (float)plan->model.sequences / (float)plan->batch};
-    return prepare(*replica, plan);
+    TRY(device_open_link(backend, plan->team, &(*replica)->link));
+    return backend->is_gpu ? rehearse(*replica, plan) : STATUS_OK;
 }
 
 void replica_destroy(Replica *replica) {
@@ -180,17 +229,51 @@ void replica_backward(Replica *replica, uint64_t key) {
     }
 }
 
+// The tensor has no padding.
+static Status spread(const Replica *replica, Tensor tensor, int root) {
+    const int64_t bytes = tensor.rows * tensor.cols * format_bytes(tensor.format);
+    const int64_t most = MOST_COLLECTIVE_BYTES;
+    Collectives *all = replica->link->all;
+    for (int64_t done = 0; done < bytes; done += most) {
+        TRY(all->ops->broadcast(all, (char *)tensor.data + done,
+                                (size_t)min_i64(most, bytes - done), root));
+    }
+    return STATUS_OK;
+}
+
 static Status spread_shard(void *context, int64_t index) {
     const Replica *replica = context;
     const Span run = replica->shards.items[index];
-    const int64_t most = MOST_COLLECTIVE_BYTES / sizeof(float);
-    Collectives *all = replica->link->all;
-    for (int64_t done = 0; done < run.count; done += most) {
-        TRY(all->ops->broadcast(all, model_weights(replica->model) + run.first + done,
-                                (size_t)min_i64(most, run.count - done) * sizeof(float),
-                                replica->shards.owners[index]));
+    float *weights = model_weights(replica->model) + run.first;
+    return spread(replica, tensor_of_floats(weights, 1, run.count), replica->shards.owners[index]);
+}
+
+typedef struct {
+    const Replica *replica;
+    NamedTensors common;
+} Following;
+
+static Status spread_leaders_state(void *context, int64_t unused) {
+    const Following *following = context;
+    const Replica *replica = following->replica;
+    const int64_t floats = model_parameters(replica->model)->floats;
+    (void)unused;
+    if (!replica->apart) {
+        TRY(spread(replica, tensor_of_floats(model_weights(replica->model), 1, floats), 0));
+    }
+    if (replica->last_average != NULL) {
+        TRY(spread(replica, tensor_of_floats(replica->last_average, 1, floats), 0));
+    }
+    for (int64_t i = 0; i < following->common.count; i++) {
+        TRY(spread(replica, following->common.items[i].tensor, 0));
     }
     return STATUS_OK;
+}
+
+Status replica_follow_leader(Replica *replica, NamedTensors common) {
+    Following following = {replica, common};
+    replica->link->ops->beside(replica->link, spread_leaders_state, &following, 0);
+    return replica_await(replica);
 }
 
 Status replica_note_update(Replica *replica) {

@@ -15,11 +15,14 @@ typedef struct Replica Replica;
 // Adds the memory that a replica takes to a plan, and fills in its traffic.
 Status replica_measure(const ParameterList *parameters, TrainingPlan *plan);
 
-// All ranks call these together, and their models must have the same weights at first. Destroy
-// `replica` even if this fails, and once the ranks have met.
-Status replica_create(Backend *backend, Team *team, const TrainingPlan *plan, Model *model,
-                      Replica **replica);
+// All ranks call these together. The first connects them, after which the back end's free memory
+// leaves out what the link keeps for itself. Destroy `replica` even if that fails, and once the
+// ranks have met.
+Status replica_create(Backend *backend, const TrainingPlan *plan, Replica **replica);
 void replica_destroy(Replica *replica); // accepts NULL
+
+// The ranks' models must have the same weights.
+Status replica_attach(Replica *replica, const TrainingPlan *plan, Model *model);
 
 // Enqueues model_backward, and the sums of the gradients as they are finished unless the ranks
 // step alone. `key` keys the dither. Await them before the gradients are used or the ranks meet.
@@ -29,6 +32,10 @@ Status replica_await(Replica *replica);
 // One of these follows each step. The weights must be packed after the first.
 Status replica_note_update(Replica *replica);
 void replica_note_skip(Replica *replica);
+
+// Gives every rank the weights of rank 0, or its last average if they are apart, and its `common`
+// tensors. The weights must then be packed.
+Status replica_follow_leader(Replica *replica, NamedTensors common);
 
 // Whether the ranks have stepped alone since they last averaged their changes.
 bool replica_is_apart(const Replica *replica);

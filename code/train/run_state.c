@@ -69,8 +69,9 @@ static Status fill_and_save(Run *run, const char *path, CheckpointContents *cont
     }
     if (strays > 0) {
         log_line("warning: the weights of %d of the ranks are no longer those of rank 0, which "
-                 "points to a faulty machine; --resume makes them the same again",
+                 "points to a faulty machine; all go on from rank 0's",
                  strays);
+        TRY(trainer_follow_leader(run->trainer));
     }
     TRY(name_weights(model_parameters(trainer_lend_model(run->trainer)), weights,
                      &contents->weights));

@@ -24,6 +24,9 @@ struct Trainer {
 static Status allocate(Trainer *trainer) {
     Backend *backend = trainer->backend;
     const ModelPlan *plan = &trainer->plan.model;
+    if (trainer->plan.team != NULL) {
+        TRY(replica_create(backend, &trainer->plan, &trainer->replica));
+    }
     TRY(plan_check_fit(backend, &trainer->plan));
     if (backend->is_gpu) {
         const AttentionShape attention = model_widest_attention(plan);
@@ -47,7 +50,7 @@ Status trainer_create(Backend *backend, const TrainingPlan *plan, BatchSource so
                       Trainer **trainer) {
     TRY(ALLOCATE(trainer, 1));
     **trainer = (Trainer){.backend = backend, .plan = *plan, .source = source, .staged = NO_STEP};
-    const Status status = allocate(*trainer);
+    const Status status = team_settle(plan->team, allocate(*trainer));
     if (status != STATUS_OK) {
         trainer_destroy(*trainer);
         *trainer = NULL;
@@ -69,8 +72,7 @@ void trainer_destroy(Trainer *trainer) {
 
 Status trainer_join(Trainer *trainer, Team *team) {
     trainer->team = team;
-    return replica_create(trainer->backend, team, &trainer->plan, trainer->model,
-                          &trainer->replica);
+    return replica_attach(trainer->replica, &trainer->plan, trainer->model);
 }
 
 static Status stage(Trainer *trainer, int64_t step) {
@@ -215,6 +217,15 @@ Status trainer_common_weights(Trainer *trainer, float **weights) {
         return replica_average(trainer->replica, trainer->last_key, false);
     }
     *weights = model_weights(trainer->model);
+    return STATUS_OK;
+}
+
+Status trainer_follow_leader(Trainer *trainer) {
+    const DistributedOptions *options = &trainer->plan.distributed;
+    const bool own_moments = options->shard_optimizer || options->sync_every > 1;
+    TRY(replica_follow_leader(
+        trainer->replica, own_moments ? (NamedTensors){0} : optimizer_tensors(trainer->optimizer)));
+    model_pack_weights(trainer->model);
     return STATUS_OK;
 }
 

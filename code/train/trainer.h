@@ -18,7 +18,7 @@ typedef struct {
 typedef struct Trainer Trainer;
 
 // Refuses a plan that cannot fit, and on a GPU first checks the kernels that it will use. The
-// caller then sets the model's weights.
+// caller then sets the model's weights. The ranks of a plan all call this, and fail together.
 Status trainer_create(Backend *backend, const TrainingPlan *plan, BatchSource source,
                       Trainer **trainer);
 void trainer_destroy(Trainer *trainer); // accepts NULL
@@ -37,6 +37,10 @@ Status trainer_synchronize(Trainer *trainer);
 // The weights that trainer_synchronize would give, but without changing the course of the run: a
 // flat array in the back end's memory, valid until the next step.
 Status trainer_common_weights(Trainer *trainer, float **weights);
+
+// For ranks that should have the same weights and do not: gives all of them those of rank 0, and
+// its moments unless each has its own.
+Status trainer_follow_leader(Trainer *trainer);
 
 // Between steps the model may be used for anything, other batches included; ask for it each time.
 Model *trainer_lend_model(Trainer *trainer);

@@ -322,6 +322,21 @@ def test_ranks_on_one_gpu_are_refused(gpus, tiny, count, device):
 
 def test_an_error_in_nccl_ends_the_job(gpus, tiny):
     settings = (tiny, *SMALLEST, *runs.FP32, "run.device=cuda", "run.save_every=1")
-    done = ranks.run(gpus, (2, "train", *settings), status=1, env={"OCTET_EMULATOR_LOSE": "12"})
+    done = ranks.run(gpus, (2, "train", *settings), status=1, env={"OCTET_EMULATOR_LOSE": "15"})
     assert "NCCL failed: remote process exited" in done.stderr
     assert gpus.json("train", *settings, "--resume", "--dry-run")["step"] == 1
+
+
+def test_nccls_memory_counts_when_the_fit_is_checked(gpus, tiny):
+    """The double takes 3.6 GB to exchange codes, which leaves the second rank's card too little."""
+    settings = ("train", tiny, *SMALLEST, *runs.FP32, "run.device=cuda", "train.batch=256", SIGN)
+    command = ranks.command(gpus, (1, *settings), (1, *settings))
+    second = command.index(":") + 1
+    command[second:second] = ["-x", "OCTET_EMULATOR_MEGABYTES=3703"]
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 2, done.stderr
+    assert "octet: rank 1: training needs" in done.stderr
+    assert "it would take" in done.stderr
+    assert not Path("run").exists()

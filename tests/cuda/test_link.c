@@ -4,8 +4,8 @@
 #include "cuda/state.h"
 #include "device/device.h"
 #include "dist/exchange.h"
-#include "support/harness.h"
 #include "support/mail.h"
+#include "support/small_trainer.h"
 
 #include <nccl.h>
 
@@ -146,7 +146,53 @@ START_TEST(the_double_refuses_what_nccl_does) {
 }
 END_TEST
 
+static Status fill_ones(void *context, int64_t step, const Batch *batch) {
+    (void)context, (void)step;
+    for (int64_t i = 0; i < batch->sequences * batch->length; i++) {
+        batch->tokens[i] = batch->targets[i] = 1;
+        batch->weights[i] = 1;
+    }
+    return STATUS_OK;
+}
+
+// The frozen layer leaves a short bucket, which NCCL sums by another algorithm.
+static const char *const MODES[] = {
+    "distributed.compress=none",
+    "distributed.compress=int8",
+    "distributed.shard_optimizer=true",
+    "distributed.sync_every=2",
+    "train.freeze=0",
+};
+
+START_TEST(nccl_has_taken_its_memory_before_the_model_does) {
+    Mail mail = mail_open(".", (RankPlace){0, 1}, 300);
+    Team team;
+    Backend *backend;
+    ASSERT_OK(team_create(&mail.base, mail.base.place, &team));
+    ASSERT_OK(device_open(&(DeviceChoice){"cuda"}, &backend));
+    const char *overrides[] = {
+        "model.arch=llama", "model.width=64", "model.layers=1", "model.ffn=32",
+        "train.batch=1",    "train.length=4", MODES[_i],        NULL};
+    double lr;
+    Trainer *trainer = small_trainer(backend, &team, overrides, 50, (BatchSource){fill_ones}, &lr);
+    const int64_t taken = double_counts.nccl_bytes;
+    ASSERT_OK(trainer_join(trainer, &team));
+    for (int step = 0; step < 2; step++) {
+        ASSERT_OK(trainer_step(trainer, step, lr, &(StepOutcome){0}));
+    }
+    ASSERT_OK(trainer_follow_leader(trainer));
+    ck_assert_int_gt(taken, 0);
+    ck_assert_int_eq(double_counts.nccl_bytes, taken);
+    ck_assert((taken > 1000000000) == (_i == 1)); // only compression connects every pair
+    trainer_destroy(trainer);
+    backend_close(backend);
+    team_destroy(&team);
+    ck_assert_int_eq(double_counts.live_objects, 0);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
+    tcase_add_loop_test(tests, nccl_has_taken_its_memory_before_the_model_does, 0, COUNT_OF(MODES));
     tcase_add_loop_test(tests, the_kernels_give_the_bits_of_the_cpu, 0, COMPRESS_SIGN + 1);
     tcase_add_loop_test(tests, an_error_that_comes_later_is_reported, 0, 2);
     tcase_add_test(tests, a_collective_that_never_ends_is_aborted);

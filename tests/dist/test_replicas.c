@@ -18,6 +18,7 @@ static const char *const MODES[][2] = {
 
 typedef struct {
     const char *const *mode;
+    bool has_stray; // after step 1 a rank's state is spoilt, and all follow rank 0
     int64_t floats;
     float *weights[RANKS][STEPS]; // after each step
     StepOutcome outcomes[RANKS][STEPS];
@@ -47,6 +48,18 @@ static Trainer *join(Backend *backend, Team *team, const char *const *mode, doub
     return trainer;
 }
 
+// Rank 0's moments are the only ones that it can give.
+static void spoil_and_mend(Trainer *trainer, int rank, bool own_moments) {
+    Model *model = trainer_lend_model(trainer);
+    if (rank == 1) {
+        model_weights(model)[model_parameters(model)->head->offset] += 1;
+        model_pack_weights(model);
+        const Tensor moment = optimizer_tensors(trainer_optimizer(trainer)).items[0].tensor;
+        memset(moment.data, 0, own_moments ? 0 : 64);
+    }
+    ASSERT_OK(trainer_follow_leader(trainer));
+}
+
 static void take_steps(Team *team, void *context) {
     Job *job = context;
     const int rank = team_place(team).rank;
@@ -58,6 +71,9 @@ static void take_steps(Team *team, void *context) {
     const int64_t floats = model_parameters(model)->floats;
     for (int step = 0; step < STEPS; step++) {
         ASSERT_OK(trainer_step(trainer, step, lr, &job->outcomes[rank][step]));
+        if (job->has_stray && step == 1) {
+            spoil_and_mend(trainer, rank, strstr(job->mode[0], "compress") == NULL);
+        }
         ASSERT_OK(ALLOCATE(&job->weights[rank][step], floats));
         memcpy(job->weights[rank][step], model_weights(model), (size_t)floats * sizeof(float));
     }
@@ -70,6 +86,12 @@ static void take_steps(Team *team, void *context) {
 
 static bool are_same(const Job *job, const float *a, const float *b) {
     return memcmp(a, b, (size_t)job->floats * sizeof *a) == 0;
+}
+
+static void free_weights(const Job *job) {
+    for (int i = 0; i < RANKS * STEPS; i++) {
+        free(job->weights[i / STEPS][i % STEPS]);
+    }
 }
 
 START_TEST(ranks_hold_the_same_weights_and_skip_the_same_step) {
@@ -87,9 +109,20 @@ START_TEST(ranks_hold_the_same_weights_and_skip_the_same_step) {
                                        (step == SPOILT_STEP));
         }
     }
-    for (int i = 0; i < RANKS * STEPS; i++) {
-        free(job.weights[i / STEPS][i % STEPS]);
+    free_weights(&job);
+}
+END_TEST
+
+START_TEST(a_rank_that_strayed_is_brought_back) {
+    Job jobs[] = {{.mode = MODES[_i]}, {.mode = MODES[_i], .has_stray = true}};
+    run_ranks(RANKS, PATIENCE, take_steps, &jobs[0]);
+    run_ranks(RANKS, PATIENCE, take_steps, &jobs[1]);
+    for (int rank = 0; rank < RANKS; rank++) {
+        ck_assert(
+            are_same(jobs, jobs[0].weights[rank][STEPS - 1], jobs[1].weights[rank][STEPS - 1]));
     }
+    free_weights(&jobs[0]);
+    free_weights(&jobs[1]);
 }
 END_TEST
 
@@ -115,5 +148,6 @@ END_TEST
 void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, ranks_hold_the_same_weights_and_skip_the_same_step, 0,
                         COUNT_OF(MODES));
+    tcase_add_loop_test(tests, a_rank_that_strayed_is_brought_back, 0, COUNT_OF(MODES));
     tcase_add_test(tests, a_sharded_optimizer_takes_a_share_of_the_memory);
 }

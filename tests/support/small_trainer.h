@@ -5,9 +5,8 @@
 #include "train/trainer.h"
 
 // `team` may be NULL. The caller sets the weights, and has the trainer join the team.
-static inline Trainer *small_trainer(Backend *backend, const Team *team,
-                                     const char *const *overrides, int64_t vocab,
-                                     BatchSource source, double *lr) {
+static inline Trainer *small_trainer(Backend *backend, Team *team, const char *const *overrides,
+                                     int64_t vocab, BatchSource source, double *lr) {
     Settings settings;
     ModelShape shape;
     TrainingPlan plan;

@@ -14,7 +14,7 @@ using emulator::fault;
 // Counts a call that can fail, and tells whether it is the one chosen to.
 bool call_fails();
 
-extern int current_card; // as cudaSetDevice chose
+extern thread_local int current_card; // as cudaSetDevice chose
 
 // Returns `error`, and keeps it for cudaGetLastError.
 cudaError_t report(cudaError_t error);
@@ -49,6 +49,10 @@ template <typename Object> class Handles {
 
 // Whether the bytes lie within one allocation on the device.
 bool on_device(const void *start, size_t bytes);
+
+// Memory that a library keeps for itself. False if there is no room for it.
+bool reserve_device_bytes(size_t bytes);
+void return_device_bytes(size_t bytes);
 
 // Device memory can be touched only between these two.
 void expose_device_memory();

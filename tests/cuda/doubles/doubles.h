@@ -36,6 +36,7 @@ typedef struct {
     int64_t graph_launches;
     int64_t plans;         // queries of cuBLASLt's heuristic
     int64_t split_matmuls; // whose algorithm split the sum
+    int64_t nccl_bytes;    // that NCCL has taken for its connections
     int64_t live_objects;  // allocations, streams, events, graphs, handles and descriptors
 } DoubleCounts;
 

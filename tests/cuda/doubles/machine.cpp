@@ -4,6 +4,7 @@
 #include "cuda/doubles/device.h"
 
 #include <cublasLt.h>
+#include <cuda.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -15,6 +16,8 @@ namespace doubles {
 namespace {
 
 cudaError_t last_error = cudaSuccess;
+
+thread_local bool has_context; // once it has selected a card
 
 int setting(const char *name, int fallback) {
     const char *text = getenv(name);
@@ -32,7 +35,7 @@ cudaError_t check_card(int index) {
 
 } // namespace
 
-int current_card;
+thread_local int current_card;
 
 bool call_fails() {
     return pretend_machine.failing_call > 0 && --pretend_machine.failing_call == 0;
@@ -63,6 +66,9 @@ DoubleCounts double_counts;
 // The linker's --wrap sends every dlopen of the program's own here.
 extern "C" void *__real_dlopen(const char *name, int flags);
 extern "C" void *__wrap_dlopen(const char *name, int flags) {
+    if (strcmp(name, "libcuda.so.1") == 0) {
+        return pretend_machine.driver_version > 0 ? __real_dlopen(nullptr, flags) : nullptr;
+    }
     const bool is_nccl = strstr(name, "libnccl") != nullptr;
     const LibraryChoice choice = is_nccl ? pretend_machine.nccl : pretend_machine.cublaslt;
     if (choice == LIBRARY_REAL) {
@@ -110,7 +116,26 @@ cudaError_t cudaGetDeviceCount(int *count) {
 cudaError_t cudaSetDevice(int index) {
     const cudaError_t error = check_card(index);
     current_card = error == cudaSuccess ? index : current_card;
+    has_context |= error == cudaSuccess;
     return error;
+}
+
+cudaError_t cudaGetDevice(int *index) {
+    *index = current_card;
+    return cudaSuccess;
+}
+
+// A card's context is its index plus one.
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    *context =
+        reinterpret_cast<CUcontext>(static_cast<intptr_t>(has_context ? current_card + 1 : 0));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+    has_context = context != nullptr;
+    current_card = has_context ? static_cast<int>(reinterpret_cast<intptr_t>(context)) - 1 : 0;
+    return CUDA_SUCCESS;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int index) {

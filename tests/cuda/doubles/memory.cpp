@@ -86,6 +86,16 @@ bool on_device(const void *start, size_t bytes) {
     return holds(device_allocations, start, bytes);
 }
 
+bool reserve_device_bytes(size_t bytes) {
+    const bool fits = bytes <= pretend_machine.memory_bytes - device_bytes;
+    device_bytes += fits ? bytes : 0;
+    return fits;
+}
+
+void return_device_bytes(size_t bytes) {
+    device_bytes -= bytes;
+}
+
 void expose_device_memory() {
     for (const auto &allocation : device_allocations) {
         expose(allocation.first);

@@ -1,5 +1,6 @@
 // NCCL's calls, between processes or for one rank. A communicator is always slow to finish a call:
-// its work reaches the stream only once ncclCommGetAsyncError has been asked twice.
+// its work reaches the stream only once ncclCommGetAsyncError has been asked twice. It takes the
+// memory for each kind of connection at the first call that needs one.
 
 #include "cuda/doubles/device.h"
 #include "support/mail.h"
@@ -20,6 +21,13 @@ namespace {
 
 constexpr int POLLS_PER_CALL = 2;
 
+enum Connection { TREE, RING, PEERS, CONNECTIONS };
+
+// What users report of eight H100s, in NCCL's issues 964 and 1685.
+constexpr size_t CONNECTION_BYTES[CONNECTIONS] = {300'000'000, 300'000'000, 3'300'000'000};
+
+constexpr size_t MOST_TREE_BYTES = 2 << 10; // of a sum; the real limit depends on the machines
+
 // What one rank's call asks of another's: they must agree on it.
 struct Heading {
     char call[16];
@@ -37,6 +45,7 @@ struct Transfer {
 struct Operation {
     cudaStream_t stream;
     std::vector<Transfer> sends, receives;
+    Connection connection = PEERS;
 };
 
 // Work on a stream may outlive its communicator.
@@ -51,6 +60,7 @@ struct Comm {
     int polls_left = 0;
     Operation pending = {};
     ncclResult_t error = ncclSuccess;
+    std::set<Connection> connections = {};
 
     RankPlace place() const {
         return channel->mail.base.place;
@@ -141,6 +151,13 @@ ncclResult_t start(Comm &comm, const Operation &operation) {
     if (spoils_capture()) {
         fault("the double cannot capture a collective");
     }
+    if (!comm.finalized && comm.connections.count(operation.connection) == 0) {
+        if (!reserve_device_bytes(CONNECTION_BYTES[operation.connection])) {
+            return comm.error = refuse(ncclUnhandledCudaError, "Failed to CUDA calloc");
+        }
+        comm.connections.insert(operation.connection);
+        double_counts.nccl_bytes += CONNECTION_BYTES[operation.connection];
+    }
     comm.pending = operation;
     comm.polls_left = POLLS_PER_CALL;
     return ncclInProgress;
@@ -195,7 +212,8 @@ ncclResult_t collective(const char *call, Receipt receipt, const void *send, voi
     char *parts = static_cast<char *>(receive);
     check_overlap(static_cast<const char *>(send), heading.bytes, parts,
                   heading.bytes + stride * (place.ranks - 1), stride * place.rank);
-    Operation operation = {stream, {}, {}};
+    const bool is_short_sum = receipt == Receipt::SUM && heading.bytes <= MOST_TREE_BYTES;
+    Operation operation = {stream, {}, {}, is_short_sum ? TREE : RING};
     for (int peer = 0; peer < place.ranks; peer++) {
         if (receipt != Receipt::FROM_ROOT || place.rank == root) {
             operation.sends.push_back(transfer(peer, send, heading));
@@ -228,6 +246,9 @@ ncclResult_t point_to_point(std::vector<Transfer> &list, const void *memory, siz
 void destroy(ncclComm_t handle) {
     Channel &channel = *comms[handle].channel;
     channel.stopped = true;
+    for (const Connection connection : comms[handle].connections) {
+        return_device_bytes(CONNECTION_BYTES[connection]);
+    }
     const std::filesystem::path folder = channel.mail.folder;
     std::error_code ignored;
     std::filesystem::remove(folder / std::to_string(channel.mail.base.place.rank), ignored);
@@ -239,6 +260,7 @@ void destroy(ncclComm_t handle) {
 
 const char *ncclGetErrorString(ncclResult_t result) {
     switch (result) {
+    case ncclUnhandledCudaError: return "unhandled cuda error";
     case ncclInvalidArgument: return "invalid argument";
     case ncclInvalidUsage: return "invalid usage";
     case ncclRemoteError: return "remote process exited or there was a network error";
@@ -248,6 +270,11 @@ const char *ncclGetErrorString(ncclResult_t result) {
 
 const char *ncclGetLastError(ncclComm_t /*comm*/) {
     return last_error.c_str();
+}
+
+ncclResult_t ncclGetVersion(int *version) {
+    *version = NCCL_VERSION(2, 97, 6);
+    return ncclSuccess;
 }
 
 // The id is the name of the ranks' folder.
