@@ -2,7 +2,8 @@
 //
 // A model serves one thread at a time. `settings` are overrides as on the command line, such as
 // "precision.matmul=int8": a list that ends with NULL, or NULL for none. Messages about the work go
-// to standard error. The library never exits, and leaves signals alone.
+// to standard error. The library never exits, and leaves signals alone. Each call selects its own
+// GPU, and gives a thread that had a current one that one back.
 #ifndef OCTET_H
 #define OCTET_H
 
@@ -56,7 +57,8 @@ typedef struct {
     uint64_t seed;
 } OctetSampling;
 
-// Takes a piece of text, which is whole UTF-8 characters. Returns false to stop.
+// Takes a piece of text, which is whole UTF-8 characters, control characters included. Returns
+// false to stop.
 typedef bool (*OctetOnText)(void *user, const char *text, size_t size);
 
 // Continues the prompt, until most_tokens or the model's end of text.

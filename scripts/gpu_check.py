@@ -67,14 +67,14 @@ class Sizes:
     patience: int = 1  # multiplies every time limit
 
 
-TINY = "model.dims=e128h1d1w16 train.batch=1 train.length=16"
+TINY = "model.dims=e128h1d1w16 train.length=16"
 REHEARSAL = Sizes(
     selftest="--filter copy",
     precision="precision.matmul=int8 precision.attention=bf16",
-    training=f"{TINY} train.steps=3 data.val_fraction=0.0001",
+    training=f"{TINY} train.batch=1 train.steps=3 data.val_fraction=0.0001",
     ranks=f"{TINY} train.batch=2 train.steps=3 data.val_fraction=0.0001",
-    matmuls=f"{TINY} data.vocab_size=256",
-    step=f"{TINY} data.vocab_size=256",
+    matmuls=f"{TINY} train.batch=1 data.vocab_size=256",
+    step=f"{TINY} train.batch=1 data.vocab_size=256",
     patience=100,  # an emulated GPU can be very slow
 )
 
@@ -101,6 +101,12 @@ def library_path() -> str:
     found = [file for path in sys.path for pattern in patterns for file in Path(path).glob(pattern)]
     folders = [*(file.parent for file in found), TOOLKIT / "lib64"]
     return ":".join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), *map(str, folders)]))
+
+
+def own_kernels(program: Path) -> list[str]:
+    """The mangled names under which the program registers its kernels. cuBLASLt is not in it."""
+    names = re.findall(rb"\0(_Z\w+)(?=\0)", program.read_bytes())
+    return sorted({name.decode() for name in names if b"__device_stub" not in name})
 
 
 class Checks:
@@ -185,9 +191,16 @@ class Checks:
         sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:{TOOLKIT}/bin")
         if sanitizer is None:
             raise SkippedError("compute-sanitizer is not installed")
+        # It reports false reads in cuBLAS's kernels (6196059 in NVIDIA's release notes).
+        kernels = own_kernels(self.program)
+        if not kernels:
+            raise FailedError(f"found no kernels in {self.program}")
         options = ["--tool", tool, "--error-exitcode", "1"]
+        options += [word for name in kernels for word in ("--kernel-name", f"kne={name}")]
         selftest = ["selftest", "--filter", cases, "run.device=cuda"]
-        return last_line(self._run(sanitizer, *options, self.program, *selftest)).strip("= ")
+        print(f"$ {sanitizer} --tool {tool}, for {len(kernels)} kernels:", *selftest, flush=True)
+        with self._start([sanitizer, *options, self.program, *selftest], {}) as process:
+            return last_line(self._finish(process)).strip("= ")
 
     def precision(self) -> str:
         def table(device: str) -> dict[str, Any]:

@@ -68,10 +68,25 @@ static Status add_gpus(Invocation *call, json_t *devices) {
     return json_array_size(devices) == others ? result_text(call, "no_gpu", reason) : STATUS_OK;
 }
 
+static void note_version(void *libraries, const char *name, const char *version) {
+    json_object_set_new(libraries, name, json_string(version));
+}
+
+static json_t *describe_libraries(void) {
+    json_t *libraries = json_object();
+    device_list_versions(note_version, libraries);
+    if (json_object_size(libraries) > 0) {
+        return libraries;
+    }
+    json_decref(libraries);
+    return json_null();
+}
+
 Status info_machine(Invocation *call) {
     TRY(result_text(call, "kind", "machine"));
     TRY(result_text(call, "version", OCTET_VERSION));
     TRY(result_set(call, "mpi", json_boolean(job_has_mpi())));
+    TRY(result_set(call, "gpu_libraries", describe_libraries()));
     TRY(result_set(call, "examples", example_names()));
     json_t *sets = json_array();
     for (int index = 0; device_isa_name(index) != NULL; index++) {

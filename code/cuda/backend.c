@@ -53,6 +53,13 @@ static bool is_planner(const Backend *backend) {
     return cuda_stream(backend) == NULL;
 }
 
+void cuda_select(Backend *backend) {
+    CudaBackend *cuda = as_cuda(backend);
+    if (!is_planner(backend)) {
+        QUEUE_CALL(&cuda->queue, cudaSetDevice, cuda->card.index);
+    }
+}
+
 static size_t free_bytes(const Backend *backend) {
     if (is_planner(backend)) {
         return SIZE_MAX;

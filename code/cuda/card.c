@@ -44,6 +44,7 @@ Status card_select(int index, Card *card) {
         return FAILED("cannot use GPU %d: %s", index, cudaGetErrorString(error));
     }
     *card = (Card){
+        .index = index,
         .capability = 10 * properties.major + properties.minor,
         .memory_bytes = properties.totalGlobalMem,
     };

@@ -4,6 +4,7 @@
 #include "ops/precision.h"
 
 typedef struct {
+    int index;
     char name[64];
     int capability; // 89 for compute capability 8.9
     size_t memory_bytes;

@@ -6,6 +6,9 @@
 
 #include <cuda_runtime_api.h>
 
+// 10000 * major + 100 * minor + patch; 0 if there is no NCCL that octet can use.
+int nccl_version(void);
+
 // All ranks call this, each with its own GPU selected. The collectives are enqueued on `stream`.
 // Close `*all` even if this fails.
 Status nccl_open(Team *team, cudaStream_t stream, Collectives **all);

@@ -20,6 +20,7 @@
     EACH(ncclGetErrorString)                                                                       \
     EACH(ncclGetLastError)                                                                         \
     EACH(ncclGetUniqueId)                                                                          \
+    EACH(ncclGetVersion)                                                                           \
     EACH(ncclGroupEnd)                                                                             \
     EACH(ncclGroupStart)                                                                           \
     EACH(ncclRecv)                                                                                 \
@@ -46,6 +47,12 @@ static Status load(Nccl *nccl) {
     NCCL_FUNCTIONS(FIND)
 #undef FIND
     return complete ? STATUS_OK : BAD_INPUT(LIBRARY " is too old; install NCCL 2.14 or later");
+}
+
+int nccl_version(void) {
+    Nccl nccl;
+    int version = 0;
+    return load(&nccl) == STATUS_OK && nccl.ncclGetVersion(&version) == ncclSuccess ? version : 0;
 }
 
 static bool is_error(ncclResult_t result) {

@@ -1,6 +1,10 @@
 // Stands in for nccl.c in a build without NCCL's header.
 #include "cuda/collectives.h"
 
+int nccl_version(void) {
+    return 0;
+}
+
 Status nccl_open(Team *team, cudaStream_t stream, Collectives **all) {
     (void)team, (void)stream;
     *all = NULL;

@@ -82,9 +82,35 @@ Status device_open(const DeviceChoice *choice, Backend **backend) {
     return open_gpu(choice, index, backend);
 }
 
+void device_select(Backend *backend) {
+    if (backend->is_gpu) {
+        cuda_select(backend);
+    }
+}
+
+DeviceSelection device_enter(Backend *backend) {
+    const DeviceSelection earlier = {backend == NULL || backend->is_gpu ? cuda_current_context()
+                                                                        : NULL};
+    if (backend != NULL) {
+        device_select(backend);
+    }
+    return earlier;
+}
+
+void device_leave(DeviceSelection earlier) {
+    if (earlier.context != NULL) {
+        cuda_set_context(earlier.context);
+    }
+}
+
 Status device_open_link(Backend *backend, Team *team, Link **link) {
     *link = NULL;
     return backend->is_gpu ? cuda_link_open(backend, team, link) : host_link_open(team, link);
+}
+
+void device_list_versions(void (*note)(void *context, const char *name, const char *version),
+                          void *context) {
+    cuda_list_versions(note, context);
 }
 
 const char *device_isa_in_use(const char *isa) {

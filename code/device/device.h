@@ -17,9 +17,26 @@ typedef struct {
 // Close the result with backend_close.
 Status device_open(const DeviceChoice *choice, Backend **backend);
 
+// The current GPU belongs to a thread. A program with several threads or back ends, or with GPU
+// code of its own, selects a back end before it uses it.
+void device_select(Backend *backend);
+
+// What a thread had selected, if anything.
+typedef struct {
+    void *context;
+} DeviceSelection;
+
+// Selects `backend`, which is NULL if it is yet to be opened, until device_leave.
+DeviceSelection device_enter(Backend *backend);
+void device_leave(DeviceSelection earlier);
+
 // Joins the back ends of a team's ranks, which all call this. Refuses two that have the same GPU.
 // Close the result with link_close, even if this fails.
 Status device_open_link(Backend *backend, Team *team, Link **link);
+
+// Calls `note` with the version of each GPU driver and library that this build finds.
+void device_list_versions(void (*note)(void *context, const char *name, const char *version),
+                          void *context);
 
 // The instruction set that a valid choice stands for.
 const char *device_isa_in_use(const char *isa);

@@ -19,3 +19,20 @@ Status cuda_link_open(Backend *backend, Team *team, Link **link) {
     (void)team, (void)link;
     return cuda_open_planner(&backend);
 }
+
+void cuda_select(Backend *backend) {
+    (void)backend;
+}
+
+void *cuda_current_context(void) {
+    return NULL;
+}
+
+void cuda_set_context(void *context) {
+    (void)context;
+}
+
+void cuda_list_versions(void (*note)(void *context, const char *name, const char *version),
+                        void *context) {
+    (void)note, (void)context;
+}

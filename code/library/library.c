@@ -31,7 +31,9 @@ const char *octet_version(void) {
 OctetStatus octet_open(const char *path, const char *const *settings, OctetModel **model) {
     Status status = ALLOCATE(model, 1);
     if (status == STATUS_OK) {
+        const DeviceSelection earlier = device_enter(NULL);
         status = loaded_model_open(path, settings, &(*model)->loaded);
+        device_leave(earlier);
     }
     if (status != STATUS_OK) {
         octet_close(*model);
@@ -42,7 +44,9 @@ OctetStatus octet_open(const char *path, const char *const *settings, OctetModel
 
 void octet_close(OctetModel *model) {
     if (model != NULL) {
+        const DeviceSelection earlier = device_enter(model->loaded.backend);
         loaded_model_close(&model->loaded);
+        device_leave(earlier);
         free(model->read.ids);
         free(model->tokenized.ids);
         free(model);
@@ -117,17 +121,22 @@ static Status read_logits(OctetModel *model, const int32_t *ids, size_t count, f
 }
 
 OctetStatus octet_logits(OctetModel *model, const int32_t *ids, size_t count, float *logits) {
-    return (OctetStatus)read_logits(model, ids, count, logits);
+    const DeviceSelection earlier = device_enter(model->loaded.backend);
+    const Status status = read_logits(model, ids, count, logits);
+    device_leave(earlier);
+    return (OctetStatus)status;
 }
 
 typedef struct {
     OctetOnText on_text;
     void *user;
+    Backend *backend;
 } TextListener;
 
 static Status pass_text(void *listener, Text text, bool *enough) {
     const TextListener *caller = listener;
     *enough = !caller->on_text(caller->user, text.bytes, text.size);
+    device_select(caller->backend); // the callback may have chosen another
     return STATUS_OK;
 }
 
@@ -159,8 +168,10 @@ static Status continue_prompt(OctetModel *model, const char *prompt, const Octet
 OctetStatus octet_generate(OctetModel *model, const char *prompt, const OctetSampling *sampling,
                            OctetOnText on_text, void *user) {
     TokenList tokens = {0};
-    const Status status =
-        continue_prompt(model, prompt, sampling, &(TextListener){on_text, user}, &tokens);
+    TextListener listener = {on_text, user, model->loaded.backend};
+    const DeviceSelection earlier = device_enter(listener.backend);
+    const Status status = continue_prompt(model, prompt, sampling, &listener, &tokens);
+    device_leave(earlier);
     free(tokens.ids);
     return (OctetStatus)status;
 }
@@ -169,6 +180,7 @@ typedef struct {
     OctetOnStep on_step;
     void *user;
     const Settings *settings;
+    const Run *run;
 } StepObserver;
 
 static bool pass_step(void *observer, const RunProgress *progress) {
@@ -180,19 +192,22 @@ static bool pass_step(void *observer, const RunProgress *progress) {
                                  .val_loss = progress->val_loss,
                                  .tokens_per_s = progress->tokens_per_s,
                                  .folder = caller->settings->run.dir};
-    return caller->on_step == NULL || caller->on_step(caller->user, &shown);
+    const bool goes_on = caller->on_step == NULL || caller->on_step(caller->user, &shown);
+    device_select(caller->run->backend);
+    return goes_on;
 }
 
-static Status train(Settings *settings, const RunOptions *options) {
-    Run run;
-    Status status = run_plan(settings, options, &run);
+static Status train(Settings *settings, const RunOptions *options, Run *run) {
+    const DeviceSelection earlier = device_enter(NULL);
+    Status status = run_plan(settings, options, run);
     if (status == STATUS_OK) {
-        status = run_start(&run);
+        status = run_start(run);
     }
     if (status == STATUS_OK) {
-        status = run_train(&run);
+        status = run_train(run);
     }
-    run_close(&run);
+    run_close(run);
+    device_leave(earlier);
     log_progress_end();
     return status;
 }
@@ -200,12 +215,13 @@ static Status train(Settings *settings, const RunOptions *options) {
 OctetStatus octet_train(const char *config, const char *const *settings, bool resume,
                         OctetOnStep on_step, void *user) {
     Settings loaded;
-    StepObserver observer = {on_step, user, &loaded};
+    Run run;
+    StepObserver observer = {on_step, user, &loaded, &run};
     const RunOptions options = {
         .name = "run", .resume = resume, .observe = pass_step, .observer = &observer};
     Status status = settings_load(config, settings, &loaded);
     if (status == STATUS_OK) {
-        status = train(&loaded, &options);
+        status = train(&loaded, &options, &run);
     }
     settings_destroy(&loaded);
     return (OctetStatus)status;

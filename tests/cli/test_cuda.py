@@ -1,6 +1,7 @@
 """The program without a GPU, the program on the emulated one, and scripts/gpu-check."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -49,6 +50,14 @@ def test_without_a_gpu_auto_uses_the_cpu_and_says_why(octet, tiny):
 
 def test_without_a_gpu_cuda_is_refused(octet, tiny):
     assert "though cpu can" in octet.refuses("train", tiny, "run.device=cuda", env=NO_GPU)
+
+
+def test_info_gives_the_versions_of_nvidias_libraries(emulated):
+    versions = emulated.json("info")["gpu_libraries"]
+    assert versions["cuda_driver"] == versions["cuda_runtime"]
+    assert versions["cublaslt"] == versions["cuda_runtime"].split(".")[0] + ".98.7"
+    assert versions.get("nccl", "2.97.6") == "2.97.6"
+    assert f"cublaslt {versions['cublaslt']}" in emulated.run("info").stdout
 
 
 def test_the_program_needs_none_of_nvidias_libraries_to_start(octet):
@@ -154,6 +163,24 @@ def test_gpu_check_skips_what_a_card_lacks(checkable, root):
     assert table["train int8"] == table["matmuls int8"] == table["1.5B step int8"] == "ok"
     assert table["nccl int8"] == "ok"
     assert table["train fp8"] == table["1.5B step fp8"] == "skipped"
+
+
+def test_gpu_check_has_the_sanitizer_watch_our_kernels_and_no_others(octet, root):
+    subprocess.run(["strip", "-o", "octet", octet.program], check=True)  # as in the bundle
+    compiled = set(re.findall(rb"\.text\.(_Z\w+)", Path("octet").read_bytes()))
+    if not compiled:
+        pytest.skip("the build has no kernels, or has compressed them")
+    sanitizer = Path("bin/compute-sanitizer").resolve()
+    sanitizer.parent.mkdir()
+    sanitizer.write_text(f'#!/bin/sh\necho "$@" >"{sanitizer}.arguments"\n')
+    sanitizer.chmod(0o755)
+    path = {"PATH": f"{sanitizer.parent}:{os.environ['PATH']}"}
+    assert gpu_check(root, "octet", "--only", "memcheck", env=NO_GPU | path) == (
+        0,
+        {"memcheck": "ok"},
+    )
+    arguments = Path(f"{sanitizer}.arguments").read_bytes()
+    assert set(re.findall(rb"--kernel-name kne=(\S+)", arguments)) == compiled
 
 
 @pytest.mark.skipif("OCTET_TEST_FULL" not in os.environ, reason="slow")

@@ -27,6 +27,7 @@ struct Event {
 
 struct Stream {
     std::shared_ptr<Timeline> timeline = std::make_shared<Timeline>();
+    int card = current_card;
 
     Event end() const {
         return {timeline, timeline->started + timeline->waiting.size()};
@@ -100,6 +101,10 @@ void submit_kernel(EmulatorLaunch *launch, cudaStream_t stream) {
 
 void enqueue(cudaStream_t stream, Work work) {
     Timeline &timeline = *streams[stream].timeline; // the default stream is refused too
+    if (streams[stream].card != current_card) {
+        fault("work for card %d comes from a thread whose device is %d", streams[stream].card,
+              current_card);
+    }
     if (stream == capture.stream) {
         capture.graph.push_back(std::move(work));
     } else {
