@@ -1,4 +1,5 @@
-// Messages and the progress line. All of it goes to standard error.
+// Messages and the progress line. All of it goes to standard error, and is escaped if that is a
+// terminal (base/terminal.h).
 #pragma once
 
 #include "base/error.h"
@@ -14,6 +15,9 @@ void log_progress(const char *format, ...) PRINTF_LIKE(1);
 
 // Removes the progress line.
 void log_progress_end(void);
+
+// A launcher relays its ranks' standard error to what may be a terminal, so theirs is escaped too.
+void log_set_relayed(bool relayed);
 
 // A muted process prints neither lines nor progress. Set this while no other thread logs.
 void log_set_muted(bool muted);

@@ -2,13 +2,16 @@
 
 #include "base/interrupt.h"
 #include "base/log.h"
+#include "base/terminal.h"
 #include "cli/command.h"
 #include "dist/job/job.h"
 #include "dist/launcher.h"
 #include "train/config.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { EXIT_BY_SIGNAL = 128 }; // plus the signal's number, as shells have it
 
@@ -50,13 +53,24 @@ static Status find_command(const char *name, const Command **found) {
     return BAD_INPUT("unknown command \"%s\"; see `octet --help`", name);
 }
 
+static Status discard_output(void) {
+    const int null = open("/dev/null", O_WRONLY | O_CLOEXEC);
+    if (null < 0 || dup2(null, STDOUT_FILENO) < 0) {
+        return FAILED("cannot open /dev/null: %s", strerror(errno));
+    }
+    if (null != STDOUT_FILENO) {
+        close(null);
+    }
+    return STATUS_OK;
+}
+
 // Rank 0 speaks for all. A rank that failed before it joined the others joins them now, to tell
 // them why.
 static Status run_as_rank(const Command *command, Invocation *call, Status parsed,
                           RankPlace place) {
     log_set_muted(place.rank > 0);
-    if (place.rank > 0 && freopen("/dev/null", "w", stdout) == NULL) {
-        parsed = FAILED("cannot open /dev/null: %s", strerror(errno));
+    if (place.rank > 0 && parsed == STATUS_OK) {
+        parsed = discard_output();
     }
     Status status = parsed == STATUS_OK ? command->run(call) : parsed;
     Team *team;
@@ -74,7 +88,6 @@ static Status run_as_rank(const Command *command, Invocation *call, Status parse
 static Status run_command(const Command *command, int argc, char **argv) {
     const Launcher launcher = launcher_find();
     if (launcher.name != NULL && strcmp(command->name, "train") != 0) {
-        setlinebuf(stderr); // every copy will say this, and their lines must not mix
         return BAD_INPUT("%s started %d ranks, and only `octet train` can share its work among "
                          "them; start one, or set OCTET_ALONE=1 if each has work of its own",
                          launcher.name, launcher.place.ranks);
@@ -95,6 +108,8 @@ static Status run_command(const Command *command, int argc, char **argv) {
 }
 
 static Status dispatch(int argc, char **argv) {
+    log_set_relayed(launcher_is_present());
+    TRY(terminal_guard_stdout());
     if (argc == 0) {
         print_overview(stderr);
         return BAD_INPUT("name a command");

@@ -1,7 +1,6 @@
 #include "dist/launcher.h"
 
 #include <limits.h>
-#include <stdbool.h>
 #include <stdlib.h>
 
 typedef struct {
@@ -24,6 +23,14 @@ static int number_in(const char *variable) {
     const char *text = getenv(variable);
     const long number = text != NULL && *text != '\0' ? strtol(text, NULL, 10) : -1;
     return number >= 0 && number <= INT_MAX ? (int)number : -1;
+}
+
+bool launcher_is_present(void) {
+    bool present = false;
+    for (int i = 0; i < COUNT_OF(LAUNCHERS); i++) {
+        present |= getenv(LAUNCHERS[i].sign) != NULL;
+    }
+    return present;
 }
 
 Launcher launcher_find(void) {

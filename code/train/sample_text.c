@@ -3,6 +3,7 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/terminal.h"
 #include "base/utf8.h"
 #include "infer/generate.h"
 
@@ -70,20 +71,19 @@ static Status compose(Run *run, Buffer *text) {
     return status;
 }
 
-// A young model writes any bytes, and a terminal would obey the control characters among them.
-static void show(Buffer *text) {
-    uint8_t *bytes = (uint8_t *)text->bytes;
-    size_t start = 0;
-    for (size_t i = 0; i <= text->size; i++) {
-        if (i == text->size || bytes[i] == '\n') {
-            log_line("  | %.*s", (int)(i - start), buffer_text(text).bytes + start);
-            start = i + 1;
-        } else if (bytes[i] == 0xc2 && bytes[i + 1] < 0xa0) {
-            bytes[i] = bytes[i + 1] = '?';
-        } else if ((bytes[i] < ' ' && bytes[i] != '\t') || bytes[i] == 0x7f) {
-            bytes[i] = '?';
-        }
+// A young model writes any bytes, and a log file is bound for a terminal too. The samples' own file
+// has the exact text.
+static Status show(Text text) {
+    char *shown;
+    TRY(ALLOCATE(&shown, (int64_t)(MOST_ESCAPE_BYTES * text.size + 1)));
+    const size_t size = terminal_escape(text.bytes, text.size, shown);
+    for (size_t start = 0; start <= size;) {
+        const size_t length = strcspn(shown + start, "\n");
+        log_line("  | %.*s", (int)strcspn(shown + start, "\r\n"), shown + start);
+        start += length + 1;
     }
+    free(shown);
+    return STATUS_OK;
 }
 
 Status sample_text_if_due(Run *run, bool last) {
@@ -98,7 +98,7 @@ Status sample_text_if_due(Run *run, bool last) {
         log_line("warning: step %" PRId64 " has no sample: %s", step, error_message());
     } else if (interrupt_signal() == 0) {
         status = metrics_append_sample(&run->metrics, step, buffer_text(&text).bytes, text.size);
-        show(&text);
+        status = status == STATUS_OK ? show(buffer_text(&text)) : status;
     }
     free(text.bytes);
     return status;

@@ -48,7 +48,7 @@ def test_resuming_leaves_one_sample_a_step(octet, tiny):
 
 def test_a_terminal_is_shown_no_control_characters(octet, tiny):
     done = octet.run("train", tiny, *SAMPLING, "run.sample_prompt=a\x1b[2J\x9bb")
-    assert "  | a?[2J??b" in done.stderr
+    assert r"  | a\u001b[2J\u009bb" in done.stderr
     assert samples()[0]["text"].startswith("a\x1b[2J\x9bb")
 
 
