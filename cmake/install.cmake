@@ -13,6 +13,9 @@ add_custom_command(OUTPUT ${data}/quickstart.txt
 add_custom_target(octet_examples DEPENDS ${data}/quickstart.txt)
 add_dependencies(octet octet_examples)
 
+# `cmake --install` builds nothing, so whoever has built the program must have all the rest.
+add_dependencies(octet octet_library)
+
 install(TARGETS octet)
 install(TARGETS octet_library EXPORT octet INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY ${data} TYPE DATA)
@@ -20,6 +23,7 @@ install(DIRECTORY doc DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES README.md code/library/example.c TYPE DOC)
 install(FILES LICENSE TYPE DOC RENAME copyright)
 if(TARGET octet_man_page)
+    add_dependencies(octet octet_man_page)
     install(FILES ${PROJECT_BINARY_DIR}/octet.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 endif()
 

@@ -116,7 +116,7 @@ def test_a_clone_can_be_deleted_once_it_is_built(octet, root):
     # Unoptimised, which builds several times as fast.
     options = ["-DCMAKE_BUILD_TYPE=None", "-DOCTET_CUDA=OFF", "-DOCTET_MPI=OFF"]
     output("cmake", "-S", "a clone", "-B", "a build", "-G", "Ninja", *options)
-    output("cmake", "--build", "a build", "--parallel", os.cpu_count())
+    output("cmake", "--build", "a build", "--target", "octet", "--parallel", os.cpu_count())
     output("cmake", "--install", "a build", "--prefix", Path("a prefix").resolve())
     shutil.rmtree("a clone")
     assert type(octet)("a build/octet").json("train", "quickstart", *TWO_STEPS)["step"] == 2
