@@ -25,7 +25,8 @@ def time_octet(options: argparse.Namespace) -> tuple[float, int]:
     """Tokens per second, and how many it wrote: the model may end its text early."""
     flags = ["--prompt=Once upon a time", "--temperature=0", f"--tokens={options.tokens}", "--json"]
     settings = ["precision.matmul=int8", "run.device=cpu", f"run.threads={options.threads}"]
-    result = run(options.octet, "generate", options.model, *flags, *settings, *options.overrides)
+    by_key = {setting.partition("=")[0]: setting for setting in settings + options.overrides}
+    result = run(options.octet, "generate", options.model, *flags, *by_key.values())
     if result["tokens_per_s"] is None:
         raise SystemExit("the model ended its text at once, so there is nothing to time")
     return result["tokens_per_s"], len(result["ids"])

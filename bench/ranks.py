@@ -26,12 +26,12 @@ MODES = {
 
 
 def train(launcher: list[str], octet: Path, folder: Path, settings: list[str]) -> None:
-    command = [
-        *launcher,
-        *(str(octet), "train", str(ROOT / "cfg" / "example.cfg")),
+    usual = [
         *(f"data.train={ROOT / 'README.md'}", "data.val_fraction=0", f"run.dir={folder / 'run'}"),
-        *("run.device=cpu", "run.threads=1", "run.log_every=1", *settings),
+        *("run.device=cpu", "run.threads=1", "run.log_every=1"),
     ]
+    by_key = {setting.partition("=")[0]: setting for setting in usual + settings}
+    command = [*launcher, str(octet), "train", str(ROOT / "cfg" / "example.cfg"), *by_key.values()]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         raise SystemExit(done.stderr)

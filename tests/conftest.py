@@ -3,12 +3,19 @@
 import json
 import os
 import random
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+
+
+def setting_key(words, place):
+    """The key that a word of a command line sets, or else its place."""
+    key = re.match(r"[a-z]+\.[a-z_0-9]+(?==)", words[place])
+    return key[0] if key and words[place - 1] not in ("--vary", "--prompt") else place
 
 
 class Octet:
@@ -18,7 +25,10 @@ class Octet:
         self.program = Path(program).resolve()
 
     def command(self, *arguments):
-        return [str(self.program), *map(str, arguments)]
+        """A test may overrule a setting of a list that it shares, so only a key's last value goes."""
+        words = [str(argument) for argument in arguments]
+        last = {setting_key(words, place): place for place in range(len(words))}
+        return [str(self.program), *(words[place] for place in sorted(last.values()))]
 
     def run(self, *arguments, status=0, stdin=None, **options):
         """Checks the exit status. `stdin` is text; stdout and stderr come back as text."""

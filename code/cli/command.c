@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "train/settings.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -117,6 +118,11 @@ static Status check_complete(const Command *command, Invocation *call) {
         const Flag *flag = &command->flags[i];
         if (!call->flags[i].given && flag->required) {
             return BAD_INPUT("%s needs --%s %s", command->name, flag->name, flag->placeholder);
+        }
+        // A flag that repeats takes settings, which would overrule those of the overrides.
+        for (int j = 0; flag->repeats && j < call->flags[i].text_count; j++) {
+            const char *text = call->flags[i].texts[j];
+            TRY(is_override(text) ? overrides_check_agreement(text, call->overrides) : STATUS_OK);
         }
         if (!call->flags[i].given && flag->fallback != NULL) {
             TRY(set_flag(flag, flag->fallback, &call->flags[i]));

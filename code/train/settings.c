@@ -63,15 +63,39 @@ Status settings_set(Settings *settings, const char *key, const char *value) {
     return setting_parse(setting, value, NULL, settings);
 }
 
+Status overrides_check_agreement(const char *override, const char *const *others) {
+    const size_t key_size = strcspn(override, "=") + 1;
+    for (; *others != NULL; others++) {
+        if (strncasecmp(override, *others, key_size) == 0 &&
+            strcmp(override + key_size, *others + key_size) != 0) {
+            return BAD_INPUT("%.*s is set twice, by %s and by %s", (int)key_size - 1, override,
+                             override, *others);
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status apply_override(Settings *settings, const char *override, const char *const *later) {
+    const char *equals = strchr(override, '=');
+    if (equals == NULL) {
+        return BAD_INPUT("\"%s\" is not section.key=value", override);
+    }
+    char key[128];
+    snprintf(key, sizeof key, "%.*s", (int)(equals - override), override);
+    const Setting *setting;
+    TRY(setting_find(key, &setting));
+    if (overrides_check_agreement(override, later) != STATUS_OK) {
+        return BAD_INPUT("%s; %s", error_message(),
+                         setting->kind == SETTING_INPUTS
+                             ? "list all its paths in one, with commas between"
+                             : "give one of them");
+    }
+    return setting_parse(setting, equals + 1, NULL, settings);
+}
+
 Status settings_override(Settings *settings, const char *const *overrides) {
     for (; overrides != NULL && *overrides != NULL; overrides++) {
-        const char *equals = strchr(*overrides, '=');
-        if (equals == NULL) {
-            return BAD_INPUT("\"%s\" is not section.key=value", *overrides);
-        }
-        char key[128];
-        snprintf(key, sizeof key, "%.*s", (int)(equals - *overrides), *overrides);
-        TRY(settings_set(settings, key, equals + 1));
+        TRY(apply_override(settings, *overrides, overrides + 1));
     }
     return STATUS_OK;
 }

@@ -61,7 +61,10 @@ void settings_destroy(Settings *settings); // accepts zeroed settings
 
 // Sets a key, such as "train.batch", as if it were typed on the command line.
 Status settings_set(Settings *settings, const char *key, const char *value);
+
+// Each is "section.key=value". Two that give one key different values are refused.
 Status settings_override(Settings *settings, const char *const *overrides);
+Status overrides_check_agreement(const char *override, const char *const *others);
 
 // Writes down a model's shape, and chooses the settings that follow from it and are left to the
 // program. Refuses those that do not go with it.

@@ -88,7 +88,8 @@ END_TEST
 START_TEST(only_inputs_in_a_file_are_relative_to_it) {
     Settings settings;
     ASSERT_OK(load("[data]\ntrain = a#1, /b\ntokenizer = Bytes\n[run]\ndir = out", &settings));
-    ASSERT_OK(settings_override(&settings, (const char *[]){"data.val=c", "data.val=d", NULL}));
+    ASSERT_OK(settings_override(&settings, (const char *[]){"data.val=c", NULL}));
+    ASSERT_OK(settings_override(&settings, (const char *[]){"data.val=d", NULL}));
     ck_assert(path_has_suffix(settings.data.train.items[0], "/cfg/a#1"));
     ck_assert_str_eq(settings.data.train.items[1], "/b");
     ck_assert_str_eq(settings.data.tokenizer, "bytes");
