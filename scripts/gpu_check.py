@@ -61,7 +61,10 @@ class Sizes:
     selftest: str = "--thorough"
     precision: str = ""
     training: str = "model.dims=e128h1d4w64 train.batch=16 train.length=64 train.steps=150"
-    ranks: str = "model.dims=e128h1d2w64 train.batch=16 train.length=32 train.steps=40"
+    ranks: str = (
+        "model.dims=e128h1d2w64 train.batch=16 train.length=32 train.steps=40"
+        " data.val_fraction=0.01"
+    )
     matmuls: str = "model.dims=e1280h20d2w1024 train.batch=8 data.vocab_size=256"
     step: str = ""
     patience: int = 1  # multiplies every time limit
@@ -244,7 +247,7 @@ class Checks:
 
     def _train_ranks(self, ranks: int, words: str, device: str) -> Any:
         """Starts the ranks as torchrun would. They meet through files, in place of MPI."""
-        command = self._training(f"data.val_fraction=0.01 run.threads=1 {words}", device)
+        command = self._training(f"run.threads=1 {words}", device)
         print(f"$ {ranks} times", *command, flush=True)
         mail = tempfile.mkdtemp(dir=self.folder)
         job = {"TORCHELASTIC_RUN_ID": "gpu-check", "WORLD_SIZE": str(ranks)}

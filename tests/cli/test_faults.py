@@ -33,7 +33,7 @@ def faulty(octet, tiny):
         # A parse that runs out of memory loses what it has built.
         leaks = {"ASAN_OPTIONS": "detect_leaks=0"} if fault.startswith("allocation") else {}
         return subprocess.run(
-            [octet.program.with_name("octet-faulty"), *TRAIN, *changes],
+            type(octet)(octet.program.with_name("octet-faulty")).command(*TRAIN, *changes),
             env=os.environ | leaks | {"OCTET_FAULT": fault},
             capture_output=True,
             text=True,
