@@ -25,7 +25,7 @@ class Octet:
         self.program = Path(program).resolve()
 
     def command(self, *arguments):
-        """A test may overrule a setting of a list that it shares, so only a key's last value goes."""
+        """A test may overrule a setting of a shared list, so only a key's last value is given."""
         words = [str(argument) for argument in arguments]
         last = {setting_key(words, place): place for place in range(len(words))}
         return [str(self.program), *(words[place] for place in sorted(last.values()))]

@@ -22,14 +22,14 @@ size_t terminal_escape(const char *bytes, size_t size, char *shown) {
     for (size_t at = 0; at < size;) {
         const size_t length = utf8_character_size(bytes + at, size - at);
         const int control = length > 0 ? control_code(bytes + at, size - at) : -1;
-        char escape[MOST_ESCAPE_BYTES + 1] = "";
+        char escape[MOST_ESCAPE_BYTES + 1];
+        size_t count = length;
         if (length == 0) {
-            snprintf(escape, sizeof escape, "\\x%02x", (uint8_t)bytes[at]);
+            count = (size_t)snprintf(escape, sizeof escape, "\\x%02x", (uint8_t)bytes[at]);
         } else if (control >= 0) {
-            snprintf(escape, sizeof escape, "\\u%04x", (uint8_t)control);
+            count = (size_t)snprintf(escape, sizeof escape, "\\u%04x", (uint8_t)control);
         }
-        const size_t count = escape[0] != '\0' ? strlen(escape) : length;
-        memcpy(shown + used, escape[0] != '\0' ? escape : bytes + at, count);
+        memcpy(shown + used, length == 0 || control >= 0 ? escape : bytes + at, count);
         used += count;
         at += length > 0 ? length : 1;
     }

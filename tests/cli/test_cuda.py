@@ -102,6 +102,16 @@ def test_a_run_that_does_not_fit_is_told_what_would(emulated, tiny):
     assert "warning" not in emulated.run(*arguments, *advice, "--dry-run", env=small).stderr
 
 
+@pytest.mark.skipif("OCTET_TEST_FULL" not in os.environ, reason="slow")
+def test_a_vocabulary_over_65536_trains_in_int8(emulated, tiny):
+    sizes = ("data.vocab_size=66000", "data.val_fraction=0", "train.batch=1", "train.steps=1")
+    gpu, cpu = (
+        emulated.json("train", tiny, *sizes, "precision.matmul=int8", f"run.device={device}")
+        for device in ("cuda", "cpu")
+    )
+    assert gpu["loss"] == pytest.approx(cpu["loss"], rel=1e-2)
+
+
 def test_a_gpu_run_resumes_exactly_and_moves_to_the_cpu(emulated, tiny):
     whole = emulated.json("train", tiny, "run.dir=whole", "train.eval_every=3")
     emulated.run("train", tiny, "run.dir=parts", "run.stop_after=2")
