@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -104,12 +105,15 @@ def test_a_run_that_does_not_fit_is_told_what_would(emulated, tiny):
 
 @pytest.mark.skipif("OCTET_TEST_FULL" not in os.environ, reason="slow")
 def test_a_vocabulary_over_65536_trains_in_int8(emulated, tiny):
-    sizes = ("data.vocab_size=66000", "data.val_fraction=0", "train.batch=1", "train.steps=1")
+    """The second loss shows the first update, of the output layer's last rows among others."""
+    Path("ids.bin").write_bytes(struct.pack("<200I", *[65900, 65999] * 100))
+    settings = ["data.train=ids.bin", "data.vocab_size=66000", "data.val_fraction=0"]
+    settings += ["train.batch=1", "train.steps=2", "optimizer.warmup=0", "precision.matmul=int8"]
     gpu, cpu = (
-        emulated.json("train", tiny, *sizes, "precision.matmul=int8", f"run.device={device}")
+        emulated.json("train", tiny, *settings, f"run.device={device}")["loss"]
         for device in ("cuda", "cpu")
     )
-    assert gpu["loss"] == pytest.approx(cpu["loss"], rel=1e-2)
+    assert gpu == pytest.approx(cpu, rel=1e-2)
 
 
 def test_a_gpu_run_resumes_exactly_and_moves_to_the_cpu(emulated, tiny):
