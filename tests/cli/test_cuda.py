@@ -1,7 +1,9 @@
 """The program without a GPU, the program on the emulated one, and scripts/gpu-check."""
 
 import os
+import re
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -51,6 +53,14 @@ def test_without_a_gpu_cuda_is_refused(octet, tiny):
     assert "though cpu can" in octet.refuses("train", tiny, "run.device=cuda", env=NO_GPU)
 
 
+def test_info_gives_the_versions_of_nvidias_libraries(emulated):
+    versions = emulated.json("info")["gpu_libraries"]
+    assert versions["cuda_driver"] == versions["cuda_runtime"]
+    assert versions["cublaslt"] == versions["cuda_runtime"].split(".")[0] + ".98.7"
+    assert versions.get("nccl", "2.97.6") == "2.97.6"
+    assert f"cublaslt {versions['cublaslt']}" in emulated.run("info").stdout
+
+
 def test_the_program_needs_none_of_nvidias_libraries_to_start(octet):
     headers = subprocess.check_output(["readelf", "--dynamic", octet.program], text=True)
     assert "libc.so" in headers
@@ -91,6 +101,19 @@ def test_a_run_that_does_not_fit_is_told_what_would(emulated, tiny):
     advice = emulated.refuses(*arguments, env=small).partition(" with ")[2].split()
     assert advice[0].startswith("train.micro_batch=")
     assert "warning" not in emulated.run(*arguments, *advice, "--dry-run", env=small).stderr
+
+
+@pytest.mark.skipif("OCTET_TEST_FULL" not in os.environ, reason="slow")
+def test_a_vocabulary_over_65536_trains_in_int8(emulated, tiny):
+    """The second loss shows the first update, of the output layer's last rows among others."""
+    Path("ids.bin").write_bytes(struct.pack("<200I", *[65900, 65999] * 100))
+    settings = ["data.train=ids.bin", "data.vocab_size=66000", "data.val_fraction=0"]
+    settings += ["train.batch=1", "train.steps=2", "optimizer.warmup=0", "precision.matmul=int8"]
+    gpu, cpu = (
+        emulated.json("train", tiny, *settings, f"run.device={device}")["loss"]
+        for device in ("cuda", "cpu")
+    )
+    assert gpu == pytest.approx(cpu, rel=1e-2)
 
 
 def test_a_gpu_run_resumes_exactly_and_moves_to_the_cpu(emulated, tiny):
@@ -154,6 +177,24 @@ def test_gpu_check_skips_what_a_card_lacks(checkable, root):
     assert table["train int8"] == table["matmuls int8"] == table["1.5B step int8"] == "ok"
     assert table["nccl int8"] == "ok"
     assert table["train fp8"] == table["1.5B step fp8"] == "skipped"
+
+
+def test_gpu_check_has_the_sanitizer_watch_our_kernels_and_no_others(octet, root):
+    subprocess.run(["strip", "-o", "octet", octet.program], check=True)  # as in the bundle
+    compiled = set(re.findall(rb"\.text\.(_Z\w+)", Path("octet").read_bytes()))
+    if not compiled:
+        pytest.skip("the build has no kernels, or has compressed them")
+    sanitizer = Path("bin/compute-sanitizer").resolve()
+    sanitizer.parent.mkdir()
+    sanitizer.write_text(f'#!/bin/sh\necho "$@" >"{sanitizer}.arguments"\n')
+    sanitizer.chmod(0o755)
+    path = {"PATH": f"{sanitizer.parent}:{os.environ['PATH']}"}
+    assert gpu_check(root, "octet", "--only", "memcheck", env=NO_GPU | path) == (
+        0,
+        {"memcheck": "ok"},
+    )
+    arguments = Path(f"{sanitizer}.arguments").read_bytes()
+    assert set(re.findall(rb"--kernel-name kne=(\S+)", arguments)) == compiled
 
 
 @pytest.mark.skipif("OCTET_TEST_FULL" not in os.environ, reason="slow")
