@@ -12,7 +12,6 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <signal.h>
-#include <strings.h>
 #include <sys/stat.h>
 
 enum { VARY, SECONDS, STEPS, SEEDS, DATA };
@@ -46,7 +45,8 @@ static Status read_variants(const FlagValue *vary, int64_t seeds, Variants *vari
     return STATUS_OK;
 }
 
-// The variant's values and the budget, and then the rest of the command line's overrides. The first
+// The variant's values and the budget, and then the command line's overrides, which may not
+// contradict them. The first
 // `*owned` items are the caller's to free, as is the list, even if this fails.
 static Status list_overrides(const Comparison *comparison, const Invocation *call, int64_t variant,
                              char ***list, int64_t *owned) {
@@ -55,25 +55,17 @@ static Status list_overrides(const Comparison *comparison, const Invocation *cal
     while (call->overrides[given] != NULL) {
         given++;
     }
-    TRY(ALLOCATE(list, variants->factor_count + given + 3));
+    TRY(ALLOCATE(list, variants->factor_count + given + 4));
     for (; *owned < variants->factor_count; ++*owned) {
         TRY(text_format(&(*list)[*owned], "%s=%s", variants->factors[*owned].setting->key,
                         variant_value(variants, variant, *owned)));
     }
     TRY(text_format(&(*list)[(*owned)++], "run.seconds=%.17g", comparison->seconds));
+    TRY(text_format(&(*list)[(*owned)++], "run.stop_after=0"));
     if (comparison->steps > 0) {
         TRY(text_format(&(*list)[(*owned)++], "train.steps=%" PRId64, comparison->steps));
     }
-    for (int64_t i = 0, count = *owned; i < given; i++) {
-        bool replaced = false;
-        for (int64_t own = 0; own < *owned; own++) {
-            replaced |=
-                strncasecmp(call->overrides[i], (*list)[own], strcspn((*list)[own], "=") + 1) == 0;
-        }
-        if (!replaced) {
-            (*list)[count++] = (char *)call->overrides[i];
-        }
-    }
+    memcpy(*list + *owned, call->overrides, (size_t)given * sizeof **list);
     return STATUS_OK;
 }
 
@@ -99,7 +91,6 @@ static Status load_trial(Comparison *comparison, const Invocation *call, int64_t
     if (index == 0 && overrides_hold(call->overrides, "run.dir") && settings->run.dir != NULL) {
         TRY(text_format(&comparison->folder, "%s", settings->run.dir));
     }
-    settings->run.stop_after = 0;
     int64_t *seed = &settings->train.seed;
     if (__builtin_add_overflow(*seed, index % comparison->seeds, seed)) {
         return BAD_INPUT("train.seed is too large for --seeds to count up from");
@@ -151,13 +142,16 @@ static Status learn_facts(const Run *run, VariantFacts *facts) {
 static Status check_variant(Comparison *comparison, int64_t variant) {
     const VariantName name = variant_name(&comparison->variants, variant);
     log_line("checking %s", name.text);
+    Trial *trials = &comparison->trials[variant * comparison->seeds];
     Run run;
-    Status status = run_plan(&comparison->trials[variant * comparison->seeds].settings,
-                             &(RunOptions){.name = "compare"}, &run);
+    Status status = run_plan(&trials->settings, &(RunOptions){.name = "compare"}, &run);
     if (status == STATUS_OK) {
         status = learn_facts(&run, &comparison->facts[variant]);
     }
     run_close(&run);
+    for (int64_t seed = 1; seed < comparison->seeds; seed++) {
+        precision_inherit(&trials[seed].settings.precision, &trials->settings.precision);
+    }
     if (status != STATUS_OK) {
         error_prefix("%s", name.text);
     }

@@ -111,7 +111,9 @@ static Status export_saved(const SavedModel *saved, const ExportTarget *target) 
         .tokenizer = tokenizer,
         .parameters = &saved->parameters,
     };
-    TRY(config_to_json(&saved->settings, &model.config.settings));
+    Settings trained = saved->settings;
+    precision_inherit(&trained.precision, &saved->unchecked);
+    TRY(config_to_json(&trained, &model.config.settings));
     drop_private_settings(model.config.settings);
     const Status status = read_and_write(saved, &model, target);
     json_decref(model.config.settings);

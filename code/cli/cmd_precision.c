@@ -21,6 +21,7 @@ enum { DEFAULT_TOKENS = 128, DEFAULT_SAMPLES = 3 };
 typedef struct {
     Invocation *call;
     bool is_standard;   // neither a config nor a model is named
+    bool checked;       // the configured formats are the outcome of a check
     Settings config;    // unless a model is named
     Settings *settings; // those, or the model's
     Blueprint blueprint;
@@ -117,19 +118,20 @@ static bool overrides_precision(const Invocation *call) {
 
 // A saved model's automatic formats are those that a run on this text would choose. Its int8 rows
 // need its outliers even if the configured one does not.
-static Status prepare_origin(Job *job, Probe *probe, bool *rotate) {
+static Status prepare_origin(Job *job, Probe *probe) {
     SavedModel *origin = &job->blueprint.origin;
     PrecisionChoice *choice = &job->settings->precision;
     Page page = {0};
     if (probe->dataset != NULL) {
         TRY(page_of_dataset(probe->dataset, probe->length, &page));
     }
+    job->checked = choice->matmul == PRECISION_AUTO;
     TRY(safe_formats_choose(origin, job->backend, &page, choice));
-    *rotate = safe_formats_rotate(origin, choice);
     Rehearsal rehearsal = {.saved = origin, .backend = job->backend};
-    const bool wanted = *rotate && !overrides_precision(job->call);
+    const bool wanted =
+        model_rotates(origin->shape.arch, choice) && !overrides_precision(job->call);
     const Status status = wanted ? rehearsal_find_outliers(&rehearsal) : STATUS_OK;
-    rehearsal_close(&rehearsal);
+    log_progress_end();
     probe->outliers = origin->outliers;
     return status;
 }
@@ -137,15 +139,16 @@ static Status prepare_origin(Job *job, Probe *probe, bool *rotate) {
 // The bare standard probe has no configured row, and gives NULL.
 static Status choose_rows(Job *job, Probe *probe, const ProbeRow **configured) {
     const Invocation *call = job->call;
-    bool rotate = job->settings->precision.rotate == true;
     if (job->blueprint.has_origin) {
-        TRY(prepare_origin(job, probe, &rotate));
+        TRY(prepare_origin(job, probe));
     }
     Precision precision;
     TRY(model_resolve_precision(job->backend, job->blueprint.shape.arch, &job->settings->precision,
                                 &precision));
     if (!overrides_precision(call)) {
-        probe_add_standard_rows(&job->table, job->backend, job->blueprint.shape.arch, rotate);
+        probe_add_standard_rows(
+            &job->table, job->backend, job->blueprint.shape.arch,
+            model_rotates(job->blueprint.shape.arch, &job->settings->precision));
     }
     const bool wanted = !job->is_standard || overrides_precision(call) ||
                         call->flags[BY_LAYER].given || call->flags[MAX_BP].given;
@@ -180,7 +183,7 @@ static Status measure(Job *job) {
              probe.dataset != NULL ? job->settings->data.train.items[0] : "built-in prose",
              probe.samples);
     TRY(probe_run(&probe, job->backend, &job->table));
-    const Verdict verdict = precision_verdict(&job->table, job->backend);
+    const Verdict verdict = precision_verdict(&job->table, job->backend, job->checked);
     if (!call->json) {
         precision_print(&probe, &job->table);
         printf("\n%s\n", verdict.text);

@@ -16,10 +16,16 @@ static bool is_ordinary(const ProbeRow *row, Format matmul) {
            row->precision.attention != FORMAT_E4M3;
 }
 
-// Of the formats that the device is fast in; NULL if none was measured and is safe.
-static const ProbeRow *fastest_safe_row(const ProbeTable *table, const Backend *backend) {
+// Of the formats that the device is fast in, and that keep more bits than `failed`'s unless that is
+// NULL. Gives NULL if none was measured and is safe.
+static const ProbeRow *fastest_safe_row(const ProbeTable *table, const Backend *backend,
+                                        const ProbeRow *failed) {
     static const Format BY_SPEED[] = {FORMAT_INT8, FORMAT_BF16, FORMAT_FP16, FORMAT_FP32};
-    for (const Format *matmul = BY_SPEED; matmul < BY_SPEED + COUNT_OF(BY_SPEED); matmul++) {
+    const Format *matmul = BY_SPEED;
+    for (int i = 0; failed != NULL && i < COUNT_OF(BY_SPEED); i++) {
+        matmul = BY_SPEED[i] == failed->precision.linear.matmul ? &BY_SPEED[i + 1] : matmul;
+    }
+    for (; matmul < BY_SPEED + COUNT_OF(BY_SPEED); matmul++) {
         const bool fast = *matmul == FORMAT_INT8 || backend->ops->is_native(backend, *matmul);
         for (const ProbeRow *row = table->rows; row < table->rows + table->row_count; row++) {
             if (fast && is_ordinary(row, *matmul) && row_is_safe(row)) {
@@ -30,25 +36,40 @@ static const ProbeRow *fastest_safe_row(const ProbeTable *table, const Backend *
     return NULL;
 }
 
-static void spell_setting(const ProbeRow *row, Verdict *verdict) {
-    const Recipe *linear = &row->precision.linear;
-    snprintf(verdict->setting, sizeof verdict->setting, "precision.matmul=%s%s",
-             arithmetic_name(linear->matmul), linear->rotated ? " precision.rotate=true" : "");
+// A matmul that has to be wider than bf16 is no use beside a narrower attention.
+static void spell_setting(const ProbeRow *row, const Backend *backend, Verdict *verdict) {
+    const Precision *precision = &row->precision;
+    const Format matmul = precision->linear.matmul;
+    const bool wide = matmul == FORMAT_FP16 || matmul == FORMAT_FP32;
+    const bool with_attention = wide && precision->attention != backend->default_attention;
+    snprintf(verdict->setting, sizeof verdict->setting, "precision.matmul=%s%s%s%s",
+             arithmetic_name(matmul), precision->linear.rotated ? " precision.rotate=true" : "",
+             with_attention ? " precision.attention=" : "",
+             with_attention ? arithmetic_name(precision->attention) : "");
 }
 
-Verdict precision_verdict(const ProbeTable *table, const Backend *backend) {
-    const ProbeRow *fastest = fastest_safe_row(table, backend);
-    const ProbeRow *judged = fastest != NULL ? fastest : &table->rows[table->row_count - 1];
+Verdict precision_verdict(const ProbeTable *table, const Backend *backend, bool checked) {
+    const ProbeRow *configured = NULL;
     for (const ProbeRow *row = table->rows; row < table->rows + table->row_count; row++) {
-        judged = row->configured ? row : judged;
+        configured = row->configured ? row : configured;
     }
+    const ProbeRow *advised = checked && configured != NULL && row_is_safe(configured)
+                                  ? configured
+                                  : fastest_safe_row(table, backend, checked ? configured : NULL);
+    const ProbeRow *judged = configured != NULL ? configured : advised;
+    judged = judged != NULL ? judged : &table->rows[table->row_count - 1];
+
     Verdict verdict = {.safe = row_is_safe(judged), .setting = "precision.matmul=auto"};
     const char *reason = ", which checks the model and takes the fastest safe format";
-    if (fastest != NULL && table->row_count > 1) {
-        spell_setting(fastest, &verdict);
+    if (advised != NULL && (checked || table->row_count > 1)) {
+        spell_setting(advised, backend, &verdict);
         reason = ", the fastest safe format on this device";
     } else if (verdict.safe) {
-        spell_setting(judged, &verdict);
+        spell_setting(judged, backend, &verdict);
+        reason = "";
+    } else if (checked) {
+        snprintf(verdict.setting, sizeof verdict.setting,
+                 "precision.matmul=fp32 precision.attention=fp32");
         reason = "";
     }
     snprintf(verdict.text, sizeof verdict.text,

@@ -9,7 +9,8 @@ typedef struct {
     char text[320];
 } Verdict;
 
-Verdict precision_verdict(const ProbeTable *table, const Backend *backend);
+// If the configured row is `checked`, the narrower ones have failed on other text already.
+Verdict precision_verdict(const ProbeTable *table, const Backend *backend, bool checked);
 
 bool row_is_safe(const ProbeRow *row);
 

@@ -32,7 +32,7 @@ void cuda_rotate_columns(Backend *backend, const Tensor *from, const Tensor *to)
 constexpr int OUTLIER_ROWS = 16;
 constexpr int OUTLIER_CHUNKS = OUTLIER_CHANNELS / CHUNK;
 
-static __global__ __launch_bounds__(THREADS) void add_outliers_kernel(const AddOutliers op) {
+static __global__ __launch_bounds__(THREADS, 4) void add_outliers_kernel(const AddOutliers op) {
     const int col = (int)(blockIdx.y * THREADS + threadIdx.x) * CHUNK;
     if (col >= op.out.cols) {
         return;

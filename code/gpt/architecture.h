@@ -42,7 +42,7 @@ typedef struct {
     Reach reach;
     bool unit_weights;   // weights are of about unit size, and products are divided by sqrt(in)
     bool takes_dropout;  // its embedding has a row for a dropped token, and its norms have no gain
-    bool bounded_inputs; // every matmul's input is normalised or bounded, and so has no outliers
+    bool grows_outliers; // training makes a few channels of its matmuls' inputs far the largest
     bool group_norms;    // norms take GROUP_WIDTH values at a time, not the whole row
 
     const LayerKind *layers;

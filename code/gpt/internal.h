@@ -89,7 +89,7 @@ struct Pass {
 
 // Is told of a forward pass's steps before they are enqueued. Either function may be NULL.
 typedef struct {
-    void (*before_layer)(void *context, int64_t layer);
+    void (*before_layer)(void *context, int64_t layer, Residual *residual);
     void (*before_matmul)(void *context, const Linear *linear, Tensor x);
     void *context;
 } ForwardWatcher;

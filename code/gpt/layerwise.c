@@ -30,8 +30,15 @@ static Status load(const Walk *walk, int64_t layer) {
     return STATUS_OK;
 }
 
-static void before_layer(void *context, int64_t layer) {
+// The last layer's product would not outlast its weights, so it moves to a tensor that is free
+// until the last norm.
+static void before_layer(void *context, int64_t layer, Residual *residual) {
     Walk *walk = context;
+    const Pass *pass = &walk->model->pass;
+    if (residual->addend.data != NULL) {
+        pass->ops->copy(pass->backend, &residual->addend, &pass->output.x);
+        residual->addend = pass->output.x;
+    }
     walk->status = walk->status == STATUS_OK ? load(walk, layer) : walk->status;
 }
 

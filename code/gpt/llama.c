@@ -151,6 +151,7 @@ const Architecture llama_architecture = {
     .describe_shape = describe_shape,
     .add_parameters = add_parameters,
     .reach = REACH_CONTEXT,
+    .grows_outliers = true,
     .layers = &decoder_layers,
     .linears = LINEARS,
     .linear_count = DECODER_LINEARS,

@@ -13,6 +13,12 @@ Tensor parameter_gradient(const Model *model, const Parameter *parameter) {
     return parameter_tensor(parameter, parameter->trained ? model->gradients : NULL);
 }
 
+// One scale for a tensor is there to be compared with plain int8.
+bool model_rotates(Arch arch, const PrecisionChoice *choice) {
+    const bool by_default = architecture_of(arch)->grows_outliers && !choice->one_scale;
+    return choice->rotate == PRECISION_AUTO ? by_default : choice->rotate;
+}
+
 // Queries that are not normalised, as in a pretrained llama, can be too uneven for fp8.
 // A model without attention has no use for its format, and so never lacks it.
 Status model_resolve_precision(const Backend *backend, Arch arch, PrecisionChoice *choice,
@@ -22,6 +28,12 @@ Status model_resolve_precision(const Backend *backend, Arch arch, PrecisionChoic
     } else if (!architecture_of(arch)->gated && choice->attention == PRECISION_AUTO &&
                format_is_scaled(backend->default_attention)) {
         choice->attention = FORMAT_BF16;
+    }
+    if (choice->matmul == PRECISION_AUTO) {
+        choice->matmul = (int)backend->default_matmul;
+    }
+    if (precision_has_int8(choice)) {
+        choice->rotate = model_rotates(arch, choice);
     }
     return backend_resolve_precision(backend, choice, precision);
 }

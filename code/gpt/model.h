@@ -38,6 +38,9 @@ int64_t matmul_count(const ModelShape *shape);
 // The weight of one of them, or the first if it stacks several.
 const Parameter *matmul_weight(const ModelShape *shape, const ParameterList *list, int64_t index);
 
+// Whether int8 rotates, also if `choice` leaves that open.
+bool model_rotates(Arch arch, const PrecisionChoice *choice);
+
 // backend_resolve_precision, with defaults that are safe for the architecture too.
 Status model_resolve_precision(const Backend *backend, Arch arch, PrecisionChoice *choice,
                                Precision *precision);

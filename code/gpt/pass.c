@@ -153,7 +153,7 @@ void pass_forward(const Pass *pass) {
     Residual residual = {.x = embed.out};
     for (int64_t layer = 0; layer < model->plan.shape.layers; layer++) {
         if (model->forward_watcher.before_layer != NULL) {
-            model->forward_watcher.before_layer(model->forward_watcher.context, layer);
+            model->forward_watcher.before_layer(model->forward_watcher.context, layer, &residual);
         }
         residual = model->architecture->layers->forward(pass, layer, residual, false);
     }

@@ -80,7 +80,6 @@ const Architecture tscale_architecture = {
     .reach = REACH_WINDOW,
     .unit_weights = true,
     .takes_dropout = true,
-    .bounded_inputs = true,
     .group_norms = true,
     .layers = &decoder_layers,
     .linears = LINEARS,

@@ -9,10 +9,11 @@ Status outliers_to_json(const ModelShape *shape, const ParameterList *parameters
                         const Outliers *outliers, json_t **object) {
     *object = json_object();
     for (int64_t index = 0; index < matmul_count(shape); index++) {
+        const Outliers own = outliers != NULL ? outliers[index] : outliers_unmeasured();
         json_t *channels = json_array();
         TRY(json_put(*object, matmul_weight(shape, parameters, index)->name, channels));
         for (int i = 0; i < OUTLIER_CHANNELS; i++) {
-            if (json_array_append_new(channels, json_integer(outliers[index].channels[i])) != 0) {
+            if (json_array_append_new(channels, json_integer(own.channels[i])) != 0) {
                 return FAILED("out of memory");
             }
         }

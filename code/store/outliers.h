@@ -6,7 +6,7 @@
 
 #include <jansson.h>
 
-// `outliers` is [matmul_count]. The caller releases the object even if this fails.
+// `outliers` is as in a ModelPlan. The caller releases the object even if this fails.
 Status outliers_to_json(const ModelShape *shape, const ParameterList *parameters,
                         const Outliers *outliers, json_t **object);
 

@@ -55,13 +55,18 @@ static Status check_facts(Team *team, json_t *facts) {
 // Instruction sets add in different orders, which would let the ranks' weights drift apart.
 static json_t *describe_program(const Run *run) {
     const char *device = run->backend->is_gpu ? "cuda" : device_isa_in_use(run->settings->run.isa);
-    return json_pack("{s:s, s:s, s:s}", "octet's version", OCTET_VERSION, "--dry-run",
-                     run->options.dry ? "given" : "not given", "run.device or run.isa", device);
+    return json_pack("{s:s, s:s, s:s, s:s}", "model.init",
+                     run->blueprint.has_origin ? "given" : "not given", "octet's version",
+                     OCTET_VERSION, "--dry-run", run->options.dry ? "given" : "not given",
+                     "run.device or run.isa", device);
+}
+
+Status ranks_check_programs(const Run *run) {
+    return check_facts(run->options.team, describe_program(run));
 }
 
 Status ranks_check_plans(const Run *run) {
     Team *team = run->options.team;
-    TRY(check_facts(team, describe_program(run)));
     json_t *settings;
     TRY(config_to_json(run->settings, &settings));
     for (int i = 0; i < COUNT_OF(FREE_SETTINGS); i++) {

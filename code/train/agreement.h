@@ -3,6 +3,9 @@
 
 #include "train/run.h"
 
+// Refuses ranks that would not even hold the same meetings while they plan.
+Status ranks_check_programs(const Run *run);
+
 // Refuses settings, data and kinds of device that differ, once the run is planned.
 Status ranks_check_plans(const Run *run);
 

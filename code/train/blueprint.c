@@ -17,6 +17,10 @@ static Status open_origin(const Settings *settings, const char *resume, bool ver
             error_prefix("model.init");
             return status;
         }
+        // A new run makes its own choice of formats and outliers.
+        blueprint->origin.unchecked.matmul = PRECISION_AUTO;
+        free(blueprint->origin.outliers);
+        blueprint->origin.outliers = NULL;
     }
     blueprint->shape = blueprint->origin.shape;
     return saved_model_reconcile(&blueprint->origin, settings);

@@ -12,12 +12,6 @@
 
 #include <xxhash.h>
 
-void rehearsal_close(Rehearsal *rehearsal) {
-    log_progress_end();
-    free(rehearsal->reference);
-    rehearsal->reference = NULL;
-}
-
 static void mix_text(uint64_t *key, const char *text) {
     *key = XXH3_64bits_withSeed(text, strlen(text), *key);
 }
@@ -35,12 +29,18 @@ static Status mix_section(uint64_t *key, const Settings *settings, const char *s
     return STATUS_OK;
 }
 
+// A page is cut up if it is longer than any text that the model was made for.
+static int64_t sequence_length(const SavedModel *saved) {
+    const bool limited = architecture_of(saved->shape.arch)->reach == REACH_CONTEXT;
+    return limited ? min_i64(saved_model_context(saved), PAGE_TOKENS) : PAGE_TOKENS;
+}
+
 static Status page_key(Rehearsal *rehearsal, const Page *page, uint64_t *key) {
     if (rehearsal->key == 0) {
         TRY(saved_model_fingerprint(rehearsal->saved, key));
         TRY(mix_section(key, &rehearsal->saved->settings, "model."));
         mix_text(key, rehearsal->backend->arithmetic);
-        rehearsal->key = *key;
+        rehearsal->key = *key + (uint64_t)sequence_length(rehearsal->saved);
     }
     *key = XXH3_64bits_withSeed(page->ids, sizeof page->ids, rehearsal->key);
     return STATUS_OK;
@@ -50,11 +50,9 @@ static Status load_parameter(const void *saved, int64_t index, Backend *backend,
     return saved_model_load_parameter(saved, index, backend, place);
 }
 
-// The page is cut up if it is longer than any text that the model was made for.
 static Layerwise layerwise_of(const Rehearsal *rehearsal, const Page *page) {
     const SavedModel *saved = rehearsal->saved;
-    const bool limited = architecture_of(saved->shape.arch)->reach == REACH_CONTEXT;
-    const int64_t length = limited ? min_i64(saved_model_context(saved), PAGE_TOKENS) : PAGE_TOKENS;
+    const int64_t length = sequence_length(saved);
     return (Layerwise){
         .backend = rehearsal->backend,
         .shape = saved->shape,
@@ -117,27 +115,27 @@ static Status logits_in(const Rehearsal *rehearsal, const Layerwise *run,
     return status;
 }
 
-static Status measure_kl(Rehearsal *rehearsal, const Page *page, const PrecisionChoice *choice,
-                         double *kl) {
-    const Layerwise run = layerwise_of(rehearsal, page);
-    if (rehearsal->reference == NULL) {
+static Status measure_kl(const Rehearsal *rehearsal, Passage *passage,
+                         const PrecisionChoice *choice, double *kl) {
+    const Layerwise run = layerwise_of(rehearsal, &passage->page);
+    if (passage->reference == NULL) {
         const PrecisionChoice fp32 = precision_choice(FORMAT_FP32, FORMAT_FP32);
-        TRY(logits_in(rehearsal, &run, &fp32, &rehearsal->reference));
+        TRY(logits_in(rehearsal, &run, &fp32, &passage->reference));
     }
     float *logits;
     TRY(logits_in(rehearsal, &run, choice, &logits));
-    const double mean = mean_kl(rehearsal->reference, logits,
-                                run.batch.sequences * run.batch.length, run.shape.vocab);
+    const double mean = mean_kl(passage->reference, logits, run.batch.sequences * run.batch.length,
+                                run.shape.vocab);
     *kl = isfinite(mean) ? mean : INFINITY;
     free(logits);
     return STATUS_OK;
 }
 
-Status rehearsal_kl(Rehearsal *rehearsal, const Page *page, const PrecisionChoice *choice,
+Status rehearsal_kl(Rehearsal *rehearsal, Passage *passage, const PrecisionChoice *choice,
                     double *kl) {
     const SavedModel *saved = rehearsal->saved;
     uint64_t key;
-    TRY(page_key(rehearsal, page, &key));
+    TRY(page_key(rehearsal, &passage->page, &key));
     TRY(mix_section(&key, &(Settings){.precision = *choice}, "precision."));
     if (choice->rotate == true) {
         TRY(rehearsal_find_outliers(rehearsal));
@@ -152,7 +150,7 @@ Status rehearsal_kl(Rehearsal *rehearsal, const Page *page, const PrecisionChoic
     if (recalled) {
         return STATUS_OK;
     }
-    TRY(measure_kl(rehearsal, page, choice, kl));
+    TRY(measure_kl(rehearsal, passage, choice, kl));
     memo = json_pack("{s:o}", "kl", json_of_number(*kl));
     if (memo != NULL) {
         memo_keep("kl", key, memo);

@@ -9,17 +9,20 @@
 typedef struct {
     SavedModel *saved;
     Backend *backend;
-    uint64_t key;     // of the model and the device; 0 until it is needed
-    float *reference; // the fp32 logits of the page, once they are needed
+    uint64_t key; // of the model and the device; 0 until it is needed
 } Rehearsal;
 
-void rehearsal_close(Rehearsal *rehearsal);
+// A full page, and its fp32 logits once they have been needed. Its owner frees those.
+typedef struct {
+    Page page;
+    float *reference;
+} Passage;
 
 // Gives the model its outliers, unless it has them. They are measured on the built-in prose, so
 // that no result depends on any other part of the user's text.
 Status rehearsal_find_outliers(Rehearsal *rehearsal);
 
-// The KL divergence from fp32 on a full page, which is the same in every call; infinite if the
-// logits are not finite. `choice` has no automatic matmul or attention.
-Status rehearsal_kl(Rehearsal *rehearsal, const Page *page, const PrecisionChoice *choice,
+// The KL divergence from fp32; infinite if the logits are not finite. `choice` has no automatic
+// matmul, attention or rotation.
+Status rehearsal_kl(Rehearsal *rehearsal, Passage *passage, const PrecisionChoice *choice,
                     double *kl);

@@ -177,6 +177,9 @@ static Status plan(Run *run) {
     } else {
         TRY(blueprint_open_data(&run->blueprint, settings));
     }
+    if (options->team != NULL) {
+        TRY(ranks_check_programs(run));
+    }
     TRY(plan_model(run));
     TRY(sample_text_check(run));
     TRY(plan_for_rank(run->backend, options->team, &settings->distributed, &run->plan));

@@ -81,9 +81,9 @@ static Status fill_and_save(Run *run, const char *path, CheckpointContents *cont
     }
     TRY(config_to_json(run->settings, &contents->state.settings));
     const ModelPlan *plan = &run->plan.model;
-    if (plan->outliers != NULL && precision_rotates(&plan->precision)) {
-        TRY(outliers_to_json(&plan->shape, &run->blueprint.origin.parameters, plan->outliers,
-                             &contents->state.outliers));
+    if (precision_rotates(&plan->precision)) {
+        TRY(outliers_to_json(&plan->shape, model_parameters(trainer_lend_model(run->trainer)),
+                             plan->outliers, &contents->state.outliers));
     }
     TRY(checkpoint_save(path, contents));
     log_line("saved %s", path);

@@ -12,19 +12,28 @@
 // A pretrained model's whole context may be far more than a batch has memory for.
 enum { MOST_DEFAULT_LENGTH = 1024 };
 
+static void reopen_8_bits(SavedModel *saved) {
+    PrecisionChoice *precision = &saved->settings.precision;
+    if (precision->matmul == FORMAT_INT8 || precision->matmul == FORMAT_E4M3) {
+        saved->unchecked = *precision;
+        precision->matmul = precision->attention = precision->rotate = PRECISION_AUTO;
+    }
+}
+
 static Status read_settings(json_t *stored, const char *file, SavedModel *saved) {
     const Status status = config_from_json(stored, &saved->settings);
     if (status != STATUS_OK) {
         error_prefix("%s/%s", saved->folder, file);
         return status;
     }
-    // A run from scratch leaves `rotate` open. One that tuned a model and did is of an octet that
-    // could not rotate.
-    const PrecisionChoice *precision = &saved->settings.precision;
-    const bool tuned = saved->settings.model.init != NULL;
-    saved->knows_plain_int8 =
-        precision_has_int8(precision) &&
-        (precision->rotate == false || (precision->rotate == PRECISION_AUTO && !tuned));
+    // Settings without this key are from before int8 could rotate, and before any check.
+    PrecisionChoice *precision = &saved->settings.precision;
+    if (json_object_get(stored, "precision.rotate") == NULL) {
+        precision->rotate = precision_has_int8(precision) ? false : PRECISION_AUTO;
+        if (saved->settings.model.init != NULL) {
+            reopen_8_bits(saved);
+        }
+    }
     // The file that this named may be gone; the model has its own copy.
     return settings_set(&saved->settings, "data.tokenizer", "auto");
 }
@@ -59,10 +68,7 @@ static Status read_hf_folder(const char *path, SavedModel *saved) {
     if (config->settings != NULL) {
         TRY(read_settings(config->settings, HF_CONFIG, saved));
     }
-    // Other programs may have trained an export further, so its int8 is checked as any model's is.
-    if (settings->precision.matmul == FORMAT_INT8) {
-        settings->precision.matmul = settings->precision.rotate = PRECISION_AUTO;
-    }
+    reopen_8_bits(saved); // other programs may have trained an export further
     TRY(settings_adopt_shape(settings, &saved->shape));
     settings->model.context =
         architecture_of(saved->shape.arch)->reach == REACH_CONTEXT ? config->context : SETTING_AUTO;
@@ -114,7 +120,7 @@ static Status read_outliers(SavedModel *saved) {
 }
 
 static Status open_model(const char *path, CheckpointNeed need, SavedModel *saved) {
-    *saved = (SavedModel){0};
+    *saved = (SavedModel){.unchecked = precision_choice(PRECISION_AUTO, PRECISION_AUTO)};
     TRY(settings_load(NULL, NULL, &saved->settings));
     TRY(read_folder(path, need, saved));
     TRY(parameters_create(&saved->shape, &saved->parameters));

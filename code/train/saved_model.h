@@ -12,9 +12,11 @@ typedef struct {
     Settings settings;     // as it was trained, but for [run] and the overrides
     ModelShape shape;
     ParameterList parameters;
-    Tokenizer *tokenizer;  // NULL if the model came without one, and none has been named
-    Outliers *outliers;    // [matmul_count]: a run's own, or NULL until they are measured
-    bool knows_plain_int8; // it was trained in int8 without rotation
+    Tokenizer *tokenizer; // NULL if the model came without one, and none has been named
+    Outliers *outliers;   // [matmul_count]: a run's own, or NULL until they are measured
+    // 8-bit formats that it was trained in, but that nothing vouches for. `settings` leave them
+    // open, and a check tries these first. Their matmul is automatic if there are none.
+    PrecisionChoice unchecked;
 } SavedModel;
 
 // `path` is a run folder, which stands for its newest good checkpoint, one checkpoint, or a Hugging

@@ -176,8 +176,8 @@ const Setting SETTINGS[] = {
      .help = "The arithmetic of all three products of a linear layer; auto is the device's fastest "
              "that is safe for the model, which the run then keeps"},
     {SETTING(precision.rotate, CHOICE, "auto"), .choices = BOOLEANS,
-     .help = "Under int8, keep outlier channels apart and rotate the rest; auto is true for a "
-             "pretrained model, and false from scratch"},
+     .help = "Under int8, keep outlier channels apart and rotate the rest; auto is true for "
+             "llama"},
     {SETTING(precision.attention, CHOICE, "auto"), .choices = ATTENTIONS,
      .help = "The arithmetic of attention; auto likewise"},
     {SETTING(precision.params, CHOICE, "auto"), .choices = OPERANDS,

@@ -152,11 +152,12 @@ def test_ctrl_c_saves_the_run_under_way_and_starts_no_other(octet, tiny):
 
 
 def test_equal_steps_give_what_train_gives(octet, tiny):
-    result = octet.json("compare", tiny, *FORMATS, "--steps", 3, "run.seconds=5")
+    result = octet.json("compare", tiny, *FORMATS, "--steps", 3)
     assert [run["steps"] for run in result["runs"]] == [3, 3]
     alone = octet.json("train", tiny, "train.steps=3", "precision.matmul=fp8")
     assert result["runs"][1]["val_loss"] == alone["val_loss"]
     assert "--steps" in octet.refuses("compare", tiny, *FORMATS)
+    assert "train.steps" in octet.refuses("compare", tiny, *FORMATS, "--steps", 3, "train.steps=4")
     assert "--steps" in octet.refuses("compare", tiny, *FORMATS, *MOMENT, "--steps", 3)
 
 

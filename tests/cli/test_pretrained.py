@@ -16,15 +16,28 @@ FEW = [3, 40, 41, 95]
 TOO_MANY = list(range(0, 96, 2))
 
 
-def plant(channels, factor=1024):
-    """Writes model/, whose norms make these channels large and whose matrices undo that exactly."""
-    tensors = write_random_llama("model")
+def planted(tensors, channels, factor=1024):
+    """The norms make these channels large, and the matrices undo that exactly."""
     for name, tensor in tensors.items():
         if "norm" in name:
             tensor[channels] *= factor
         elif any(part in name for part in ("q_", "k_", "v_", "gate_", "up_", "lm_head")):
             tensor[:, channels] /= factor
+    return tensors
+
+
+def plant(channels):
+    tensors = planted(write_random_llama("model"), channels)
     save_file(tensors, "model/model.safetensors", metadata={"format": "pt"})
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request, octet):
+    """The program for a device, and the setting that chooses it."""
+    program = octet.program.with_name("octet-emulated") if request.param == "cuda" else octet.program
+    if not program.exists():
+        pytest.skip("the build has no CUDA toolkit")
+    return type(octet)(program), f"run.device={request.param}"
 
 
 def score(octet, *settings, model="model"):
@@ -76,9 +89,9 @@ def test_a_format_that_is_asked_for_is_not_checked(octet):
     assert not checks(done)
 
 
-def test_generate_checks_on_prose_unless_the_prompt_is_long(octet):
+def test_generate_checks_on_its_prompt_too_if_that_is_long(octet):
     plant(TOO_MANY)
-    for prompt, page in [("short", "built-in prose"), ("long " * 60, "your text")]:
+    for prompt, page in [("short", "on built-in prose"), ("long " * 60, "on your text")]:
         done = octet.run("generate", "model", "--prompt", prompt, "--tokens", 1, *BYTES)
         assert page in checks(done)[0]
         assert "int8 matmuls" not in done.stderr
@@ -88,7 +101,7 @@ def test_generate_checks_on_prose_unless_the_prompt_is_long(octet):
 def test_a_check_is_made_once_for_each_model_and_text(octet, cache):
     plant(FEW)
     first = score(octet)
-    (verdict,) = cache.rglob("kl-*")
+    verdict, _ = cache.rglob("kl-*")
     assert len(list(cache.rglob("outliers-*"))) == 1
 
     verdict.write_text('{"kl": 0.0042}')
@@ -99,7 +112,7 @@ def test_a_check_is_made_once_for_each_model_and_text(octet, cache):
 
     Path("text.txt").write_text("Another text. " * 40)
     score(octet)
-    assert len(list(cache.rglob("kl-*"))) == 2
+    assert len(list(cache.rglob("kl-*"))) == 3
     plant(TOO_MANY)
     assert json.loads(score(octet).stdout)["matmul"] != "int8"
 
@@ -150,41 +163,66 @@ def test_an_export_that_was_changed_elsewhere_is_checked(octet, tiny):
     assert json.loads(score(octet, model="exported").stdout)["matmul"] != "int8"
 
 
-def test_a_fine_tune_that_could_not_rotate_is_opened_rotated(octet, tiny):
-    """Its settings are those of 0.2.1: int8, and nothing about rotation."""
-    plant(FEW)
+def as_released(run="run"):
+    """Gives a run the settings of 0.2.1: int8, and nothing about rotation."""
+    settings = runs.state(run)["settings"] | {"precision.matmul": "int8"}
+    del settings["precision.rotate"]
+    runs.edit_state(run, settings=settings, checksums=None)
+
+
+@pytest.mark.parametrize("channels", [FEW, TOO_MANY])
+def test_a_fine_tune_from_before_the_check_is_checked(octet, tiny, channels):
+    plant(channels)
     octet.run("train", tiny, *TUNE, "precision.matmul=fp32", "optimizer.lr=1e-9")
     exact = loss(score(octet, model="run"))
-    settings = runs.state()["settings"] | {"precision.matmul": "int8"}
-    del settings["precision.rotate"]
-    runs.edit_state(settings=settings, checksums=None)
-    done = score(octet, model="run")
-    assert "int8 matmuls (rotated)" in done.stderr
-    assert loss(done) == pytest.approx(exact, abs=0.005)
+    as_released()
+    assert loss(score(octet, model="run")) == pytest.approx(exact, abs=0.005)
+    assert checks(octet.run("train", tiny, *TUNE, "train.steps=7", "--resume"))
+
+
+def test_a_llama_from_before_rotation_goes_on_without(octet, tiny):
+    plain = [tiny, *runs.LLAMA, "precision.rotate=false"]
+    octet.run("train", *plain, "run.dir=whole")
+    octet.run("train", *plain, "run.stop_after=3")
+    as_released()
+    octet.run("train", tiny, *runs.LLAMA, "--resume")
+    assert runs.model_bytes() == runs.model_bytes("whole")
 
 
 @pytest.mark.parametrize("shape", [[], runs.LLAMA], ids=["tscale", "llama"])
-def test_a_model_trained_in_plain_int8_stays_so(octet, tiny, shape):
-    assert "rotated" not in octet.run("train", tiny, *shape).stderr
-    assert runs.state()["version"] == 1
-    done = octet.run("train", tiny, *shape, "model.init=run", "run.dir=tuned")
-    assert "plain int8" in checks(done)[0]
-    again = octet.run("train", tiny, *shape, "run.dir=tuned", "train.steps=7", "--resume")
-    assert "rotated" not in done.stderr + again.stderr
+def test_from_scratch_only_a_llama_rotates(octet, tiny, shape):
+    log = octet.run("train", tiny, *shape, "run.dir=whole").stderr
+    assert ("(rotated)" in log) == bool(shape)
+    octet.run("train", tiny, *shape, "run.stop_after=3")
+    assert "changed" not in octet.run("train", tiny, *shape, "--resume").stderr
+    assert runs.model_bytes() == runs.model_bytes("whole")
+    log = octet.run("train", tiny, *shape, "model.init=run", "run.dir=tuned").stderr
+    assert ("(rotated)" in log) == bool(shape)
+
+
+def test_an_easy_first_page_does_not_pass_for_the_text(octet, tiny):
+    Path("text.txt").write_text("=" * 3000 + Path("text.txt").read_text())
+    shape = [*runs.LLAMA, "model.width=96", "model.layers=1", "model.heads=1", "model.head_width=64"]
+    octet.run("train", tiny, *shape, "train.steps=150")
+    runs.replace_weights(planted(runs.weights(), TOO_MANY))
+    automatic = ["precision.matmul=auto", "precision.attention=auto"]
+    assert json.loads(score(octet, *automatic, model="run").stdout)["matmul"] != "int8"
 
 
 ELMAN = ["model.dims=auto", "model.arch=elman", "model.width=96", "model.layers=3"]
 
 
-@pytest.mark.parametrize("shape", [["model.dims=e128h1d4w80"], runs.LLAMA, ELMAN])
-def test_the_check_by_layers_agrees_with_the_whole_model(octet, tiny, shape):
+@pytest.mark.parametrize(
+    ("shape", "rotate"), [(["model.dims=e128h1d4w80"], False), (runs.LLAMA, False), (ELMAN, True)]
+)
+def test_the_check_by_layers_agrees_with_the_whole_model(octet, device, tiny, cache, shape, rotate):
     """Both take the first 256 tokens of training, and only the second has the fp32 reference."""
-    octet.run("train", tiny, *shape, "train.length=256", "train.batch=1", "precision.rotate=true")
-    options = ["--tokens", 256, "--samples", 1, "--json", "precision.matmul=auto"]
-    done = octet.run("precision", "run", *options)
-    (row,) = json.loads(done.stdout)["rows"]
-    assert row["rotate"]
-    assert float(checks(done)[0].split()[-4]) == pytest.approx(row["kl"], rel=0.05)
+    octet.run("train", tiny, *shape, "train.length=256", "train.batch=1", "optimizer.lr=0.01")
+    options = ["--tokens", 256, "--samples", 1, "precision.matmul=auto", f"precision.rotate={rotate}"]
+    (row,) = device[0].json("precision", "run", *options, device[1])["rows"]
+    assert (row["matmul"], row["rotate"]) == ("int8", rotate)
+    checked = [json.loads(memo.read_text())["kl"] for memo in cache.rglob("kl-*")]
+    assert pytest.approx(row["kl"], rel=0.01) in checked
 
 
 @pytest.mark.parametrize("channels", [[0] * 16, list(range(15)), list(range(81, 97)), None])
@@ -234,15 +272,13 @@ def test_errors_relative_to_a_vanishing_gradient_are_not_shown(octet, tiny):
 @pytest.mark.parametrize(
     ("channels", "capability", "matmul"), [(FEW, 100, "int8"), (TOO_MANY, 89, "bf16")]
 )
-def test_a_gpu_checks_too_and_never_takes_fp8(octet, tiny, monkeypatch, channels, capability, matmul):
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_gpu_checks_too_and_never_takes_fp8(octet, device, tiny, monkeypatch, channels, capability, matmul):
     """From scratch, the first of these cards has fp8 matmuls, and the second fp8 attention."""
-    program = octet.program.with_name("octet-emulated")
-    if not program.exists():
-        pytest.skip("the build has no CUDA toolkit")
     monkeypatch.setenv("OCTET_EMULATOR_CAPABILITY", str(capability))
     plant(channels)
     short = [tiny, *TUNE, "train.steps=3", "train.batch=1", "data.val_fraction=0"]
-    type(octet)(program).run("train", *short, "run.device=cuda")
+    device[0].run("train", *short, device[1])
     settings = runs.state()["settings"]
     assert (settings["precision.matmul"], settings["precision.attention"]) == (matmul, "bf16")
     # At the limit of KL a token's loss errs by sqrt(2 * 0.005), and a mean of 16 by a quarter of it.

@@ -129,6 +129,12 @@ def test_ranks_take_the_formats_and_outliers_of_the_first(mpi, tiny):
     assert runs.metrics("run2")[0]["loss"] == pytest.approx(runs.metrics("run1")[0]["loss"], abs=1e-6)
 
 
+def test_a_rank_without_the_others_model_is_refused(mpi, tiny):
+    write_random_llama("model")
+    tuning = (1, "train", tiny, "model.dims=auto", "model.init=model", "data.tokenizer=bytes")
+    assert "model.init" in ranks.complaint(mpi, tuning, (1, "train", tiny))
+
+
 @pytest.fixture
 def samples(root):
     """Two ranks wrote each at step 3 of 6. The frozen weights repeat, so that they are small."""
