@@ -31,6 +31,7 @@ FORMATS = {
     "fp16": "precision.matmul=fp16 precision.attention=fp16",
     "fp16 sums": "precision.matmul=fp16 precision.attention=fp16 precision.accumulate=fp16",
     "int8": "precision.matmul=int8 precision.attention=bf16",
+    "int8 rotated": "precision.matmul=int8 precision.attention=bf16 precision.rotate=true",
     "fp8": "precision.matmul=fp8 precision.attention=fp8",
     "fp8 e5m2": "precision.matmul=fp8 precision.attention=fp8 precision.gradients=e5m2",
 }
@@ -236,6 +237,19 @@ class Checks:
             raise FailedError(summary)
         return summary
 
+    def tuning(self) -> str:
+        """Measures outliers and checks the formats a layer at a time, and then fine-tunes."""
+        start = self.folder / self._train("fp32", device="cpu")["dir"]
+        words = f"{self.sizes.training} model.init={start} precision.rotate=true"
+        gpu, cpu = (json.loads(self._run(*self._training(words, kind))) for kind in ("cuda", "cpu"))
+        config = (self.folder / gpu["dir"] / "config.cfg").read_text()
+        if "\nmatmul = int8\n" not in config:
+            raise FailedError("the check found int8 unsafe for a model without outliers")
+        summary = f"val_loss {gpu['val_loss']:.4f} in int8; {cpu['val_loss']:.4f} on the CPU"
+        if abs(gpu["val_loss"] - cpu["val_loss"]) > VAL_LOSS_TOLERANCE:
+            raise FailedError(summary)
+        return summary
+
     def _count_gpus(self) -> int:
         try:
             self._octet("selftest", device=f"cuda:{2**31 - 1}")
@@ -311,12 +325,13 @@ Check = tuple[str, int, Callable[[], str]]  # its name, the most seconds for it,
 
 def plan(checks: Checks) -> list[Check]:
     """What matters most comes first, since the time can run out."""
-    timed = ("int8", "fp8", "fp16 sums", "fp16", "bf16")
+    timed = ("int8", "int8 rotated", "fp8", "fp16 sums", "fp16", "bf16")
     return [
         ("selftest", 90, checks.selftest),
         ("ptx twins", 20, checks.ptx),
         ("precision", 60, checks.precision),
         *((f"train {name}", 40, partial(checks.training, name)) for name in FORMATS),
+        ("fine-tuning", 60, checks.tuning),
         ("repetition", 30, checks.repetition),
         *((f"nccl {name}", 45, partial(checks.nccl, name)) for name in EXCHANGES),
         *((f"matmuls {name}", 20, partial(checks.matmuls, name)) for name in timed),
