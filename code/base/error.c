@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MESSAGE_BYTES = 8192 }; // room for a path of PATH_MAX and its explanation
+enum { MESSAGE_BYTES = sizeof(SavedError) };
 
 static _Thread_local char message[MESSAGE_BYTES];
 
@@ -37,4 +37,10 @@ void error_prefix(const char *format, ...) {
 
 const char *error_message(void) {
     return message;
+}
+
+SavedError error_save(void) {
+    SavedError saved;
+    memcpy(saved.message, message, sizeof message);
+    return saved;
 }

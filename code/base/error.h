@@ -31,3 +31,10 @@ void error_prefix(const char *format, ...) PRINTF_LIKE(1);
 
 // The calling thread's latest message; valid until its next failure.
 const char *error_message(void);
+
+// A copy of it, to set again after cleaning up.
+typedef struct {
+    char message[8192]; // room for a path of PATH_MAX and its explanation
+} SavedError;
+
+SavedError error_save(void);

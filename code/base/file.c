@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -28,6 +29,26 @@ bool path_exists(const char *path) {
     return access(path, F_OK) == 0;
 }
 
+bool error_was(int number) {
+    return path_has_suffix(error_message(), strerror(number));
+}
+
+bool path_is_taken(const char *path) {
+    return lstat(path, &(struct stat){0}) == 0;
+}
+
+bool path_is_link(const char *path) {
+    struct stat info;
+    return lstat(path, &info) == 0 && S_ISLNK(info.st_mode);
+}
+
+bool same_file(const char *a, const char *b) {
+    struct stat first;
+    struct stat second;
+    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+           first.st_ino == second.st_ino;
+}
+
 bool path_is_folder(const char *path) {
     struct stat info;
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
@@ -42,6 +63,12 @@ bool path_has_suffix(const char *path, const char *suffix) {
     const size_t length = strlen(path);
     const size_t suffix_length = strlen(suffix);
     return length >= suffix_length && strcasecmp(path + length - suffix_length, suffix) == 0;
+}
+
+bool is_whole_or_partial(const char *name, const char *whole) {
+    const size_t length = strlen(whole);
+    return strncmp(name, whole, length) == 0 &&
+           (name[length] == '\0' || strcmp(name + length, PARTIAL_SUFFIX) == 0);
 }
 
 Status path_join(const char *folder, const char *name, char **path) {
@@ -81,14 +108,18 @@ static Status map_descriptor(int descriptor, const char *path, size_t most_bytes
     return STATUS_OK;
 }
 
+// Without O_NONBLOCK, opening a named pipe would wait for a writer.
+static int open_to_read(const char *path) {
+    return open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+}
+
 Status file_map(const char *path, MappedFile *file) {
     return file_map_within(path, SIZE_MAX, file);
 }
 
 Status file_map_within(const char *path, size_t most_bytes, MappedFile *file) {
     *file = (MappedFile){0};
-    // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-    const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    const int descriptor = open_to_read(path);
     if (descriptor < 0) {
         return path_unreadable(path);
     }
@@ -104,15 +135,69 @@ void file_unmap(MappedFile *file) {
     *file = (MappedFile){0};
 }
 
+Status held_file_open(const char *folder, const char *name, HeldFile *file) {
+    *file = (HeldFile){0};
+    TRY(path_join(folder, name, &file->path));
+    file->descriptor = open_to_read(file->path);
+    if (file->descriptor >= 0) {
+        return STATUS_OK;
+    }
+    const Status status = path_unreadable(file->path);
+    free(file->path);
+    file->path = NULL;
+    return status;
+}
+
+Status held_file_map(const HeldFile *file, MappedFile *mapped) {
+    *mapped = (MappedFile){0};
+    return map_descriptor(file->descriptor, file->path, SIZE_MAX, mapped);
+}
+
+void held_file_close(HeldFile *file) {
+    if (file->path != NULL) {
+        close(file->descriptor);
+    }
+    free(file->path);
+    *file = (HeldFile){0};
+}
+
+size_t file_read_start(const char *path, char *bytes, size_t size) {
+    const int descriptor = open_to_read(path);
+    const ssize_t count = descriptor >= 0 ? read(descriptor, bytes, size - 1) : 0;
+    if (descriptor >= 0) {
+        close(descriptor);
+    }
+    const size_t length = count > 0 ? (size_t)count : 0;
+    bytes[length] = '\0';
+    return length;
+}
+
+bool file_starts_with(const char *path, const char *start) {
+    char bytes[1024];
+    file_read_start(path, bytes, sizeof bytes);
+    return strncmp(bytes, start, strlen(start)) == 0;
+}
+
+// A file that has the temporary name already may be a user's, or another octet's.
+static Status create_partial(AtomicFile *file) {
+    for (int copy = 1; file->descriptor < 0; copy++) {
+        free(file->partial_path);
+        file->partial_path = NULL;
+        TRY(text_format(&file->partial_path, copy > 1 ? "%s%s-%d" : "%s%s", file->path,
+                        PARTIAL_SUFFIX, copy));
+        file->descriptor = open(file->partial_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+        if (file->descriptor < 0 && errno != EEXIST) {
+            return cannot("write", file->path);
+        }
+    }
+    return STATUS_OK;
+}
+
 Status atomic_file_open(const char *path, AtomicFile *file) {
     *file = (AtomicFile){.descriptor = -1};
     Status status = text_format(&file->path, "%s", path);
     if (status == STATUS_OK) {
-        status = text_format(&file->partial_path, "%s.partial", path);
-    }
-    if (status == STATUS_OK) {
-        file->descriptor = open(file->partial_path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-        status = file->descriptor >= 0 ? STATUS_OK : cannot("write", path);
+        status = create_partial(file);
     }
     if (status != STATUS_OK) {
         atomic_file_close(file, status);
@@ -182,6 +267,26 @@ Status path_publish(const char *from, const char *to) {
     return status;
 }
 
+// A plain rename replaces a file or an empty folder. An earlier folder trades places with the new
+// one, or on a file system that cannot do that, moves to `aside` first.
+Status path_replace(const char *staged, const char *aside, const char *path) {
+    if (rename(staged, path) == 0) {
+        return STATUS_OK;
+    }
+    if (errno != ENOTEMPTY && errno != EEXIST) {
+        return cannot("create", path);
+    }
+    if (renameat2(AT_FDCWD, staged, AT_FDCWD, path, RENAME_EXCHANGE) == 0) {
+        return STATUS_OK;
+    }
+    if (rename(path, aside) == 0 && rename(staged, path) == 0) {
+        return STATUS_OK;
+    }
+    const Status status = cannot("replace", path);
+    (void)rename(aside, path);
+    return status;
+}
+
 static Status make_inside(const char *parent, const char *path) {
     if (!path_exists(parent)) {
         TRY(folder_make(parent));
@@ -205,6 +310,44 @@ Status folder_make(const char *path) {
     TRY(path_parent(path, &parent));
     const Status status = make_inside(parent, path);
     free(parent);
+    return status;
+}
+
+int path_missing_levels(const char *path) {
+    char copy[PATH_MAX];
+    snprintf(copy, sizeof copy, "%s", path);
+    int levels = 0;
+    for (char *folder = copy; !path_is_taken(folder) && strcmp(folder, ".") != 0;
+         folder = dirname(folder)) {
+        levels++;
+    }
+    return levels;
+}
+
+void folder_unmake(const char *path, int levels) {
+    char copy[PATH_MAX];
+    snprintf(copy, sizeof copy, "%s", path);
+    for (char *folder = copy; levels-- > 0; folder = dirname(folder)) {
+        rmdir(folder);
+    }
+}
+
+Status folder_visit(const char *folder, Status (*visit)(const char *path, void *context),
+                    void *context) {
+    DIR *listing = opendir(folder);
+    if (listing == NULL) {
+        return errno == ENOENT ? STATUS_OK : path_unreadable(folder);
+    }
+    const char *slash = path_has_suffix(folder, "/") ? "" : "/";
+    Status status = STATUS_OK;
+    for (struct dirent *entry; status == STATUS_OK && (entry = readdir(listing)) != NULL;) {
+        char path[PATH_MAX + NAME_MAX + 2];
+        snprintf(path, sizeof path, "%s%s%s", folder, slash, entry->d_name);
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0) {
+            status = visit(path, context);
+        }
+    }
+    closedir(listing);
     return status;
 }
 

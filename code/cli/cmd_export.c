@@ -10,7 +10,6 @@
 #include "train/saved_model.h"
 
 #include <strings.h>
-#include <sys/stat.h>
 
 enum { FORMAT, DTYPE, FORCE };
 
@@ -73,13 +72,6 @@ static void drop_private_settings(json_t *settings) {
             json_object_del(settings, key);
         }
     }
-}
-
-static bool same_file(const char *a, const char *b) {
-    struct stat first;
-    struct stat second;
-    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino;
 }
 
 static Status read_and_write(const SavedModel *saved, ExportedModel *model,

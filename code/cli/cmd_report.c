@@ -1,5 +1,6 @@
 #include "base/file.h"
 #include "base/log.h"
+#include "base/output.h"
 #include "cli/command.h"
 #include "report/figures.h"
 #include "report/page.h"
@@ -7,7 +8,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-enum { OUT, CHART, TITLE };
+enum { OUT, CHART, TITLE, FORCE };
 
 // `*figure` is the one chart of an SVG file, or NULL for a page.
 static Status choose_output(const FlagValue *flags, const Figure **figure) {
@@ -47,16 +48,13 @@ static Status compose(FILE *out, const FlagValue *flags, const Figure *figure,
     return figure_draw(out, figure, roster, true, &notes);
 }
 
-static Status publish(const char *path, const char *text, size_t size) {
-    char *folder;
-    TRY(path_parent(path, &folder));
-    const Status status = folder_make(folder);
-    free(folder);
-    TRY(status);
-    return file_write(path, text, size);
+static Status judge_earlier(const char *path, Occupant *occupant) {
+    *occupant = page_is_ours(path) || chart_is_ours(path) ? OCCUPANT_DISPOSABLE : OCCUPANT_VALUABLE;
+    return STATUS_OK;
 }
 
-static Status write_report(const FlagValue *flags, const Figure *figure, const Roster *roster) {
+static Status write_report(const Output *output, const FlagValue *flags, const Figure *figure,
+                           const Roster *roster) {
     char *text = NULL;
     size_t size = 0;
     FILE *out = open_memstream(&text, &size);
@@ -69,7 +67,7 @@ static Status write_report(const FlagValue *flags, const Figure *figure, const R
         status = FAILED("out of memory");
     }
     if (status == STATUS_OK) {
-        status = publish(flags[OUT].text, text, size);
+        status = output_write(output, text, size);
     }
     free(text);
     return status;
@@ -78,8 +76,11 @@ static Status write_report(const FlagValue *flags, const Figure *figure, const R
 static Status report(Invocation *call, Roster *roster) {
     const Figure *figure;
     TRY(choose_output(call->flags, &figure));
+    const Output output = {
+        .path = call->flags[OUT].text, .force = call->flags[FORCE].given, .judge = judge_earlier};
+    TRY(output_check(&output));
     TRY(roster_open(call->operands, call->operand_count, roster));
-    TRY(write_report(call->flags, figure, roster));
+    TRY(write_report(&output, call->flags, figure, roster));
     log_line("wrote %s, of %" PRId64 " run%s", call->flags[OUT].text, roster->count,
              roster->count == 1 ? "" : "s");
     TRY(result_text(call, "out", call->flags[OUT].text));
@@ -127,6 +128,8 @@ const Command report_command = {
                        .kind = FLAG_TEXT,
                        .placeholder = "TEXT",
                        .help = "the page's heading"},
+            [FORCE] = {.name = "force",
+                       .help = "replace a file at --out that `octet report` did not make"},
         },
     .run = run_command,
 };

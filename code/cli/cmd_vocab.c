@@ -1,45 +1,23 @@
-#include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/output.h"
 #include "cli/document_flags.h"
 #include "data/vocab.h"
 
-#include <sys/stat.h>
-
-enum { SIZE, OUT, CHAT, FIELD, THREADS };
-
-static bool same_file(const char *a, const char *b) {
-    struct stat first;
-    struct stat second;
-    return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
-           first.st_ino == second.st_ino;
-}
+enum { SIZE, OUT, CHAT, FIELD, THREADS, FORCE };
 
 // Before the work, which may be long.
-static Status check_out(const char *out, const InputList *inputs) {
-    if (path_is_folder(out) || path_has_suffix(out, "/")) {
-        return BAD_INPUT("--out %s is a folder; name a file, such as tokenizer.json", out);
-    }
+static Status check_out(const Output *out, const InputList *inputs) {
     for (int64_t i = 0; i < inputs->count; i++) {
-        if (same_file(out, inputs->items[i].path)) {
-            return BAD_INPUT("--out %s is one of the inputs; choose another place", out);
-        }
+        TRY(output_spare_input(out->path, inputs->items[i].path));
     }
-    return STATUS_OK;
-}
-
-static Status save(const char *out, const char *json) {
-    char *folder;
-    TRY(path_parent(out, &folder));
-    const Status status = folder_make(folder);
-    free(folder);
-    TRY(status);
-    return file_write(out, json, strlen(json));
+    return output_check(out);
 }
 
 static Status learn(Invocation *call, const InputList *inputs) {
     const FlagValue *flags = call->flags;
-    TRY(check_out(flags[OUT].text, inputs));
+    const Output out = {.path = flags[OUT].text, .force = flags[FORCE].given};
+    TRY(check_out(&out, inputs));
     const Documents documents = {.inputs = inputs->items,
                                  .input_count = inputs->count,
                                  .field = flags[FIELD].text,
@@ -47,7 +25,7 @@ static Status learn(Invocation *call, const InputList *inputs) {
     VocabPlan plan = {flags[SIZE].count, flags[CHAT].given};
     char *json;
     TRY(vocab_learn(documents, &plan, &json));
-    const Status status = save(flags[OUT].text, json);
+    const Status status = output_write(&out, json, strlen(json));
     free(json);
     TRY(status);
     log_line("%s: %lld tokens%s", flags[OUT].text, (long long)plan.size,
@@ -94,6 +72,7 @@ const Command vocab_command = {
                       .help = "add <|im_start|> and <|im_end|>, for chat"},
             [FIELD] = FIELD_FLAG,
             [THREADS] = THREADS_FLAG,
+            [FORCE] = {.name = "force", .help = "replace a file that is at --out"},
         },
     .run = run,
 };

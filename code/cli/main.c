@@ -8,6 +8,7 @@
 #include "train/config.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <string.h>
 
 enum { EXIT_BY_SIGNAL = 128 }; // plus the signal's number, as shells have it
@@ -122,6 +123,7 @@ static Status dispatch(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
+    signal(SIGXFSZ, SIG_IGN); // a write past `ulimit -f` then fails, and is cleaned up after
     Status status = dispatch(argc - 1, argv + 1);
     if ((fflush(stdout) != 0 || ferror(stdout)) && status == STATUS_OK) {
         status = FAILED("cannot write to standard output: %s", strerror(errno));

@@ -3,12 +3,15 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/run_files.h"
 #include "data/bin.h"
 #include "data/disk.h"
 #include "data/shard.h"
 
 #include <fts.h>
 #include <glob.h>
+#include <limits.h>
+#include <stdio.h>
 #include <sys/stat.h>
 
 enum { MAX_GLOB_DEPTH = 32 }; // which ends a loop of links under **
@@ -56,10 +59,33 @@ static int by_name(const FTSENT **a, const FTSENT **b) {
     return strcmp((*a)->fts_name, (*b)->fts_name);
 }
 
+// What a run writes changes as it goes, and is nobody's data.
+static bool belongs_to_a_run(const char *path, bool is_folder) {
+    return path_is_run_file(path) || (is_folder && folder_is_only_run(path));
+}
+
+// The same for a glob's match, and for the folders on the way to it that wildcards stand for.
+static bool lies_in_a_run(const char *match, const char *pattern) {
+    size_t named = 0;
+    while (pattern[named] != '\0' && pattern[named] == match[named]) {
+        named++;
+    }
+    for (const char *slash = strchr(match + named, '/'); slash != NULL;
+         slash = strchr(slash + 1, '/')) {
+        char folder[PATH_MAX];
+        snprintf(folder, sizeof folder, "%.*s", (int)(slash - match), match);
+        if (belongs_to_a_run(folder, true)) {
+            return true;
+        }
+    }
+    return belongs_to_a_run(match, path_is_folder(match));
+}
+
 static Status add_walked(InputList *list, FTS *walk) {
     for (FTSENT *entry = fts_read(walk); entry != NULL; entry = fts_read(walk)) {
         const int info = entry->fts_info;
-        if (entry->fts_level > FTS_ROOTLEVEL && entry->fts_name[0] == '.') {
+        if (entry->fts_level > FTS_ROOTLEVEL &&
+            (entry->fts_name[0] == '.' || belongs_to_a_run(entry->fts_path, info == FTS_D))) {
             fts_set(walk, entry, FTS_SKIP);
         } else if (info == FTS_F) {
             TRY(add_file(list, entry->fts_path, entry->fts_statp->st_size));
@@ -81,9 +107,11 @@ static void keep_one_sort(InputList *list, int64_t first, const char *folder, bo
     if (wanted == 0 || others == 0) {
         return;
     }
-    log_line("%s: reading its %lld %s and leaving out %lld other%s", folder, (long long)wanted,
-             documents ? "text file(s)" : "token file(s)", (long long)others,
-             others > 1 ? "s" : "");
+    if (!list->quiet) {
+        log_line("%s: reading its %lld %s and leaving out %lld other%s", folder, (long long)wanted,
+                 documents ? "text file(s)" : "token file(s)", (long long)others,
+                 others > 1 ? "s" : "");
+    }
     int64_t kept = first;
     for (int64_t i = first; i < list->count; i++) {
         if ((list->items[i].kind == INPUT_DOCUMENTS) == documents) {
@@ -120,7 +148,9 @@ static Status add_matches(InputList *list, const char *pattern, bool documents_o
     const int result = glob(pattern, GLOB_BRACE | GLOB_TILDE, NULL, &found);
     Status status = result == GLOB_NOSPACE ? FAILED("out of memory") : STATUS_OK;
     for (size_t i = 0; result == 0 && status == STATUS_OK && i < found.gl_pathc; i++) {
-        status = add_path(list, found.gl_pathv[i], documents_only);
+        if (!lies_in_a_run(found.gl_pathv[i], pattern)) {
+            status = add_path(list, found.gl_pathv[i], documents_only);
+        }
     }
     globfree(&found);
     return status;

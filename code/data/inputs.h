@@ -28,10 +28,12 @@ typedef struct {
 typedef struct {
     Input *items;
     int64_t count, capacity;
+    bool quiet; // about the files that are left out
 } InputList;
 
-// Folders are read to any depth, without their hidden files. Where a folder holds token files, they
-// alone are taken, unless `documents_only` asks for the opposite. Free the list even if this fails.
+// Folders are read to any depth, without their hidden files, and neither they nor globs take what
+// a run wrote. Where a folder holds token files, they alone are taken, unless `documents_only` asks
+// for the opposite. Free the list even if this fails.
 Status inputs_find(Paths paths, bool documents_only, InputList *list);
 void inputs_free(InputList *list);
 

@@ -2,80 +2,95 @@
 
 #include "base/file.h"
 #include "base/memory.h"
-#include "data/disk.h"
+#include "base/output.h"
 #include "data/shard.h"
 
-#include <dirent.h>
-#include <fcntl.h>
-#include <sys/file.h>
+#include <inttypes.h>
+#include <stdio.h>
 #include <unistd.h>
 
 static const char MARK_TEXT[] = "`octet tokenize` has not finished writing these shards.\n";
 
-// Counts the shards, whole or partial, that are there; or that remain, after trying to remove them.
-static int count_shards(const char *path, bool remove) {
-    DIR *listing = opendir(path);
-    if (listing == NULL) {
-        return 0;
+ShardName shard_name(int64_t number) {
+    ShardName name;
+    snprintf(name.text, sizeof name.text, "%06" PRId64 SHARD_SUFFIX, number);
+    return name;
+}
+
+static bool has_our_name(const char *path) {
+    const char *name = basename(path);
+    return is_whole_or_partial(name, shard_name(strtoll(name, NULL, 10)).text);
+}
+
+typedef struct {
+    const char *path;
+    bool is_unfinished;
+} Inspection;
+
+static Status judge_entry(const char *path, void *context) {
+    const Inspection *folder = context;
+    if (strcmp(basename(path), UNFINISHED_MARK) == 0 && !file_starts_with(path, MARK_TEXT)) {
+        return BAD_INPUT("octet did not write %s; move it, or choose another folder", path);
     }
-    int count = 0;
-    for (struct dirent *entry = readdir(listing); entry != NULL; entry = readdir(listing)) {
-        if (path_has_suffix(entry->d_name, SHARD_SUFFIX) ||
-            path_has_suffix(entry->d_name, SHARD_SUFFIX ".partial")) {
-            count += !remove || unlinkat(dirfd(listing), entry->d_name, 0) != 0;
-        }
+    if (has_our_name(path) ? !folder->is_unfinished : path_has_suffix(path, SHARD_SUFFIX)) {
+        return BAD_INPUT("%s already holds shards; remove them, or choose another folder",
+                         folder->path);
     }
-    closedir(listing);
-    return count;
+    return STATUS_OK;
+}
+
+// Only the shards that a mark calls unfinished may go. Other files stay beside the new ones.
+static Status judge_folder(const char *path, Occupant *occupant) {
+    *occupant = OCCUPANT_DISPOSABLE;
+    return folder_visit(path, judge_entry,
+                        &(Inspection){path, folder_holds(path, UNFINISHED_MARK)});
+}
+
+static Status remove_if_ours(const char *path, void *context) {
+    (void)context;
+    return has_our_name(path) ? path_remove(path) : STATUS_OK;
 }
 
 static Status lock_and_mark(ShardFolder *folder) {
     const char *path = folder->path;
-    if (!folder->is_new && !path_is_folder(path)) {
-        return BAD_INPUT("%s is a file; shards need a folder", path);
-    }
+    const Output output = {.path = path, .is_folder = true, .judge = judge_folder};
+    TRY(output_check(&output));
     TRY(folder_make(path));
-    folder->lock = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (folder->lock < 0) {
-        return path_unreadable(path);
+    TRY(folder_lock_take(path, &folder->lock));
+    if (folder->lock == NULL) {
+        return BAD_INPUT("another octet is writing into %s", path);
     }
-    // A file system without locks fails with another error, and goes unprotected.
-    if (flock(folder->lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-        return BAD_INPUT("another `octet tokenize` is writing into %s", path);
-    }
+    TRY(output_check(&output)); // again, now that nothing can change
+    TRY(folder_lock_sweep(folder->lock));
+    TRY(folder_visit(path, remove_if_ours, NULL));
     TRY(path_join(path, UNFINISHED_MARK, &folder->mark));
-    if (count_shards(path, path_exists(folder->mark)) > 0) {
-        return BAD_INPUT("%s already holds shards; remove them, or choose another folder", path);
-    }
     return file_write(folder->mark, MARK_TEXT, strlen(MARK_TEXT));
 }
 
-static void unlock(ShardFolder *folder) {
-    if (folder->lock >= 0) {
-        close(folder->lock);
+static Status unlock(ShardFolder *folder, Status status) {
+    folder_lock_release(folder->lock);
+    if (status != STATUS_OK) {
+        folder_unmake(folder->path, folder->new_folders);
     }
     free(folder->mark);
+    return status;
 }
 
 Status shard_folder_claim(const char *path, ShardFolder *folder) {
-    *folder = (ShardFolder){.path = path, .lock = -1, .is_new = !path_exists(path)};
+    *folder = (ShardFolder){.path = path, .new_folders = path_missing_levels(path)};
     const Status status = lock_and_mark(folder);
-    if (status != STATUS_OK) {
-        unlock(folder);
-    }
-    return status;
+    return status == STATUS_OK ? status : unlock(folder, status);
 }
 
 Status shard_folder_release(ShardFolder *folder, Status status) {
+    if (folder_lock_confirm(folder->lock) != STATUS_OK) {
+        return unlock(folder, STATUS_FAILED);
+    }
     if (status == STATUS_OK) {
         status = path_remove(folder->mark);
-        fsync(folder->lock); // should this fail, a crash could only bring the mark back
-    } else if (count_shards(folder->path, true) == 0) {
+        (void)folder_sync(folder->path); // should this fail, a crash could only bring the mark back
+    } else if (folder_visit(folder->path, remove_if_ours, NULL) == STATUS_OK) {
         unlink(folder->mark);
-        if (folder->is_new) {
-            rmdir(folder->path);
-        }
     }
-    unlock(folder);
-    return status;
+    return unlock(folder, status);
 }

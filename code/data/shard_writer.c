@@ -108,8 +108,7 @@ static Status start_shard(ShardWriter *writer) {
         return BAD_INPUT("this would make over %d shards; make them larger", MAX_SHARDS);
     }
     char *path;
-    TRY(text_format(&path, "%s/%06lld" SHARD_SUFFIX, writer->plan.folder,
-                    (long long)writer->totals.shards));
+    TRY(path_join(writer->plan.folder, shard_name(writer->totals.shards).text, &path));
     const Status status = atomic_file_open(path, &writer->file);
     free(path);
     TRY(status);

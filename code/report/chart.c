@@ -1,5 +1,6 @@
 #include "report/chart.h"
 
+#include "base/file.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "report/markup.h"
@@ -312,17 +313,22 @@ static double plot_left(const Axis *axis) {
     return round(28 + widest);
 }
 
+// What a chart in a file of its own starts with, in all versions.
+#define FILE_SIGNATURE "<svg xmlns=\"http://www.w3.org/2000/svg\" color=\"#7d7d7d\" width="
+
+bool chart_is_ours(const char *path) {
+    return file_starts_with(path, FILE_SIGNATURE);
+}
+
 static void draw(Chart *chart, bool alone) {
     FILE *out = chart->out;
     chart->left = plot_left(&chart->y);
     chart->top = draw_legend(chart, NULL) + ABOVE_PLOT;
     const double height = chart->top + PLOT_HEIGHT + BELOW_PLOT;
-    fputs("<svg ", out);
     if (alone) {
-        fprintf(out,
-                "xmlns=\"http://www.w3.org/2000/svg\" color=\"#7d7d7d\" width=\"%g\" "
-                "height=\"%g\" ",
-                1.25 * WIDTH, 1.25 * height);
+        fprintf(out, FILE_SIGNATURE "\"%g\" height=\"%g\" ", 1.25 * WIDTH, 1.25 * height);
+    } else {
+        fputs("<svg ", out);
     }
     fprintf(out,
             "viewBox=\"0 0 %d %g\" role=\"img\" aria-label=\"%s\" fill=\"currentColor\" "

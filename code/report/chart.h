@@ -34,5 +34,8 @@ typedef struct {
 Status chart_draw(FILE *out, const ChartDesign *design, const Line *lines, int64_t line_count,
                   bool alone, ChartNotes *notes);
 
+// Whether this file is a chart that chart_draw drew alone.
+bool chart_is_ours(const char *path);
+
 // A small picture of a style, for a line of text.
 void chart_draw_key(FILE *out, int style);

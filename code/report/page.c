@@ -1,5 +1,6 @@
 #include "report/page.h"
 
+#include "base/file.h"
 #include "base/size.h"
 #include "report/figures.h"
 #include "report/markup.h"
@@ -7,12 +8,16 @@
 
 enum { MOST_SAMPLES = 12 }; // shown of each run
 
-static const char HEAD[] =
-    "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n"
-    "<meta http-equiv=\"Content-Security-Policy\" "
-    "content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
-    "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n"
-    "<meta name=\"generator\" content=\"octet " OCTET_VERSION "\">\n"
+// What the pages of all versions start with.
+#define SIGNATURE                                                                                  \
+    "<!DOCTYPE html>\n<html lang=\"en\"><head><meta charset=\"utf-8\">\n"                          \
+    "<meta http-equiv=\"Content-Security-Policy\" "                                                \
+    "content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"                                 \
+    "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n"                   \
+    "<meta name=\"generator\" content=\"octet "
+
+static const char HEAD[] = SIGNATURE OCTET_VERSION
+    "\">\n"
     "<style>\n"
     "body { max-width: 68rem; margin: 2.5rem auto; padding: 0 1.25rem; color: #1f2328;\n"
     "  background: #fff; font: 0.9rem/1.45 Helvetica, Arial, sans-serif }\n"
@@ -131,4 +136,8 @@ Status page_write(FILE *out, const Roster *roster, const char *title) {
     }
     fputs("</body></html>\n", out);
     return STATUS_OK;
+}
+
+bool page_is_ours(const char *path) {
+    return file_starts_with(path, SIGNATURE);
 }

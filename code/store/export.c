@@ -2,55 +2,35 @@
 #include "store/export_parts.h"
 
 #include "base/memory.h"
+#include "base/output.h"
 
-#include <dirent.h>
 #include <errno.h>
-#include <fcntl.h>
-#include <stdio.h>
 
-// Counts a folder's entries, and refuses any that would be lost if an export replaced them.
-static Status count_export_files(const char *path, int64_t *count) {
-    DIR *folder = opendir(path);
-    if (folder == NULL) {
-        return BAD_INPUT("cannot read %s: %s", path, strerror(errno));
-    }
-    Status status = STATUS_OK;
-    for (const struct dirent *entry; status == STATUS_OK && (entry = readdir(folder)) != NULL;) {
-        if (hf_writes_file(entry->d_name) && entry->d_type != DT_DIR) {
-            ++*count;
-        } else if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0) {
-            status = BAD_INPUT("%s holds %s, which is no part of an export; choose another folder",
-                               path, entry->d_name);
-        }
-    }
-    closedir(folder);
-    return status;
+static Status judge_entry(const char *path, void *occupant) {
+    *(Occupant *)occupant = OCCUPANT_VALUABLE;
+    return hf_writes_file(basename(path)) && !path_is_folder(path)
+               ? STATUS_OK
+               : BAD_INPUT("%s is no part of an export; choose another folder", path);
+}
+
+static Status judge_folder(const char *path, Occupant *occupant) {
+    *occupant = OCCUPANT_DISPOSABLE;
+    return folder_visit(path, judge_entry, occupant);
+}
+
+static Status judge_file(const char *path, Occupant *occupant) {
+    *occupant = OCCUPANT_VALUABLE;
+    return gguf_is_file(path)
+               ? STATUS_OK
+               : BAD_INPUT("%s exists and is not a GGUF file; choose another name", path);
 }
 
 static Status check_place(const ExportTarget *target) {
-    const char *path = target->path;
-    if (path[0] == '\0') {
-        return BAD_INPUT("the export needs a name");
-    }
-    if (target->kind == EXPORT_GGUF && (path_is_folder(path) || path_has_suffix(path, "/"))) {
-        return BAD_INPUT("%s is a folder, and a GGUF export is a file; name one inside it", path);
-    }
-    if (!path_exists(path)) {
-        return STATUS_OK;
-    }
-    int64_t files = 0;
-    if (path_is_folder(path)) {
-        TRY(count_export_files(path, &files));
-    } else if (target->kind == EXPORT_GGUF && gguf_is_file(path)) {
-        files = 1;
-    } else {
-        return BAD_INPUT("%s exists and is not %s; choose another name", path,
-                         target->kind == EXPORT_GGUF ? "a GGUF file" : "a folder");
-    }
-    if (files > 0 && !target->replace) {
-        return BAD_INPUT("%s exists; choose another name, or add --force to replace it", path);
-    }
-    return STATUS_OK;
+    const bool is_folder = target->kind == EXPORT_HF;
+    return output_check(&(Output){.path = target->path,
+                                  .is_folder = is_folder,
+                                  .force = target->replace,
+                                  .judge = is_folder ? judge_folder : judge_file});
 }
 
 Status export_check(const ExportedModel *model, const ExportTarget *target) {
@@ -60,31 +40,12 @@ Status export_check(const ExportedModel *model, const ExportTarget *target) {
     return check_place(target);
 }
 
-// A plain rename replaces a file or an empty folder. An earlier folder trades places with the new
-// one, or on a file system that cannot do that, moves to `aside` first.
-static Status move_into_place(const char *staged, const char *aside, const char *path) {
-    if (rename(staged, path) == 0) {
-        return STATUS_OK;
-    }
-    if (errno != ENOTEMPTY && errno != EEXIST) {
-        return FAILED("cannot create %s: %s", path, strerror(errno));
-    }
-    if (renameat2(AT_FDCWD, staged, AT_FDCWD, path, RENAME_EXCHANGE) == 0) {
-        return STATUS_OK;
-    }
-    if (rename(path, aside) == 0 && rename(staged, path) == 0) {
-        return STATUS_OK;
-    }
-    const Status status = FAILED("cannot replace %s: %s", path, strerror(errno));
-    (void)rename(aside, path);
-    return status;
-}
-
 typedef struct {
     char *path;   // the target's, with links followed and no slash at the end
     char *parent; // the folder that holds it
     char *stage;  // NULL until it exists
     char *staged, *aside;
+    int new_folders; // that were made on the way to it
 } Places;
 
 static Status make_stage(const char *target, Places *places) {
@@ -96,9 +57,10 @@ static Status make_stage(const char *target, Places *places) {
         places->path[end - 1] = '\0';
     }
     TRY(path_parent(places->path, &places->parent));
+    places->new_folders = path_missing_levels(places->parent);
     TRY(folder_make(places->parent));
     char *stage;
-    TRY(text_format(&stage, "%s.partial-XXXXXX", places->path));
+    TRY(text_format(&stage, "%s" PARTIAL_SUFFIX "-XXXXXX", places->path));
     if (mkdtemp(stage) == NULL) {
         const Status status = FAILED("cannot create %s: %s", target, strerror(errno));
         free(stage);
@@ -114,7 +76,7 @@ static Status write_and_move(const ExportedModel *model, const ExportTarget *tar
     TRY(make_stage(target->path, places));
     TRY((target->kind == EXPORT_HF ? hf_write : gguf_write)(model, target->format, places->staged));
     TRY(check_place(target)); // again, since writing takes a while
-    TRY(move_into_place(places->staged, places->aside, places->path));
+    TRY(path_replace(places->staged, places->aside, places->path));
     return folder_sync(places->parent);
 }
 
@@ -125,6 +87,9 @@ Status export_write(const ExportedModel *model, const ExportTarget *target) {
     if (places.stage != NULL) {
         const Status removal = path_remove(places.stage);
         status = status != STATUS_OK ? status : removal;
+    }
+    if (status != STATUS_OK && places.parent != NULL) {
+        folder_unmake(places.parent, places.new_folders);
     }
     free(places.path);
     free(places.parent);

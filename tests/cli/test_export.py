@@ -1,6 +1,5 @@
 """`octet export`, checked without the programs that it is for."""
 
-import resource
 import shutil
 import signal
 import subprocess
@@ -237,13 +236,10 @@ def test_force_replaces_nothing_else(octet, weights):
 
 @pytest.mark.parametrize("out", ["out", "out.gguf"])
 def test_a_full_disk_leaves_the_earlier_export(octet, weights, out):
-    def limit_files():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
+    limit = runs.file_size_limit(100_000)
     octet.run("export", "llama", out, BYTES, "--dtype=bf16")
     before = contents(out)
-    done = octet.run("export", "llama", out, BYTES, "--force", status=1, preexec_fn=limit_files)
+    done = octet.run("export", "llama", out, BYTES, "--force", status=1, preexec_fn=limit)
     assert "cannot write" in done.stderr
     assert contents(out) == before
     assert {path.name for path in Path().iterdir()} == {"llama", out}

@@ -2,6 +2,8 @@
 
 import json
 import os
+import resource
+import subprocess
 from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
@@ -47,6 +49,41 @@ def state(run="run"):
 
 def metrics(run="run"):
     return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def best(run="run"):
+    return json.loads((Path(run) / "best/state.json").read_text())
+
+
+def lowest(run="run"):
+    """The first line of the metrics with the lowest val_loss."""
+    return min((line for line in metrics(run) if "val_loss" in line), key=lambda x: x["val_loss"])
+
+
+def contents(folder="run"):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def repeatable(lines):
+    """Metrics without their times."""
+    return [{**line, "tokens_per_s": 0, "seconds": 0} for line in lines]
+
+
+def start_training(octet, *arguments, **options):
+    """Returns once the first step is done."""
+    process = subprocess.Popen(
+        octet.command("train", *arguments), stderr=subprocess.PIPE, text=True, **options
+    )
+    for line in process.stderr:
+        if line.startswith("step "):
+            break
+    return process
+
+
+def file_size_limit(size):
+    """For preexec_fn, as `ulimit -f`."""
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
 def edit_state(run="run", **changes):
