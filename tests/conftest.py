@@ -61,6 +61,12 @@ def octet():
     return Octet(os.environ.get("OCTET", ROOT / "build" / "octet"))
 
 
+@pytest.fixture(scope="session")
+def octet_faulty(octet):
+    """The program that meets the fault in OCTET_FAULT; see faults/faults.c."""
+    return Octet(octet.program.with_name("octet-faulty"))
+
+
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

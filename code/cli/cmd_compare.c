@@ -138,8 +138,9 @@ static Status make_new_folder(const char *config, char **folder) {
     char name[LONGEST_STEM + sizeof "-compare"];
     snprintf(name, sizeof name, "%.*s-compare", (int)min_i64(length, LONGEST_STEM), stem);
     TRY(folder_make(RUNS_FOLDER));
+    int number = 0;
     do {
-        TRY(run_name_folder(name, true, folder));
+        TRY(run_name_unused(name, &number, folder));
         if (mkdir(*folder, 0777) == 0) {
             return STATUS_OK;
         }
@@ -240,7 +241,6 @@ static Status compare(Comparison *comparison, Invocation *call) {
     TRY(prepare(comparison, call));
     interrupt_catch();
     signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
     TRY(run_trials(comparison));
     log_line("\nto chart these runs: octet report %s\n", comparison->folder);
     if (!call->json) {

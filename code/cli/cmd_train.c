@@ -17,6 +17,9 @@ static Status report(const Run *run, Invocation *call) {
     TRY(result_count(call, "step", progress->step));
     TRY(result_number(call, "loss", progress->loss));
     TRY(result_number(call, "val_loss", progress->val_loss));
+    TRY(result_set(call, "best_step",
+                   run->best.step > 0 ? json_integer(run->best.step) : json_null()));
+    TRY(result_number(call, "best_val_loss", run->best.val_loss));
     TRY(result_number(call, "tokens_per_s", progress->tokens_per_s));
     TRY(result_number(call, "seconds", progress->seconds));
     TRY(result_count(call, "parameters", run->plan.parameters));
@@ -54,10 +57,11 @@ static void warn_of_dead_end(const Run *run) {
 static void suggest_next(const Run *run) {
     const char *folder = run->settings->run.dir;
     const char *quote = strpbrk(folder, " ()&;'") != NULL ? "\"" : "";
-    log_line("next    octet generate %s%s%s --prompt \"The \"", quote, folder, quote);
+    const char *best = run_has_passed_its_best(run) ? "/" RUN_BEST : "";
+    log_line("next    octet generate %s%s%s%s --prompt \"The \"", quote, folder, best, quote);
     if (run->plan.model.shape.arch == ARCH_LLAMA) {
-        log_line("        octet export %s%s%s model.gguf --dtype q8_0    # for llama.cpp", quote,
-                 folder, quote);
+        log_line("        octet export %s%s%s%s model.gguf --dtype q8_0    # for llama.cpp", quote,
+                 folder, best, quote);
     }
 }
 
@@ -68,12 +72,10 @@ static Status train(Run *run, Invocation *call) {
         warn_of_dead_end(run);
     }
     interrupt_catch();
-    // Neither the death of the log's reader nor a limit on file size is to end the run unsaved.
-    signal(SIGPIPE, SIG_IGN);
-    signal(SIGXFSZ, SIG_IGN);
+    signal(SIGPIPE, SIG_IGN); // the death of the log's reader is not to end the run unsaved
     TRY(run_train(run));
     if (!call->json && (!has_config || config_is_example(call->operands[0])) &&
-        settings_progress(run->settings, run->progress.step, run->progress.seconds) == 1) {
+        run_is_complete(run)) {
         suggest_next(run);
     }
     return report(run, call);
@@ -94,15 +96,18 @@ static Status run_command(Invocation *call) {
     const TrainRequest request = {
         .config = call->operands[0], .data = call->flags[DATA].text, .overrides = call->overrides};
     RunName name;
+    RunOwner owner = {0};
     RunOptions options = {.name = name.text,
                           .resume = call->flags[RESUME].given,
                           .resume_from = call->flags[RESUME_FROM].count,
+                          .owner = &owner,
                           .dry = call->flags[DRY_RUN].given};
     Settings settings;
     Status status = train_settings_load(&request, &options, &name, &settings);
     if (status == STATUS_OK) {
         status = plan_and_train(&settings, &options, call);
     }
+    run_owner_close(&owner);
     settings_destroy(&settings);
     return status;
 }
@@ -112,8 +117,9 @@ const Command train_command = {
     .summary = "train a model on a text, or from a config file",
     .usage = "[CONFIG]",
     .description =
-        "Trains a model, and keeps its checkpoints and metrics in a run folder. Ctrl-C finishes\n"
-        "the step and saves.\n"
+        "Trains a model, and keeps its checkpoints and metrics in a run folder. RUN/best holds "
+        "the\n"
+        "weights with the lowest val_loss. Ctrl-C finishes the step and saves.\n"
         "\n"
         "With --data alone, the model and the number of steps suit the data's size and the\n"
         "device. A model for llama.cpp needs model.arch=llama, and cannot be converted later.\n"
@@ -133,7 +139,8 @@ const Command train_command = {
                       .placeholder = "FILE",
                       .help = "what to train on: anything that data.train takes"},
             [RESUME] = {.name = "resume",
-                        .help = "go on from the run folder's newest good checkpoint, if any"},
+                        .help =
+                            "go on from the newest good checkpoint of this command's run, if any"},
             [RESUME_FROM] = {.name = "resume-from",
                              .kind = FLAG_COUNT,
                              .placeholder = "STEP",

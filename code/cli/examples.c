@@ -75,6 +75,10 @@ bool config_is_example(const char *config) {
     return locate(config, path) == EXAMPLE;
 }
 
+const char *config_identity(const char *config, char path[PATH_MAX]) {
+    return locate(config, path) == WITH_SUFFIX ? path : config;
+}
+
 // Adds to the message that a config is missing.
 static Status offer_examples(const char *config) {
     json_t *names = example_names();

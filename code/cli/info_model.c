@@ -17,13 +17,14 @@ static bool has_checkpoints(const char *folder) {
 }
 
 static bool is_unsaved_run(const char *folder) {
-    return folder_holds(folder, RUN_CONFIG) && folder_holds(folder, METRICS_FILE) &&
+    return folder_holds(folder, run_config_name(folder)) && folder_holds(folder, METRICS_FILE) &&
            !has_checkpoints(folder);
 }
 
 bool info_is_model_folder(const char *path) {
     return has_checkpoints(path) || folder_holds(path, CHECKPOINT_STATE) ||
-           hf_folder_exists(path) || is_unsaved_run(path);
+           hf_folder_exists(path) || is_unsaved_run(path) ||
+           (!path_exists(path) && path_names_best(path));
 }
 
 // The settings of [model] that apply to it, with numbers and truths as such.
@@ -79,33 +80,43 @@ static Status add_training(Invocation *call, const SavedModel *saved, json_t *se
     TRY(pass_on(call, "data", settings, "data.train"));
     TRY(result_count(call, "step", state->step));
     TRY(result_number(call, "loss", state->loss));
-    TRY(result_number(call, "val_loss", state->val_loss));
+    TRY(result_number(call, "val_loss",
+                      isnan(state->final_val_loss) ? state->val_loss : state->final_val_loss));
     return result_number(call, "seconds", state->seconds);
 }
 
+static json_t *describe_point(int64_t step, double val_loss) {
+    return json_pack("{sI so}", "step", (json_int_t)step, "val_loss", json_of_number(val_loss));
+}
+
 // A damaged state shows as a step with no val_loss.
-static Status add_checkpoint(const char *folder, int64_t step, json_t *list) {
-    char *path;
-    TRY(run_folder_checkpoint_path(folder, step, &path));
+static void add_checkpoint(const char *folder, int64_t step, json_t *list) {
     Checkpoint checkpoint;
-    const bool opens = checkpoint_open(path, NEED_STATE, &checkpoint) == STATUS_OK;
-    json_array_append_new(list, json_pack("{sI so}", "step", (json_int_t)step, "val_loss",
-                                          json_of_number(opens ? checkpoint.state.val_loss : NAN)));
+    const bool opens = run_folder_open_step(folder, step, NEED_STATE, &checkpoint) == STATUS_OK;
+    json_array_append_new(list, describe_point(step, opens ? checkpoint.state.val_loss : NAN));
     checkpoint_close(&checkpoint);
-    free(path);
-    return STATUS_OK;
+}
+
+static Status add_best(Invocation *call, const char *folder) {
+    Checkpoint best;
+    const bool opens = run_folder_open_best(folder, NEED_STATE, &best) == STATUS_OK;
+    const Status status =
+        opens ? result_set(call, "best", describe_point(best.state.step, best.state.val_loss))
+              : STATUS_OK;
+    checkpoint_close(&best);
+    return status;
 }
 
 static Status add_checkpoints(Invocation *call, const char *folder) {
     json_t *list = json_array();
     TRY(result_set(call, "checkpoints", list));
     Steps steps;
-    Status status = run_folder_steps(folder, &steps);
+    const Status status = run_folder_steps(folder, &steps);
     for (int64_t i = steps.count - 1; i >= 0 && status == STATUS_OK; i--) {
-        status = add_checkpoint(folder, steps.items[i], list);
+        add_checkpoint(folder, steps.items[i], list);
     }
     free(steps.items);
-    return status;
+    return status == STATUS_OK ? add_best(call, folder) : status;
 }
 
 static Status describe_model(Invocation *call, const char *path, const SavedModel *saved,

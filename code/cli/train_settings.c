@@ -6,7 +6,6 @@
 #include "cli/examples.h"
 #include "store/run_folder.h"
 #include "train/config.h"
-#include "train/run_name.h"
 #include "train/sizing.h"
 
 #include <stdio.h>
@@ -43,7 +42,7 @@ static bool lies_within(const char *inner, const char *outer) {
     return strncmp(inner, outer, length) == 0 && (inner[length] == '\0' || inner[length] == '/');
 }
 
-// A folder is read to any depth, so the next sitting would train on this one's checkpoints.
+// A folder is read to any depth, so each export or report that landed there would change the data.
 static Status check_runs_lie_outside(const Settings *settings) {
     char working[PATH_MAX];
     if (settings->run.dir != NULL || getcwd(working, sizeof working) == NULL) {
@@ -81,14 +80,23 @@ static Status load_config(const TrainRequest *request, bool dry, Settings *setti
 }
 
 // The config.cfg of the run that is to go on; NULL if there is none. The caller frees it.
-static Status find_earlier_config(Settings *settings, const char *name, char **path) {
-    *path = NULL;
-    if (settings->run.dir == NULL) {
-        TRY(run_name_folder(name, false, &settings->run.dir));
-    }
-    int64_t last_step;
-    TRY(run_folder_last_step(settings->run.dir, &last_step));
-    return last_step > 0 ? path_join(settings->run.dir, RUN_CONFIG, path) : STATUS_OK;
+static Status find_earlier_config(const char *folder, char **path) {
+    int64_t last_step = 0;
+    TRY(folder != NULL ? run_folder_last_step(folder, &last_step) : STATUS_OK);
+    return last_step > 0 ? path_join(folder, run_config_name(folder), path) : STATUS_OK;
+}
+
+static Status find_own_run(const TrainRequest *request, const RunOptions *options,
+                           Settings *settings) {
+    char path[PATH_MAX];
+    const RunRequest whole = {.name = options->name,
+                              .config = config_identity(request->config, path),
+                              .overrides = request->overrides,
+                              .names_data = request->data != NULL,
+                              .inherits = request->config == NULL,
+                              .resume = options->resume,
+                              .rewinds = options->resume_from > 0};
+    return run_owner_open(&whole, settings, options->owner);
 }
 
 // Neither another device nor more data is to change what was chosen for a run.
@@ -116,9 +124,10 @@ static Status load_for_data(const TrainRequest *request, const RunOptions *optio
     }
     TRY(check_runs_lie_outside(settings));
     name_after_data(settings->data.train.items[0], name);
+    TRY(find_own_run(request, options, settings));
     char *earlier = NULL;
     if (options->resume || options->resume_from > 0) {
-        TRY(find_earlier_config(settings, name->text, &earlier));
+        TRY(find_earlier_config(settings->run.dir, &earlier));
     }
     const Status status = earlier != NULL && path_exists(earlier)
                               ? take_earlier_settings(request, earlier, settings)
@@ -140,5 +149,6 @@ Status train_settings_load(const TrainRequest *request, const RunOptions *option
     if (!config_is_example(request->config)) {
         drop_extension(name);
     }
-    return load_config(request, options->dry, settings);
+    TRY(load_config(request, options->dry, settings));
+    return find_own_run(request, options, settings);
 }

@@ -87,6 +87,10 @@ Status device_open_link(Backend *backend, Team *team, Link **link) {
     return backend->is_gpu ? cuda_link_open(backend, team, link) : host_link_open(team, link);
 }
 
+size_t device_host_free_bytes(void) {
+    return cpu_instruction_set(0)->ops->free_bytes(NULL);
+}
+
 const char *device_isa_in_use(const char *isa) {
     const InstructionSet *set;
     return cpu_find_instruction_set(isa, &set) == STATUS_OK ? set->name : isa;

@@ -21,6 +21,9 @@ Status device_open(const DeviceChoice *choice, Backend **backend);
 // Close the result with link_close, even if this fails.
 Status device_open_link(Backend *backend, Team *team, Link **link);
 
+// Of the host's own memory, whatever the device.
+size_t device_host_free_bytes(void);
+
 // The instruction set that a valid choice stands for.
 const char *device_isa_in_use(const char *isa);
 

@@ -7,53 +7,82 @@
 
 enum { LOSS, WEIGHT, INTERRUPTIONS, SUMS };
 
-static Status score_batch(Model *model, Dataset *dataset, Span windows, HostBatch *host,
-                          double *sums) {
-    host->batch.sequences = windows.count;
-    TRY(dataset_val_batch(dataset, windows.first, &host->batch));
-    model_set_batch(model, &host->batch, 0);
-    model_forward(model);
-    TRY(model_read_losses(model, host->losses));
-    sums[LOSS] += host_batch_loss(host);
-    sums[WEIGHT] += host_batch_weight(host);
+enum { VALIDATION = -1 }; // in the place of a step
+
+typedef struct {
+    Model *model;
+    Dataset *dataset;
+    const ScoreOptions *options;
+    HostBatch host;
+    double sums[SUMS];
+} Scorer;
+
+// This rank's share of some validation windows, or of the sequences of a step.
+static Status score_batch(Scorer *scorer, int64_t step, Span sequences) {
+    const Span own = share_of(team_place(scorer->options->team), sequences.count);
+    const int64_t first = sequences.first + own.first;
+    HostBatch *host = &scorer->host;
+    if (own.count == 0) {
+        return STATUS_OK;
+    }
+    host->batch.sequences = own.count;
+    TRY(step == VALIDATION ? dataset_val_batch(scorer->dataset, first, &host->batch)
+                           : dataset_train_batch(scorer->dataset, step, first, &host->batch));
+    model_set_batch(scorer->model, &host->batch, 0);
+    model_forward(scorer->model);
+    TRY(model_read_losses(scorer->model, host->losses));
+    scorer->sums[LOSS] += host_batch_loss(host);
+    scorer->sums[WEIGHT] += host_batch_weight(host);
     return STATUS_OK;
 }
 
-static Status score_batches(Model *model, Dataset *dataset, const ScoreOptions *options,
-                            HostBatch *host, double *sums) {
-    const int64_t windows = dataset_facts(dataset)->val_windows;
-    const int64_t batches = ceil_div(windows, options->sequences);
+static Status score_windows(Scorer *scorer) {
+    const ScoreOptions *options = scorer->options;
+    const int64_t windows = dataset_facts(scorer->dataset)->val_windows;
+    const int64_t size = options->spread_batch > 0 ? options->spread_batch : options->sequences;
+    const int64_t batches = ceil_div(windows, size);
     const int64_t count =
         options->most_batches > 0 ? min_i64(options->most_batches, batches) : batches;
     for (int64_t i = 0; i < count; i++) {
         if (interrupt_signal() != 0) {
-            sums[INTERRUPTIONS] = 1;
+            scorer->sums[INTERRUPTIONS] = 1;
             break;
         }
-        const int64_t first = i * (batches / count) * options->sequences;
-        Span own =
-            share_of(team_place(options->team), min_i64(options->sequences, windows - first));
-        own.first += first;
-        if (own.count > 0) {
-            TRY(score_batch(model, dataset, own, host, sums));
+        const int64_t start = i * (batches / count) * size;
+        const int64_t end = min_i64(start + size, windows);
+        for (int64_t first = start; first < end; first += options->sequences) {
+            TRY(score_batch(scorer, VALIDATION,
+                            (Span){first, min_i64(options->sequences, end - first)}));
         }
         if (options->show_progress) {
             log_progress("scoring %.0f%%  loss %.4f", 100 * (double)(i + 1) / (double)count,
-                         sums[LOSS] / sums[WEIGHT]);
+                         scorer->sums[LOSS] / scorer->sums[WEIGHT]);
         }
     }
     return STATUS_OK;
 }
 
-Status score_validation(Model *model, Dataset *dataset, const ScoreOptions *options, Score *score) {
-    double sums[SUMS] = {0};
-    HostBatch host;
-    Status status = host_batch_create(options->sequences, options->length, &host);
+static Status score_and_sum(Scorer scorer, int64_t step, Score *score) {
+    const ScoreOptions *options = scorer.options;
+    double *sums = scorer.sums;
+    Status status = host_batch_create(options->sequences, options->length, &scorer.host);
     if (status == STATUS_OK) {
-        status = score_batches(model, dataset, options, &host, sums);
+        status = step == VALIDATION ? score_windows(&scorer)
+                                    : score_batch(&scorer, step, (Span){0, options->sequences});
     }
-    host_batch_destroy(&host);
+    host_batch_destroy(&scorer.host);
     status = team_sum(options->team, status, sums, SUMS);
     *score = (Score){sums[LOSS] / sums[WEIGHT], (int64_t)sums[WEIGHT], sums[INTERRUPTIONS] > 0};
     return status;
+}
+
+Status score_validation(Model *model, Dataset *dataset, const ScoreOptions *options, Score *score) {
+    return score_and_sum((Scorer){.model = model, .dataset = dataset, .options = options},
+                         VALIDATION, score);
+}
+
+Status score_training_batch(Model *model, Dataset *dataset, int64_t step,
+                            const ScoreOptions *options, Score *score) {
+    return score_and_sum((Scorer){.model = model, .dataset = dataset, .options = options}, step,
+                         score);
 }

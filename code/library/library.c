@@ -201,12 +201,22 @@ OctetStatus octet_train(const char *config, const char *const *settings, bool re
                         OctetOnStep on_step, void *user) {
     Settings loaded;
     StepObserver observer = {on_step, user, &loaded};
-    const RunOptions options = {
-        .name = "run", .resume = resume, .observe = pass_step, .observer = &observer};
+    RunOwner owner = {0};
+    const RunRequest request = {
+        .name = "run", .config = config, .overrides = settings, .resume = resume};
+    const RunOptions options = {.name = request.name,
+                                .resume = resume,
+                                .owner = &owner,
+                                .observe = pass_step,
+                                .observer = &observer};
     Status status = settings_load(config, settings, &loaded);
+    if (status == STATUS_OK) {
+        status = run_owner_open(&request, &loaded, &owner);
+    }
     if (status == STATUS_OK) {
         status = train(&loaded, &options);
     }
+    run_owner_close(&owner);
     settings_destroy(&loaded);
     return (OctetStatus)status;
 }

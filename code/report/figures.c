@@ -11,9 +11,9 @@
 #define LOSS .y_title = "Training loss (nats per token)", .skips_start = true
 #define VAL_LOSS .y_title = "Validation loss (nats per token)", .skips_start = true
 
-static const char LAST_VALIDATION[] =
-    "A finished run's last point covers the whole validation set, and the others "
-    "train.eval_batches of it.";
+static const char SAME_TOKENS[] =
+    "On the same train.eval_batches of the validation set each time. The table has the result on "
+    "all of it.";
 
 const Figure FIGURES[] = {
     {{"loss", "Training loss by step", BY_STEP, LOSS}, SERIES_STEPS, AT_STEP, AT_LOSS, ""},
@@ -22,7 +22,7 @@ const Figure FIGURES[] = {
      SERIES_VALIDATIONS,
      AT_STEP,
      AT_VAL_LOSS,
-     LAST_VALIDATION},
+     SAME_TOKENS},
     {{"val-loss-time", "Validation loss by time", BY_TIME, VAL_LOSS},
      SERIES_VALIDATIONS,
      AT_SECONDS,

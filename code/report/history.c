@@ -51,8 +51,11 @@ static Status take_metrics(json_t *line, History *history) {
     const bool skipped = json_is_true(json_object_get(line, "skipped"));
     history->skipped += skipped;
     history->skips_in_a_row = skipped ? history->skips_in_a_row + 1 : 0;
-    history->diverged =
-        history->skips_in_a_row > 1 || isnan(row[validated ? AT_VAL_LOSS : AT_LOSS]);
+    history->diverged = json_is_true(json_object_get(line, "diverged")) ||
+                        history->skips_in_a_row > 1 ||
+                        isnan(row[validated ? AT_VAL_LOSS : AT_LOSS]);
+    history->stopped_early = json_is_true(json_object_get(line, "early_stop"));
+    history->final_val_loss = history_number(line, "final_val_loss");
     TRY(append_row(&history->series[SERIES_STEPS], row));
     return validated ? append_row(&history->series[SERIES_VALIDATIONS], row) : STATUS_OK;
 }
@@ -137,7 +140,7 @@ static void note_progress(History *history, const Settings *settings) {
         history->progress =
             settings_progress(settings, (int64_t)fmin(last[AT_STEP], 1e18), last[AT_SECONDS]);
     }
-    if (history->progress == 1) {
+    if (history->progress == 1 || history->stopped_early) {
         discount_last_validation(history, settings);
     }
 }
@@ -203,12 +206,12 @@ static Status read_part(const char *folder, const char *name,
 }
 
 Status history_read(const char *path, History *history) {
-    *history = (History){.progress = NAN};
+    *history = (History){.progress = NAN, .final_val_loss = NAN};
     if (!path_is_folder(path)) {
         return read_precision(path, history);
     }
     TRY(read_part(path, METRICS_FILE, read_metrics, history));
-    TRY(read_part(path, RUN_CONFIG, read_settings, history));
+    TRY(read_part(path, run_config_name(path), read_settings, history));
     TRY(read_part(path, SAMPLES_FILE, read_samples, history));
     return read_part(path, PRECISION_FILE, read_precision, history);
 }

@@ -24,7 +24,9 @@ typedef enum { SERIES_STEPS, SERIES_VALIDATIONS, SERIES_LAYERS, SERIES_KINDS } S
 typedef struct {
     Series series[SERIES_KINDS];
     int64_t skipped, skips_in_a_row; // steps: in all, and at the end
-    bool diverged;                   // it ends in figures that are not finite
+    bool diverged;                   // it says so, or ends in figures that are not finite
+    bool stopped_early;              // by train.patience
+    double final_val_loss;           // over the whole set; NaN unless the last line has it
     double progress;                 // 1 once it is finished; NaN if its settings are unknown
 
     // Each is NULL where the folder has none.

@@ -56,6 +56,8 @@ static void state_cell(FILE *out, const History *history) {
     fputs("<td>", out);
     if (history->diverged) {
         fputs("diverged", out);
+    } else if (history->stopped_early) {
+        fputs("stopped early", out);
     } else if (history->progress < 1) {
         fprintf(out, "unfinished, at %.0f%%", floor(100 * history->progress));
     } else {
@@ -68,10 +70,28 @@ static void state_cell(FILE *out, const History *history) {
     fputs("</td>", out);
 }
 
+static void validation_cells(FILE *out, const History *history) {
+    const Series *series = &history->series[SERIES_VALIDATIONS];
+    double lowest = INFINITY;
+    double its_step = NAN;
+    for (int64_t row = 0; row < series->count; row++) {
+        if (series_row(series, row)[AT_VAL_LOSS] < lowest) {
+            lowest = series_row(series, row)[AT_VAL_LOSS];
+            its_step = series_row(series, row)[AT_STEP];
+        }
+    }
+    number_cell(out, lowest, 4);
+    number_cell(out, its_step, 0);
+    number_cell(out, last_of(series, AT_VAL_LOSS), 4);
+    number_cell(out, history->final_val_loss, 4);
+}
+
 void table_of_runs(FILE *out, const Roster *roster) {
     fputs("<div><table id=\"runs\"><thead><tr><th>Run</th><th>State</th><th class=\"n\">Steps</th>"
           "<th class=\"n\">Time (s)</th><th class=\"n\">Tokens/s</th>"
-          "<th class=\"n\">Training loss</th><th class=\"n\">Validation loss</th></tr></thead>\n",
+          "<th class=\"n\">Training loss</th><th class=\"n\">Best validation loss</th>"
+          "<th class=\"n\">At step</th><th class=\"n\">Last validation loss</th>"
+          "<th class=\"n\">Final, on the whole set</th></tr></thead>\n",
           out);
     for (const Entry *entry = roster->entries; entry < roster->entries + roster->count; entry++) {
         const Series *steps = &entry->history.series[SERIES_STEPS];
@@ -82,7 +102,7 @@ void table_of_runs(FILE *out, const Roster *roster) {
         number_cell(out, last_of(steps, AT_SECONDS), 1);
         number_cell(out, mean_speed(steps), 0);
         number_cell(out, last_of(steps, AT_LOSS), 4);
-        number_cell(out, last_of(&entry->history.series[SERIES_VALIDATIONS], AT_VAL_LOSS), 4);
+        validation_cells(out, &entry->history);
         fputs("</tr>\n", out);
     }
     fputs("</table></div>\n", out);

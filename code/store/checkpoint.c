@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/memory.h"
+#include "store/checkpoint_files.h"
 #include "store/rank_files.h"
 
 #include <inttypes.h>
@@ -26,16 +27,19 @@ static Hex hex(uint64_t value) {
     return digits;
 }
 
-static Status file_checksum(const char *folder, const char *name, Hex *checksum) {
-    char *path;
-    TRY(path_join(folder, name, &path));
+static Status held_checksum(const HeldFile *held, Hex *checksum) {
     MappedFile file;
-    const Status status = file_map(path, &file);
-    if (status == STATUS_OK) {
-        *checksum = hex(XXH3_64bits(file.bytes, file.size));
-    }
+    TRY(held_file_map(held, &file));
+    *checksum = hex(XXH3_64bits(file.bytes, file.size));
     file_unmap(&file);
-    free(path);
+    return STATUS_OK;
+}
+
+static Status file_checksum(const char *folder, const char *name, Hex *checksum) {
+    HeldFile held;
+    TRY(held_file_open(folder, name, &held));
+    const Status status = held_checksum(&held, checksum);
+    held_file_close(&held);
     return status;
 }
 
@@ -78,16 +82,23 @@ static FileNames needed_files(const CheckpointState *state, bool has_tokenizer_c
     if (need >= NEED_MODEL && has_tokenizer_config) {
         names.items[names.count++] = TOKENIZER_CONFIG;
     }
-    if (need >= NEED_OPTIMIZER) {
+    if (need >= NEED_OPTIMIZER && !state->weights_only) {
         names.items[names.count++] = CHECKPOINT_OPTIMIZER;
     }
     return names;
 }
 
+static int version_of(const CheckpointState *state) {
+    if (state->weights_only) {
+        return 3;
+    }
+    return state->rank_files > 0 ? 2 : 1;
+}
+
 static json_t *describe(const CheckpointState *state) {
     return json_pack("{s:s, s:i, s:I, s:I, s:I, s:s, s:I, s:s, s:o, s:o, s:f, s:O, s:{}}", //
                      "format", FORMAT,                                                     //
-                     "version", state->rank_files > 0 ? CHECKPOINT_VERSION : 1,            //
+                     "version", version_of(state),                                         //
                      "step", (json_int_t)state->step,                                      //
                      "updates", (json_int_t)state->updates,                                //
                      "data_position", (json_int_t)state->data_position,                    //
@@ -101,6 +112,17 @@ static json_t *describe(const CheckpointState *state) {
                      "checksums");
 }
 
+static Status add_curve(const CheckpointState *state, json_t *document) {
+    const Curve *curve = &state->curve;
+    TRY(json_put(document, "final_val_loss", json_of_number(state->final_val_loss)));
+    TRY(json_put(document, "first_loss", json_of_number(curve->first_loss)));
+    TRY(json_put(document, "val_batch", json_integer(curve->val_batch)));
+    TRY(json_put(document, "best_step", json_integer(curve->best_step)));
+    TRY(json_put(document, "best_val_loss", json_of_number(curve->best_val_loss)));
+    TRY(json_put(document, "validations_since_best", json_integer(curve->validations_since_best)));
+    return state->weights_only ? json_put(document, "weights_only", json_true()) : STATUS_OK;
+}
+
 // Each rank has taken the checksum of its own file.
 static Status add_rank_files(int64_t count, const Hex *checksums, json_t *document) {
     for (int64_t rank = 0; rank < count; rank++) {
@@ -112,6 +134,7 @@ static Status add_rank_files(int64_t count, const Hex *checksums, json_t *docume
 
 static Status add_checksums(const char *folder, const CheckpointContents *contents,
                             const Hex *rank_checksums, json_t *document) {
+    TRY(add_curve(&contents->state, document));
     TRY(add_rank_files(contents->state.rank_files, rank_checksums, document));
     const FileNames names =
         needed_files(&contents->state, contents->tokenizer_config.size > 0, NEED_OPTIMIZER);
@@ -160,9 +183,22 @@ static Status write_state(const char *folder, const CheckpointContents *contents
     return status;
 }
 
+static Status write_weights(const char *folder, const CheckpointContents *contents) {
+    if (contents->weights_file == NULL) {
+        return write_tensors(folder, CHECKPOINT_MODEL, contents->backend, contents->weights);
+    }
+    MappedFile file;
+    TRY(held_file_map(contents->weights_file, &file));
+    const Status status = write_text(folder, CHECKPOINT_MODEL, (Text){file.bytes, file.size});
+    file_unmap(&file);
+    return status;
+}
+
 static Status write_common_files(const char *folder, const CheckpointContents *contents) {
-    TRY(write_tensors(folder, CHECKPOINT_MODEL, contents->backend, contents->weights));
-    TRY(write_tensors(folder, CHECKPOINT_OPTIMIZER, contents->backend, contents->moments));
+    TRY(write_weights(folder, contents));
+    if (!contents->state.weights_only) {
+        TRY(write_tensors(folder, CHECKPOINT_OPTIMIZER, contents->backend, contents->moments));
+    }
     if (contents->state.tokenizer == TOKENIZER_FILE) {
         TRY(write_text(folder, CHECKPOINT_TOKENIZER, contents->tokenizer_json));
     }
@@ -177,7 +213,7 @@ static Status write_files(const char *folder, const CheckpointContents *contents
     Team *team = contents->team;
     const int rank = team_place(team).rank;
     if (rank == 0) {
-        TRY(path_remove(folder));
+        TRY(checkpoint_files_remove(folder, NULL));
         TRY(folder_make(folder));
     }
     TRY(team_agree(team, STATUS_OK));
@@ -193,26 +229,39 @@ static Status write_files(const char *folder, const CheckpointContents *contents
     return rank == 0 ? write_state(folder, contents, rank_checksums) : STATUS_OK;
 }
 
-Status checkpoint_save(const char *folder, const CheckpointContents *contents) {
-    char *partial;
-    TRY(text_format(&partial, "%s.partial", folder));
+// Renames `folder` to `name` once it is whole, unless that is NULL.
+static Status write_and_name(const char *folder, const char *name,
+                             const CheckpointContents *contents) {
     const bool leads = team_leads(contents->team);
     Hex *rank_checksums;
     Status status = ALLOCATE(&rank_checksums, team_place(contents->team).ranks);
     if (status == STATUS_OK) {
-        status = write_files(partial, contents, rank_checksums);
+        status = write_files(folder, contents, rank_checksums);
     }
-    if (status == STATUS_OK && leads) {
-        status = path_publish(partial, folder);
+    if (status == STATUS_OK && leads && name != NULL) {
+        status = path_publish(folder, name);
     }
     status = team_settle(contents->team, status);
     if (status != STATUS_OK && leads) {
-        path_remove(partial);
+        const SavedError cause = error_save();
+        (void)checkpoint_files_remove(folder, NULL);
+        error_set("%s", cause.message);
     }
+    free(rank_checksums);
+    return status;
+}
+
+Status checkpoint_write(const char *folder, const CheckpointContents *contents) {
+    return write_and_name(folder, NULL, contents);
+}
+
+Status checkpoint_save(const char *folder, const CheckpointContents *contents) {
+    char *partial;
+    TRY(text_format(&partial, "%s" PARTIAL_SUFFIX, folder));
+    const Status status = write_and_name(partial, folder, contents);
     if (status != STATUS_OK) {
         error_prefix("%s was not saved", folder);
     }
-    free(rank_checksums);
     free(partial);
     return status;
 }
@@ -255,6 +304,20 @@ static Status read_tokenizer_kind(const char *name, TokenizerKind *kind) {
     return BAD_INPUT("\"tokenizer\" is not none, bytes or " CHECKPOINT_TOKENIZER);
 }
 
+static Status read_curve(const json_t *document, CheckpointState *state) {
+    Curve *curve = &state->curve;
+    state->final_val_loss = number_or_nan(json_object_get(document, "final_val_loss"));
+    curve->first_loss = number_or_nan(json_object_get(document, "first_loss"));
+    curve->best_val_loss = number_or_nan(json_object_get(document, "best_val_loss"));
+    if (json_object_get(document, "val_batch") == NULL) {
+        return STATUS_OK;
+    }
+    TRY(read_count(document, "val_batch", INT32_MAX, &curve->val_batch));
+    TRY(read_count(document, "best_step", INT32_MAX, &curve->best_step));
+    return read_count(document, "validations_since_best", INT32_MAX,
+                      &curve->validations_since_best);
+}
+
 static Status read_state(Checkpoint *checkpoint) {
     json_t *document = checkpoint->document;
     CheckpointState *state = &checkpoint->state;
@@ -279,13 +342,17 @@ static Status read_state(Checkpoint *checkpoint) {
     state->data_fingerprint = strtoull(fingerprint, NULL, 16);
     state->loss = number_or_nan(json_object_get(document, "loss"));
     state->val_loss = number_or_nan(json_object_get(document, "val_loss"));
+    state->weights_only = json_is_true(json_object_get(document, "weights_only"));
+    TRY(read_curve(document, state));
     return read_tokenizer_kind(tokenizer, &state->tokenizer);
 }
 
 static Status verify_file(const Checkpoint *checkpoint, const json_t *checksums, const char *name) {
     const char *recorded = json_text_at(checksums, name);
     Hex checksum;
-    TRY(checksum_of(checkpoint->folder, checkpoint->document, name, &checksum));
+    TRY(strcmp(name, CHECKPOINT_MODEL) == 0
+            ? held_checksum(&checkpoint->weights, &checksum)
+            : checksum_of(checkpoint->folder, checkpoint->document, name, &checksum));
     if (recorded == NULL || strcmp(recorded, checksum.text) != 0) {
         return BAD_INPUT("%s/%s is damaged: it does not match its checksum", checkpoint->folder,
                          name);
@@ -323,20 +390,33 @@ Status checkpoint_open(const char *folder, CheckpointNeed need, Checkpoint *chec
         }
     }
     free(path);
-    return status == STATUS_OK ? verify(checkpoint, need) : status;
+    TRY(status);
+    if (need >= NEED_OPTIMIZER && checkpoint->state.weights_only) {
+        return BAD_INPUT("%s holds weights alone, so a run cannot go on from it; start a new one "
+                         "with model.init=%s",
+                         folder, folder);
+    }
+    if (need >= NEED_MODEL) {
+        TRY(held_file_open(folder, CHECKPOINT_MODEL, &checkpoint->weights));
+    }
+    return verify(checkpoint, need);
 }
 
 void checkpoint_close(Checkpoint *checkpoint) {
     free(checkpoint->folder);
+    held_file_close(&checkpoint->weights);
     json_decref(checkpoint->document);
     *checkpoint = (Checkpoint){0};
 }
 
 Status checkpoint_load(const Checkpoint *checkpoint, const char *file, Backend *backend,
                        NamedTensors tensors) {
-    char *path;
-    TRY(path_join(checkpoint->folder, file, &path));
-    const Status status = tensors_load(backend, tensors, path);
-    free(path);
+    if (strcmp(file, CHECKPOINT_MODEL) == 0 && checkpoint->weights.path != NULL) {
+        return tensors_load(backend, tensors, &checkpoint->weights);
+    }
+    HeldFile held;
+    TRY(held_file_open(checkpoint->folder, file, &held));
+    const Status status = tensors_load(backend, tensors, &held);
+    held_file_close(&held);
     return status;
 }

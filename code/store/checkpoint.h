@@ -9,8 +9,9 @@
 
 #include <jansson.h>
 
-// Version 2 adds a file for each rank. A checkpoint that needs none is written as version 1.
-enum { CHECKPOINT_VERSION = 2, MOST_STATE_BYTES = 4 << 20 };
+// Version 2 adds a file for each rank, and version 3 may hold weights alone. A checkpoint is
+// written as the first version that can hold it.
+enum { CHECKPOINT_VERSION = 3, MOST_STATE_BYTES = 4 << 20 };
 
 #define CHECKPOINT_STATE "state.json"
 #define CHECKPOINT_MODEL "model.safetensors"
@@ -18,6 +19,15 @@ enum { CHECKPOINT_VERSION = 2, MOST_STATE_BYTES = 4 << 20 };
 #define CHECKPOINT_TOKENIZER "tokenizer.json"
 
 typedef enum { TOKENIZER_NONE, TOKENIZER_BYTES, TOKENIZER_FILE } TokenizerKind;
+
+// What a run's losses have been so far.
+typedef struct {
+    double first_loss;    // of the first step on this data; NaN before it
+    int64_t val_batch;    // sequences in each of the batches that val_loss is measured on
+    int64_t best_step;    // of the lowest val_loss; 0 before the first
+    double best_val_loss; // NaN before the first
+    int64_t validations_since_best;
+} Curve;
 
 // What state.json says.
 typedef struct {
@@ -28,6 +38,9 @@ typedef struct {
     int64_t vocab;
     TokenizerKind tokenizer;
     double loss, val_loss; // at this step; NaN where unknown
+    double final_val_loss; // over the whole set, if the run ended here; NaN otherwise
+    Curve curve;           // its val_batch is 0 in a checkpoint of 0.2.1 or before
+    bool weights_only;     // there is no optimizer's state to go on with
     double seconds;        // spent on the run so far
     int64_t rank_files;    // how many ranks each wrote a file of their own; 0 if none had to
     json_t *settings;
@@ -39,6 +52,7 @@ typedef struct {
     Backend *backend;              // holds the tensors
     NamedTensors weights, moments; // rank 0's are saved
     NamedTensors own;              // for this rank's file
+    const HeldFile *weights_file;  // is copied in their place, unless it is NULL
     Text tokenizer_json;           // for TOKENIZER_FILE
     Text tokenizer_config;         // may be empty even then
 } CheckpointContents;
@@ -47,10 +61,15 @@ typedef struct {
 // and the folder appears once each has written its part.
 Status checkpoint_save(const char *folder, const CheckpointContents *contents);
 
+// The same under the name `folder` from the start, for a caller that renames it. A failure leaves
+// nothing.
+Status checkpoint_write(const char *folder, const CheckpointContents *contents);
+
 typedef struct {
     char *folder;
     CheckpointState state;
     json_t *document; // all of state.json; owns state.settings
+    HeldFile weights; // from NEED_MODEL on, so that a live run cannot prune them before they load
     bool too_new;     // the reason for a failure to open: it is not damaged, but of a later format
 } Checkpoint;
 
@@ -62,6 +81,6 @@ typedef enum { NEED_STATE, NEED_MODEL, NEED_OPTIMIZER } CheckpointNeed;
 Status checkpoint_open(const char *folder, CheckpointNeed need, Checkpoint *checkpoint);
 void checkpoint_close(Checkpoint *checkpoint); // accepts a zeroed one
 
-// tensors_load from CHECKPOINT_MODEL or CHECKPOINT_OPTIMIZER.
+// tensors_load from one of its files.
 Status checkpoint_load(const Checkpoint *checkpoint, const char *file, Backend *backend,
                        NamedTensors tensors);

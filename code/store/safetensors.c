@@ -126,23 +126,32 @@ static Status read_header(Safetensors *file) {
     return read_entries(file, (MappedFile){mapped.bytes + start, mapped.size - start});
 }
 
-static Status open_file(const char *path, Safetensors *file) {
-    TRY(text_format(&file->path, "%s", path));
-    TRY(file_map(path, &file->mapped));
+static Status open_file(const HeldFile *held, Safetensors *file) {
+    TRY(text_format(&file->path, "%s", held->path));
+    TRY(held_file_map(held, &file->mapped));
     const Status status = read_header(file);
     if (status != STATUS_OK) {
-        error_prefix("%s", path);
+        error_prefix("%s", held->path);
+    }
+    return status;
+}
+
+Status safetensors_open_held(const HeldFile *held, Safetensors **file) {
+    TRY(ALLOCATE(file, 1));
+    const Status status = open_file(held, *file);
+    if (status != STATUS_OK) {
+        safetensors_close(*file);
+        *file = NULL;
     }
     return status;
 }
 
 Status safetensors_open(const char *path, Safetensors **file) {
-    TRY(ALLOCATE(file, 1));
-    const Status status = open_file(path, *file);
-    if (status != STATUS_OK) {
-        safetensors_close(*file);
-        *file = NULL;
-    }
+    *file = NULL;
+    HeldFile held;
+    TRY(held_file_open("", path, &held));
+    const Status status = safetensors_open_held(&held, file);
+    held_file_close(&held);
     return status;
 }
 

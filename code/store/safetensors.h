@@ -26,6 +26,7 @@ typedef struct Safetensors Safetensors;
 
 // Maps a file and checks all of its header, so that every tensor lies inside it.
 Status safetensors_open(const char *path, Safetensors **file);
+Status safetensors_open_held(const HeldFile *held, Safetensors **file);
 void safetensors_close(Safetensors *file); // accepts NULL
 
 // The tensor is valid until the file is closed. An absent one is an error that names it.

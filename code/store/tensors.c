@@ -29,7 +29,12 @@ static Status drain_tensor(Backend *backend, const NamedTensor *named, void *chu
     for (int64_t first = 0; first < total; first += CHUNK_VALUES) {
         const int64_t count = min_i64(CHUNK_VALUES, total - first);
         const size_t bytes = (size_t)(count * width);
-        TRY(backend->ops->download(backend, chunk, (char *)tensor->data + first * width, bytes));
+        const void *place = (char *)tensor->data + first * width;
+        if (backend != NULL) {
+            TRY(backend->ops->download(backend, chunk, place, bytes));
+        } else {
+            memcpy(chunk, place, bytes);
+        }
         if (!all_finite(chunk, tensor->format, count)) {
             return FAILED("%s holds values that are not finite", named->name);
         }
@@ -129,13 +134,13 @@ static Status fill(Backend *backend, NamedTensors tensors, const Safetensors *fi
     return STATUS_OK;
 }
 
-Status tensors_load(Backend *backend, NamedTensors tensors, const char *path) {
+Status tensors_load(Backend *backend, NamedTensors tensors, const HeldFile *held) {
     Safetensors *file;
-    TRY(safetensors_open(path, &file));
+    TRY(safetensors_open_held(held, &file));
     float *chunk;
     Status status = ALLOCATE(&chunk, CHUNK_VALUES);
     if (status == STATUS_OK) {
-        status = fill(backend, tensors, file, path, chunk);
+        status = fill(backend, tensors, file, held->path, chunk);
     }
     free(chunk);
     safetensors_close(file);

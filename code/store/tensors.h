@@ -1,6 +1,8 @@
 // Moves tensors between a back end's memory and safetensors files, through one small buffer.
+// With no back end, the tensors are in host memory.
 #pragma once
 
+#include "base/file.h"
 #include "ops/backend.h"
 
 typedef struct {
@@ -18,8 +20,7 @@ typedef struct {
 Status tensors_save(Backend *backend, NamedTensors tensors, const char *path);
 
 // The file may hold them in another format, and may hold more. Refuses values that are not finite.
-// With no back end, the tensors are in host memory.
-Status tensors_load(Backend *backend, NamedTensors tensors, const char *path);
+Status tensors_load(Backend *backend, NamedTensors tensors, const HeldFile *held);
 
 // Fails, naming the tensor, if a value is not finite.
 Status tensors_check_finite(Backend *backend, NamedTensors tensors);

@@ -2,14 +2,11 @@
 
 #include "base/file.h"
 #include "base/json.h"
-#include "base/log.h"
 #include "base/memory.h"
 #include "train/settings_table.h"
 
 #include <ctype.h>
 #include <ini.h>
-
-static const char MARK[] = "# Every setting of this run, as octet wrote it.";
 
 typedef struct {
     const char *next, *end; // the text that inih has yet to be given
@@ -181,35 +178,14 @@ Status config_print(const Settings *settings, bool explained, FILE *stream) {
     return STATUS_OK;
 }
 
-// A user may have put a config of their own at this path, with comments that are theirs to keep.
-static Status spare_users_file(const char *path) {
-    if (!path_exists(path)) {
-        return STATUS_OK;
-    }
-    MappedFile file;
-    TRY(file_map(path, &file));
-    const bool ours = file.size >= strlen(MARK) && memcmp(file.bytes, MARK, strlen(MARK)) == 0;
-    file_unmap(&file);
-    if (ours) {
-        return STATUS_OK;
-    }
-    char *original;
-    TRY(text_format(&original, "%s.original", path));
-    log_line("keeping your %s as %s", path, original);
-    const Status status = path_publish(path, original);
-    free(original);
-    return status;
-}
-
-Status config_write(const Settings *settings, const char *path) {
-    TRY(spare_users_file(path));
+Status config_write(const Settings *settings, const char *heading, const char *path) {
     char *text = NULL;
     size_t size = 0;
     FILE *stream = open_memstream(&text, &size);
     if (stream == NULL) {
         return FAILED("out of memory");
     }
-    fprintf(stream, "%s\n\n", MARK);
+    fprintf(stream, "%s\n", heading);
     Status status = config_print(settings, false, stream);
     const bool cut_short = ferror(stream);
     if (fclose(stream) != 0 || cut_short || text == NULL) {

@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/run_files.h"
 #include "base/size.h"
 
 #include <dirent.h>
@@ -14,8 +15,6 @@
 #include <unistd.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are written as they lie");
-
-#define NAME_START "events.out.tfevents."
 
 enum { WIRE_VARINT = 0, WIRE_64_BITS = 1, WIRE_BYTES = 2, WIRE_32_BITS = 5 };
 
@@ -216,14 +215,14 @@ typedef struct {
 
 static FileName file_name(int64_t time) {
     FileName name;
-    snprintf(name.text, sizeof name.text, NAME_START "%010" PRId64 ".octet", time);
+    snprintf(name.text, sizeof name.text, EVENTS_PREFIX "%010" PRId64 ".octet", time);
     return name;
 }
 
 // The time in the name of one of our files, and otherwise 0.
 static int64_t time_in(const char *name) {
-    const bool prefixed = strncmp(name, NAME_START, strlen(NAME_START)) == 0;
-    const int64_t time = prefixed ? strtoll(name + strlen(NAME_START), NULL, 10) : 0;
+    const bool prefixed = strncmp(name, EVENTS_PREFIX, strlen(EVENTS_PREFIX)) == 0;
+    const int64_t time = prefixed ? strtoll(name + strlen(EVENTS_PREFIX), NULL, 10) : 0;
     return time < INT64_MAX && strcmp(name, file_name(time).text) == 0 ? time : 0;
 }
 

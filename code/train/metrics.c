@@ -6,6 +6,7 @@
 #include "train/events.h"
 
 #include <errno.h>
+#include <math.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -74,6 +75,13 @@ static Status rewind_lines(Journal *journal, int64_t step) {
     return ftruncate(fileno(journal->stream), (off_t)end) == 0 ? STATUS_OK : cannot_write(journal);
 }
 
+bool metrics_file_is_ours(const char *path) {
+    static const char START[] = "{\"step\": ";
+    char bytes[sizeof START];
+    file_read_start(path, bytes, sizeof bytes);
+    return strncmp(bytes, START, strlen(bytes)) == 0;
+}
+
 Status metrics_open(const char *folder, int64_t step, Metrics *metrics) {
     *metrics = (Metrics){0};
     TRY(path_join(folder, METRICS_FILE, &metrics->lines.path));
@@ -107,6 +115,16 @@ static Status append_object(Journal *journal, const json_t *object) {
     return status;
 }
 
+static Status describe_validation(const Validation *validation, json_t *object) {
+    if (validation->measured) {
+        TRY(json_put(object, "val_loss", json_of_number(validation->val_loss)));
+    }
+    if (!isnan(validation->final_val_loss)) {
+        TRY(json_put(object, "final_val_loss", json_of_number(validation->final_val_loss)));
+    }
+    return validation->out_of_patience ? json_put(object, "early_stop", json_true()) : STATUS_OK;
+}
+
 static Status describe(const MetricsLine *line, json_t *object) {
     TRY(json_put(object, "step", json_integer(line->step)));
     TRY(json_put(object, "loss", json_of_number(line->loss)));
@@ -114,10 +132,18 @@ static Status describe(const MetricsLine *line, json_t *object) {
     TRY(json_put(object, "grad_norm", json_of_number(line->gradient_norm)));
     TRY(json_put(object, "tokens_per_s", json_of_number(line->tokens_per_s)));
     TRY(json_put(object, "seconds", json_of_number(line->seconds)));
-    if (line->validated) {
-        TRY(json_put(object, "val_loss", json_of_number(line->val_loss)));
+    TRY(describe_validation(&line->validation, object));
+    if (line->diverged) {
+        TRY(json_put(object, "diverged", json_true()));
     }
     return line->skipped ? json_put(object, "skipped", json_true()) : STATUS_OK;
+}
+
+static Status append_val_loss(Journal *events, int64_t step, const Validation *validation) {
+    if (validation->measured) {
+        events_scalar(events->stream, step, "val_loss", validation->val_loss);
+    }
+    return journal_flush(events);
 }
 
 static Status append_scalars(Journal *events, const MetricsLine *line) {
@@ -125,10 +151,7 @@ static Status append_scalars(Journal *events, const MetricsLine *line) {
     events_scalar(events->stream, line->step, "lr", line->lr);
     events_scalar(events->stream, line->step, "grad_norm", line->gradient_norm);
     events_scalar(events->stream, line->step, "tokens_per_s", line->tokens_per_s);
-    if (line->validated) {
-        events_scalar(events->stream, line->step, "val_loss", line->val_loss);
-    }
-    return journal_flush(events);
+    return append_val_loss(events, line->step, &line->validation);
 }
 
 Status metrics_append(Metrics *metrics, const MetricsLine *line) {
@@ -140,6 +163,38 @@ Status metrics_append(Metrics *metrics, const MetricsLine *line) {
     json_decref(object);
     TRY(status);
     return metrics->events.stream != NULL ? append_scalars(&metrics->events, line) : STATUS_OK;
+}
+
+// `*line` stays NULL unless the last line is that of `step`.
+static Status read_last_line(const char *path, int64_t step, json_t **line) {
+    MappedFile file;
+    TRY(file_map(path, &file));
+    size_t start;
+    Status status = find_end(file, step - 1, &start);
+    if (status == STATUS_OK && start < file.size) {
+        status = json_parse_object(file.bytes + start, file.size - start, path, line);
+    }
+    file_unmap(&file);
+    return status == STATUS_FAILED ? status : STATUS_OK;
+}
+
+static Status replace_last_line(Metrics *metrics, int64_t step, const Validation *validation,
+                                json_t *line) {
+    TRY(describe_validation(validation, line));
+    TRY(rewind_lines(&metrics->lines, step - 1));
+    TRY(append_object(&metrics->lines, line));
+    return metrics->events.stream != NULL ? append_val_loss(&metrics->events, step, validation)
+                                          : STATUS_OK;
+}
+
+Status metrics_amend(Metrics *metrics, int64_t step, const Validation *validation) {
+    json_t *line = NULL;
+    Status status = read_last_line(metrics->lines.path, step, &line);
+    if (status == STATUS_OK && line != NULL) {
+        status = replace_last_line(metrics, step, validation, line);
+    }
+    json_decref(line);
+    return status;
 }
 
 Status metrics_append_sample(Metrics *metrics, int64_t step, const char *text, size_t size) {

@@ -3,21 +3,26 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/run_files.h"
 
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 
-#define METRICS_FILE "metrics.jsonl"
-#define SAMPLES_FILE "samples.jsonl"
+typedef struct {
+    bool measured;
+    double val_loss;       // on the same tokens all through a run
+    double final_val_loss; // over the whole set, where the run ends; NaN elsewhere
+    bool out_of_patience;
+} Validation;
 
 typedef struct {
     int64_t step; // finished steps
     double loss, lr, gradient_norm;
     double tokens_per_s; // of the steps alone, since the line before
     double seconds;      // since the run began, over all its sittings
-    bool skipped, validated;
-    double val_loss;
+    bool skipped, diverged;
+    Validation validation;
 } MetricsLine;
 
 // A file that only grows.
@@ -30,6 +35,9 @@ typedef struct {
     Journal lines, samples, events;
 } Metrics;
 
+// Whether a file of lines starts as those of a run do, or as a crash may leave them.
+bool metrics_file_is_ours(const char *path);
+
 // Opens the files in a run folder to go on after `step`: later records and torn ones are removed.
 // Close `metrics` even if this fails.
 Status metrics_open(const char *folder, int64_t step, Metrics *metrics);
@@ -39,6 +47,9 @@ void metrics_close(Metrics *metrics); // accepts a zeroed one
 Status metrics_start_events(Metrics *metrics, int64_t step);
 
 Status metrics_append(Metrics *metrics, const MetricsLine *line);
+
+// Gives the last line a validation that came late, if it is the line of `step`.
+Status metrics_amend(Metrics *metrics, int64_t step, const Validation *validation);
 
 // `text` is UTF-8: the prompt, and what the model made of it.
 Status metrics_append_sample(Metrics *metrics, int64_t step, const char *text, size_t size);

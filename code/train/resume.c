@@ -19,7 +19,50 @@ static Status needs_other_moments(const char *key, const Checkpoint *checkpoint)
                      key, checkpoint->folder, checkpoint->folder);
 }
 
-Status resume_adopt(const SavedModel *saved, Settings *settings) {
+// Whether the checkpoint's value of a count stays in force: this sitting has none of its own, or
+// only that of a config which an earlier argument overruled. The record then carries that argument.
+static Status is_left_out(RunOwner *owner, const char *key, int64_t now, bool *left_out) {
+    const Setting *setting;
+    TRY(setting_find(key, &setting));
+    json_t *given_then = request_argument(owner->earlier, key);
+    *left_out = request_argument(owner->record, key) == NULL &&
+                (given_then != NULL || owner->earlier == NULL ||
+                 now == strtoll(setting->fallback, NULL, 10));
+    return *left_out && given_then != NULL
+               ? json_put(json_object_get(owner->record, REQUEST_ARGUMENTS), key,
+                          json_incref(given_then))
+               : STATUS_OK;
+}
+
+static bool keeps_more(int64_t keep, int64_t other) {
+    return other > 0 && (keep == 0 || keep > other);
+}
+
+static bool skips_more(int64_t batches, int64_t other) {
+    return batches > other;
+}
+
+// Without these a run would delete the checkpoints that it kept, or train on batches twice.
+static Status keep_count(const Checkpoint *checkpoint, RunOwner *owner, const char *key,
+                         bool (*is_more)(int64_t, int64_t), int64_t *count) {
+    const char *text = json_text_at(checkpoint->state.settings, key);
+    int64_t before;
+    if (text == NULL || parse_count(text, (Range){0, 1e9}, &before) != STATUS_OK ||
+        !is_more(before, *count)) {
+        return STATUS_OK;
+    }
+    bool left_out;
+    TRY(is_left_out(owner, key, *count, &left_out));
+    if (left_out) {
+        log_line("%s stays %" PRId64 ", as this run had it; %s=%" PRId64
+                 " on the command line would change that",
+                 key, before, key, *count);
+        *count = before;
+    }
+    return STATUS_OK;
+}
+
+Status resume_adopt(const SavedModel *saved, const RunOptions *options, Settings *settings) {
     const Settings *before = &saved->settings;
     const Checkpoint *checkpoint = &saved->checkpoint;
     if (settings->optimizer.kind == SETTING_AUTO) {
@@ -35,6 +78,13 @@ Status resume_adopt(const SavedModel *saved, Settings *settings) {
         return BAD_INPUT("train.steps is %" PRId64 ", and %s is already past that; raise it",
                          settings->train.steps, checkpoint->folder);
     }
+    if (settings->run.stop_after > 0 && settings->run.stop_after < options->resume_from) {
+        return BAD_INPUT("run.stop_after is %" PRId64 ", and %s is already past that; raise it",
+                         settings->run.stop_after, checkpoint->folder);
+    }
+    TRY(keep_count(checkpoint, options->owner, "run.keep", keeps_more, &settings->run.keep));
+    TRY(keep_count(checkpoint, options->owner, "train.skip_batches", skips_more,
+                   &settings->train.skip_batches));
     if (settings->precision.matmul == PRECISION_AUTO) {
         settings->precision.matmul = before->precision.matmul;
     }
@@ -73,9 +123,52 @@ static void report_rate(const Settings *before, const Settings *now, const Check
     }
 }
 
-Status resume_report(const SavedModel *saved, const Settings *settings, const DataFacts *data) {
+// The same files give other tokens, or another split, under other values of these.
+static bool reads_files_otherwise(const Settings *before, const Settings *now) {
+    return now->train.length != before->train.length ||
+           now->data.val_fraction != before->data.val_fraction ||
+           now->data.document_token != before->data.document_token ||
+           now->data.token_width != before->data.token_width ||
+           strcmp(now->data.field, before->data.field) != 0;
+}
+
+static bool same_paths(PathList a, PathList b) {
+    bool same = a.count == b.count;
+    for (int64_t i = 0; same && i < a.count; i++) {
+        same = strcmp(a.items[i], b.items[i]) == 0;
+    }
+    return same;
+}
+
+static Status check_new_data(const SavedModel *saved, const RunOptions *options,
+                             const Settings *settings) {
+    const Settings *before = &saved->settings;
+    const bool has_same_files = options->owner->earlier != NULL
+                                    ? run_owner_has_same_files(options->owner)
+                                    : same_paths(before->data.train, settings->data.train);
+    if (settings->run.new_data || (has_same_files && reads_files_otherwise(before, settings))) {
+        return STATUS_OK;
+    }
+    return BAD_INPUT(
+        "the data has changed since %s, which was trained on %s; add run.new_data=true to go "
+        "on with this data, or start a new run in another run.dir",
+        saved->checkpoint.folder,
+        or_nothing(json_text_at(saved->checkpoint.state.settings, "data.train")));
+}
+
+Status resume_report(const SavedModel *saved, const RunOptions *options, const Settings *settings,
+                     const DataFacts *data) {
     const CheckpointState *state = &saved->checkpoint.state;
     const Settings *before = &saved->settings;
+    const bool has_new_data = data->fingerprint != state->data_fingerprint;
+    if (has_new_data && check_new_data(saved, options, settings) != STATUS_OK) {
+        if (!options->dry) {
+            return STATUS_BAD_INPUT;
+        }
+        log_line("warning: %s", error_message());
+    } else if (has_new_data) {
+        log_line("warning: the data has changed since that checkpoint");
+    }
     log_line("resuming from %s", saved->checkpoint.folder);
     for (const Setting *setting = SETTINGS; setting->key != NULL; setting++) {
         if (!setting_is_local(setting)) {
@@ -83,9 +176,6 @@ Status resume_report(const SavedModel *saved, const Settings *settings, const Da
         }
     }
     report_rate(before, settings, state);
-    if (data->fingerprint != state->data_fingerprint) {
-        log_line("warning: the data has changed since that checkpoint");
-    }
     if (settings->train.batch != before->train.batch ||
         settings->train.length != before->train.length ||
         settings->train.seed != before->train.seed) {

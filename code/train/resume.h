@@ -1,11 +1,14 @@
 // Going on from a checkpoint with settings that may differ from its own.
 #pragma once
 
-#include "train/saved_model.h"
+#include "train/run.h"
 
-// Keeps the formats that the run chose for itself, and refuses changes that its state cannot
-// follow. The shape and the tokenizer are saved_model_reconcile's business.
-Status resume_adopt(const SavedModel *saved, Settings *settings);
+// Keeps the formats that the run chose for itself and what it would lose by a setting that is left
+// out, and refuses changes that its state cannot follow. The shape and the tokenizer are
+// saved_model_reconcile's business.
+Status resume_adopt(const SavedModel *saved, const RunOptions *options, Settings *settings);
 
-// Says where the run goes on from, and all that has changed. The settings must be settled.
-Status resume_report(const SavedModel *saved, const Settings *settings, const DataFacts *data);
+// Refuses other data than the checkpoint's, unless that was asked for. Says where the run goes on
+// from, and all that has changed. The settings must be settled.
+Status resume_report(const SavedModel *saved, const RunOptions *options, const Settings *settings,
+                     const DataFacts *data);

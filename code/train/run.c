@@ -5,38 +5,13 @@
 #include "base/memory.h"
 #include "store/run_folder.h"
 #include "train/agreement.h"
-#include "train/config.h"
+#include "train/disk_room.h"
 #include "train/resume.h"
-#include "train/run_name.h"
+#include "train/run_claim.h"
 #include "train/sample_text.h"
+#include "train/validation.h"
 
-#include <errno.h>
 #include <inttypes.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-static Status check_folder(Run *run, int64_t *last_step) {
-    const bool resume = run->options.resume || run->options.resume_from > 0;
-    if (run->settings->run.dir == NULL) {
-        run->wants_new_folder = !resume;
-        TRY(run_name_folder(run->options.name, !resume, &run->settings->run.dir));
-    }
-    const char *folder = run->settings->run.dir;
-    if (!run->options.dry && !run->wants_new_folder && path_is_folder(folder)) {
-        TRY(run_folder_lock(folder, &run->lock));
-    }
-    TRY(run_folder_last_step(folder, last_step));
-    if (*last_step > 0 && !resume) {
-        error_set("%s holds checkpoints, up to step %" PRId64
-                  "; add --resume to go on, or choose another run.dir",
-                  folder, *last_step);
-        if (!run->options.dry) {
-            return STATUS_BAD_INPUT;
-        }
-        log_line("warning: %s", error_message());
-    }
-    return STATUS_OK;
-}
 
 static Status open_blueprint(Run *run, int64_t last_step) {
     const char *folder = run->settings->run.dir;
@@ -81,7 +56,7 @@ static Status find_origin(Run *run) {
     Team *team = run->options.team;
     if (team_leads(team)) {
         int64_t last_step;
-        TRY(check_folder(run, &last_step));
+        TRY(run_claim_existing(run, &last_step));
         TRY(open_blueprint(run, last_step));
     }
     TRY(share_folder(run, run->settings->run.dir == NULL));
@@ -138,10 +113,11 @@ static Status plan(Run *run) {
         settings->model.context = run->blueprint.origin.settings.model.context;
     }
     if (run->resumed) {
-        TRY(resume_adopt(&run->blueprint.origin, settings));
+        TRY(resume_adopt(&run->blueprint.origin, options, settings));
         const CheckpointState *state = &run->blueprint.origin.checkpoint.state;
         run->progress =
             (RunProgress){state->step, state->loss, state->val_loss, state->seconds, NAN};
+        run->seconds_before = state->seconds;
     }
     DeviceChoice device = settings_device(settings);
     device.plan_only = options->dry;
@@ -162,16 +138,19 @@ static Status plan(Run *run) {
         TRY(ranks_check_plans(run));
     }
     log_plan(run);
-    return run->resumed ? resume_report(&run->blueprint.origin, settings,
-                                        dataset_facts(run->blueprint.dataset))
-                        : STATUS_OK;
+    if (run->resumed) {
+        TRY(resume_report(&run->blueprint.origin, options, settings,
+                          dataset_facts(run->blueprint.dataset)));
+    }
+    return validation_plan(run);
 }
 
 Status run_plan(Settings *settings, const RunOptions *options, Run *run) {
     *run = (Run){.settings = settings,
                  .options = *options,
                  .progress = {.loss = NAN, .val_loss = NAN, .tokens_per_s = NAN},
-                 .lock = -1};
+                 .validation = {.val_loss = NAN, .final_val_loss = NAN},
+                 .best.val_loss = NAN};
     return team_settle(options->team, plan(run));
 }
 
@@ -194,70 +173,36 @@ static Status join_ranks(Run *run) {
 
 static Status create_trainer(Run *run) {
     TRY(trainer_create(run->backend, &run->plan, (BatchSource){fill_batch, run}, &run->trainer));
+    run->parameters = model_parameters(trainer_lend_model(run->trainer));
+    TRY(best_restore(run));
     TRY(blueprint_set_weights(&run->blueprint, run->plan.seed, run->backend,
                               trainer_lend_model(run->trainer)));
+    // An open file would keep its room on the disk after it is pruned.
+    held_file_close(&run->blueprint.origin.checkpoint.weights);
     if (run->options.team != NULL) {
         TRY(join_ranks(run));
     }
     return run->resumed ? run_restore(run) : STATUS_OK;
 }
 
-// Another run may have made the folder since it was looked at.
-static Status claim_folder(Run *run) {
-    if (run->wants_new_folder && folder_make(RUNS_FOLDER) == STATUS_OK) {
-        while (mkdir(run->settings->run.dir, 0777) != 0 && errno == EEXIST &&
-               path_exists(run->settings->run.dir)) {
-            TRY(run_name_folder(run->options.name, true, &run->settings->run.dir));
-        }
-    }
-    const char *folder = run->settings->run.dir;
-    TRY(run_folder_lock(folder, &run->lock));
-    int64_t last_step;
-    TRY(run_folder_last_step(folder, &last_step));
-    return last_step == 0 ? STATUS_OK : BAD_INPUT("another octet has just trained in %s", folder);
-}
-
-// run.stop_after is about one sitting: training from this file again goes to the end.
-static Status write_config(const Run *run) {
-    Settings whole_run = *run->settings;
-    whole_run.run.stop_after = 0;
-    char *path;
-    TRY(path_join(whole_run.run.dir, RUN_CONFIG, &path));
-    const Status status = config_write(&whole_run, path);
-    free(path);
-    return status;
-}
-
-static Status open_folder(Run *run) {
-    if (run->lock < 0) {
-        TRY(claim_folder(run));
-    }
-    const char *folder = run->settings->run.dir;
-    log_line("folder  %s", folder);
-    TRY(run_folder_rewind(folder, run->progress.step));
-    const ParameterList *parameters = model_parameters(trainer_lend_model(run->trainer));
-    TRY(run_folder_check_space(
-        folder, (size_t)parameters->floats * sizeof(float) +
-                    optimizer_bytes(&run->plan.optimizer, parameters, (RankPlace){0})));
-    TRY(write_config(run));
-    TRY(metrics_open(folder, run->progress.step, &run->metrics));
-    return run->settings->run.tensorboard ? metrics_start_events(&run->metrics, run->progress.step)
-                                          : STATUS_OK;
-}
-
+// All that may still refuse the run comes before the first change to its folder.
 static Status start(Run *run) {
+    Team *team = run->options.team;
     TRY(create_trainer(run));
-    TRY(team_agree(run->options.team, STATUS_OK)); // a job that cannot start leaves no folder
-    if (team_leads(run->options.team)) {
-        TRY(open_folder(run));
+    TRY(team_agree(team, STATUS_OK)); // a job that cannot start leaves no folder
+    if (team_leads(team)) {
+        TRY(run_claim_new(run));
+        TRY(run_has_steps_to_take(run) ? disk_room_check(run, &run->saves_by_clock) : STATUS_OK);
     }
-    TRY(share_folder(run, !team_leads(run->options.team)));
+    TRY(team_broadcast(team, &run->saves_by_clock, sizeof run->saves_by_clock));
+    TRY(share_folder(run, !team_leads(team)));
     if (run_has_rank_files(run) && !path_is_folder(run->settings->run.dir)) {
         return BAD_INPUT("each rank must save state of its own in %s, which this one cannot see; "
                          "put run.dir on a file system that all machines share",
                          run->settings->run.dir);
     }
-    return STATUS_OK;
+    TRY(team_agree(team, STATUS_OK));
+    return team_leads(team) ? run_claim_open(run) : STATUS_OK;
 }
 
 Status run_start(Run *run) {
@@ -269,8 +214,7 @@ void run_close(Run *run) {
     trainer_destroy(run->trainer);
     backend_close(run->backend);
     blueprint_close(&run->blueprint);
-    if (run->lock >= 0) {
-        close(run->lock);
-    }
-    *run = (Run){.lock = -1};
+    free(run->best.copy);
+    run_claim_release(run);
+    *run = (Run){0};
 }

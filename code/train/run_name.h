@@ -3,10 +3,13 @@
 
 #include "base/error.h"
 
-#include <stdbool.h>
-
 #define RUNS_FOLDER "runs"
 
-// The first that is unused, or else the last before it, if any. Frees what `*folder` held; the
-// caller frees the result.
-Status run_name_folder(const char *name, bool unused, char **folder);
+// Numbers count from 1. These two free what `*folder` held; the caller frees the result.
+Status run_name_numbered(const char *name, int number, char **folder);
+
+// The first that is unused, after `*number`, which becomes its own.
+Status run_name_unused(const char *name, int *number, char **folder);
+
+// The inverse of run_name_numbered; 0 for the folder of another name.
+int run_name_number(const char *name, const char *folder);

@@ -3,11 +3,12 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "store/pruning.h"
 #include "store/rank_files.h"
 #include "store/run_folder.h"
 #include "train/agreement.h"
 #include "train/config.h"
-#include "train/run.h"
+#include "train/disk_room.h"
 
 // Whether the ranks' optimizers hold different moments.
 static bool has_own_moments(const TrainingPlan *plan) {
@@ -18,7 +19,7 @@ bool run_has_rank_files(const Run *run) {
     return has_own_moments(&run->plan) || run->plan.distributed.compress == COMPRESS_SIGN;
 }
 
-static CheckpointContents describe(const Run *run) {
+CheckpointContents run_describe(const Run *run) {
     const DataFacts *data = dataset_facts(run->blueprint.dataset);
     const Optimizer *optimizer = trainer_optimizer(run->trainer);
     const Tokenizer *tokenizer = data->tokenizer;
@@ -32,7 +33,9 @@ static CheckpointContents describe(const Run *run) {
                   .vocab = run->blueprint.shape.vocab,
                   .tokenizer = tokenizer != NULL ? kind : TOKENIZER_NONE,
                   .loss = run->progress.loss,
-                  .val_loss = run->progress.val_loss,
+                  .val_loss = run->validation.val_loss,
+                  .final_val_loss = run->validation.final_val_loss,
+                  .curve = run->curve,
                   .seconds = run->progress.seconds,
                   .rank_files = run_has_rank_files(run) ? run->plan.place.ranks : 0},
         .team = run->options.team,
@@ -60,6 +63,28 @@ static Status name_own_state(const Run *run, NamedTensors *own) {
     return STATUS_OK;
 }
 
+static Status save_or_make_room(Run *run, const char *path, const CheckpointContents *contents) {
+    Team *team = run->options.team;
+    for (;;) {
+        const Status status = checkpoint_save(path, contents);
+        if (status == STATUS_OK || !disk_was_full()) {
+            return status;
+        }
+        bool again = team_leads(team) && !path_exists(path) && disk_room_retry(run);
+        TRY(team_broadcast(team, &again, sizeof again));
+        if (!again) {
+            return status;
+        }
+    }
+}
+
+static Status prepare_folder(Run *run) {
+    TRY(folder_lock_confirm(run->claim.lock));
+    TRY(best_before_checkpoint(run));
+    TRY(disk_room_make(run, false));
+    return metrics_sync(&run->metrics);
+}
+
 static Status fill_and_save(Run *run, const char *path, CheckpointContents *contents) {
     float *weights;
     TRY(trainer_common_weights(run->trainer, &weights));
@@ -78,7 +103,7 @@ static Status fill_and_save(Run *run, const char *path, CheckpointContents *cont
         TRY(name_own_state(run, &contents->own));
     }
     TRY(config_to_json(run->settings, &contents->state.settings));
-    TRY(checkpoint_save(path, contents));
+    TRY(save_or_make_room(run, path, contents));
     log_line("saved %s", path);
     return STATUS_OK;
 }
@@ -86,18 +111,20 @@ static Status fill_and_save(Run *run, const char *path, CheckpointContents *cont
 Status run_save(Run *run) {
     const Settings *settings = run->settings;
     const bool leads = team_leads(run->options.team);
-    TRY(team_agree(run->options.team, leads ? metrics_sync(&run->metrics) : STATUS_OK));
+    TRY(team_agree(run->options.team, leads ? prepare_folder(run) : STATUS_OK));
     char *path;
     TRY(run_folder_checkpoint_path(settings->run.dir, run->progress.step, &path));
-    CheckpointContents contents = describe(run);
+    CheckpointContents contents = run_describe(run);
     const Status status = fill_and_save(run, path, &contents);
     json_decref(contents.state.settings);
     free(contents.weights.items);
     free(contents.own.items);
     free(path);
     TRY(status);
-    return leads && settings->run.keep > 0 ? run_folder_prune(settings->run.dir, settings->run.keep)
-                                           : STATUS_OK;
+    best_after_checkpoint(run);
+    return leads && settings->run.keep > 0
+               ? prune_to_count(settings->run.dir, settings->run.keep, best_needs_step(&run->best))
+               : STATUS_OK;
 }
 
 // Takes up what these same ranks saved, as far as this sitting's options have a use for it.

@@ -1,12 +1,14 @@
 #include "train/saved_model.h"
 
 #include "base/file.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "store/run_folder.h"
 #include "train/config.h"
 
 #include <inttypes.h>
+#include <sys/stat.h>
 
 // A pretrained model's whole context may be far more than a batch has memory for.
 enum { MOST_DEFAULT_LENGTH = 1024 };
@@ -59,11 +61,27 @@ static Status read_hf_folder(const char *path, SavedModel *saved) {
     return open_tokenizer(config->byte_tokens ? TOKENIZER_BYTES : kind, saved);
 }
 
+// For a path that is no folder: RUN/best stands for the run's best weights wherever they are.
+static Status open_absent(const char *path, CheckpointNeed need, Checkpoint *checkpoint) {
+    char *run;
+    TRY(path_parent(path, &run));
+    int64_t last_step = 0;
+    Status status = path_names_best(path) ? run_folder_last_step(run, &last_step) : STATUS_OK;
+    if (status == STATUS_OK && path_names_best(path) && (last_step > 0 || folder_is_run(run))) {
+        status = run_folder_open_best(run, need, checkpoint);
+    } else if (status == STATUS_OK) {
+        status = BAD_INPUT("%s %s; a model is a run folder, a checkpoint folder inside one, or a "
+                           "Hugging Face model folder",
+                           path, path_exists(path) ? "is not a folder" : "does not exist");
+    }
+    free(run);
+    return status;
+}
+
 static Status read_folder(const char *path, CheckpointNeed need, SavedModel *saved) {
     if (!path_is_folder(path)) {
-        return BAD_INPUT("%s %s; a model is a run folder, a checkpoint folder inside one, or a "
-                         "Hugging Face model folder",
-                         path, path_exists(path) ? "is not a folder" : "does not exist");
+        TRY(open_absent(path, need, &saved->checkpoint));
+        return read_checkpoint(saved);
     }
     int64_t last_step;
     TRY(run_folder_last_step(path, &last_step));
@@ -73,6 +91,9 @@ static Status read_folder(const char *path, CheckpointNeed need, SavedModel *sav
         TRY(checkpoint_open(path, need, &saved->checkpoint));
     } else if (hf_folder_exists(path)) {
         return read_hf_folder(path, saved);
+    } else if (folder_holds(path, RUN_BEST "/" CHECKPOINT_STATE)) {
+        log_line("note: %s has no checkpoint yet, so this is its " RUN_BEST, path);
+        TRY(run_folder_open_best(path, need, &saved->checkpoint));
     } else {
         return BAD_INPUT("%s holds no checkpoint, and no " CHECKPOINT_STATE " or " HF_CONFIG, path);
     }
@@ -87,12 +108,44 @@ static Status check_vocab(const SavedModel *saved) {
     return STATUS_OK;
 }
 
-static Status open_model(const char *path, CheckpointNeed need, SavedModel *saved) {
+static Status try_to_open(const char *path, CheckpointNeed need, SavedModel *saved) {
     *saved = (SavedModel){0};
     TRY(settings_load(NULL, NULL, &saved->settings));
     TRY(read_folder(path, need, saved));
     TRY(parameters_create(&saved->shape, &saved->parameters));
     return check_vocab(saved);
+}
+
+// Changes whenever a live run saves or prunes what `path` stands for.
+typedef struct {
+    int64_t last_step, inode, changed_s, changed_ns;
+} Stamp;
+
+static Stamp stamp_of(const char *path) {
+    struct stat info = {0};
+    stat(path, &info);
+    Stamp stamp = {0, (int64_t)info.st_ino, info.st_ctim.tv_sec, info.st_ctim.tv_nsec};
+    const SavedError error = error_save();
+    (void)run_folder_last_step(path, &stamp.last_step);
+    error_set("%s", error.message);
+    return stamp;
+}
+
+// Once they are open the weights cannot be taken away, but until then a live run may replace them.
+static Status open_model(const char *path, CheckpointNeed need, SavedModel *saved) {
+    enum { MOST_ATTEMPTS = 100 };
+    for (int attempt = 1;; attempt++) {
+        const Stamp before = stamp_of(path);
+        const Status status = try_to_open(path, need, saved);
+        const Stamp after = stamp_of(path);
+        const bool is_stale = status == STATUS_OK ? !path_exists(saved->folder)
+                                                  : status == STATUS_BAD_INPUT &&
+                                                        memcmp(&before, &after, sizeof after) != 0;
+        if (!is_stale || attempt == MOST_ATTEMPTS) {
+            return status;
+        }
+        saved_model_close(saved);
+    }
 }
 
 Status saved_model_open(const char *path, const char *const *overrides, SavedModel *saved) {

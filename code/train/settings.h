@@ -37,7 +37,7 @@ typedef struct {
         bool recompute;
         char *freeze;
         double token_drop, channel_drop;
-        int64_t eval_every, eval_batches, skip_batches;
+        int64_t eval_every, eval_batches, patience, skip_batches;
     } train;
     OptimizerSettings optimizer;
     Schedule schedule; // the rest of [optimizer]
@@ -47,7 +47,7 @@ typedef struct {
         char *dir, *device, *isa;
         int64_t threads, log_every, save_every, keep, stop_after;
         double seconds, save_minutes;
-        bool tensorboard;
+        bool new_data, tensorboard;
         char *sample_prompt;
         int64_t sample_tokens;
     } run;

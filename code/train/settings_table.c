@@ -142,7 +142,9 @@ const Setting SETTINGS[] = {
     {SETTING(train.eval_every, COUNT, "200"), .range = {0, MOST_STEPS},
      .help = "Steps between validations; 0 for only the last step"},
     {SETTING(train.eval_batches, COUNT, "8"), .range = {0, MOST_STEPS},
-     .help = "Batches in each of those; 0 for the whole set, which the last step always uses"},
+     .help = "Batches in each of those; 0 for the whole set, which the final result always covers"},
+    {SETTING(train.patience, COUNT, "0"), .range = {0, MOST_STEPS},
+     .help = "End the run after this many validations in a row without a new best; 0 for never"},
     {SETTING(train.skip_batches, COUNT, "0"), .range = {0, MOST_STEPS},
      .help = "Read this many batches further on in the data, to get past one that breaks a run"},
 
@@ -221,6 +223,8 @@ const Setting SETTINGS[] = {
              "0 for all"},
     {SETTING(run.stop_after, COUNT, "0"), .range = {0, MOST_STEPS},
      .help = "Save and exit at this step, with the schedule unchanged; 0 for never"},
+    {SETTING(run.new_data, SWITCH, "false"), .choices = BOOLEANS,
+     .help = "Let --resume go on with data that has changed since the checkpoint"},
     {SETTING(run.seconds, NUMBER, "0"), .range = {0, 1e9},
      .help = "Train for this long in place of train.steps, with the schedule following the clock; "
              "such a run does not repeat exactly. 0 for no budget"},

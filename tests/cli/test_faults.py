@@ -3,6 +3,7 @@
 tests/faults/faults.c makes the faults. Plain tests take a sample of the places, and --full all.
 """
 
+import itertools
 import os
 import random
 import re
@@ -13,19 +14,19 @@ from pathlib import Path
 
 import pytest
 from support import runs
-from support.runs import FULL, SMALLEST
+from support.runs import FULL, SMALLEST, contents
 
 TRAIN = ["train", "tiny.cfg", "--resume", *SMALLEST, "train.steps=4", "train.eval_every=1"]
 TRAIN += ["run.save_every=1", "run.keep=1", "run.tensorboard=true"]
 TRAIN += ["run.sample_prompt=the", "run.sample_tokens=2"]
-# The rate is so high that the second checkpoint stays the best.
-LATER = ["optimizer.lr=30"]
+# The weights decay so fast that the second checkpoint stays the best.
+LATER = ["optimizer.weight_decay=400"]
 # A sample is not worth a run, which goes on without it.
 NO_SAMPLE = r"step \d has no sample: out of memory"
 
 
 @pytest.fixture
-def faulty(octet, tiny):
+def faulty(octet_faulty, tiny):
     """Runs the training with a fault, and gives the finished process."""
     Path("text.txt").write_text("the map of Rome " * 8)
 
@@ -33,7 +34,7 @@ def faulty(octet, tiny):
         # A parse that runs out of memory loses what it has built.
         leaks = {"ASAN_OPTIONS": "detect_leaks=0"} if fault.startswith("allocation") else {}
         return subprocess.run(
-            [octet.program.with_name("octet-faulty"), *TRAIN, *changes],
+            octet_faulty.command(*TRAIN, *changes),
             env=os.environ | leaks | {"OCTET_FAULT": fault},
             capture_output=True,
             text=True,
@@ -41,11 +42,6 @@ def faulty(octet, tiny):
         )
 
     return run
-
-
-def contents(folder="run"):
-    files = (path for path in Path(folder).rglob("*") if path.is_file())
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def results():
@@ -87,6 +83,9 @@ def check_checkpoints(done, first, unbroken):
     assert not Path("run/set-aside").exists()
     for step in runs.steps():
         assert tensors(step) == unbroken[step]
+    if first > 0 or Path("run/best").exists():
+        weights = unbroken[runs.best()["step"]]["model.safetensors"]
+        assert Path("run/best/model.safetensors").read_bytes() == weights
 
 
 @pytest.mark.parametrize("first", [0, 2], ids=["fresh", "resumed"])
@@ -155,6 +154,73 @@ def test_a_disk_without_room_is_found_before_the_first_step(faulty):
     assert re.search("octet: a checkpoint takes .* kB, and the disk of run has", done.stderr)
     assert contents() == before
     assert faulty(f"disk {size + 2**20}").returncode == 0
+
+
+def save_size(faulty, *changes):
+    assert faulty("", *changes, "run.stop_after=1", "run.dir=probe").returncode == 0
+    return sum(map(len, contents(runs.checkpoint("probe")).values()))
+
+
+@pytest.mark.parametrize("kind", ["room", "quota"])
+@pytest.mark.parametrize(("every", "room"), [(0, 2.3), (1, 3.8)])
+def test_a_run_prunes_to_fit_its_disk(faulty, kind, every, room):
+    changes = ["train.steps=8", "run.keep=5", f"train.eval_every={every}"]
+    assert faulty("", *changes, "run.dir=whole").returncode == 0
+    done = faulty(f"{kind} {int(room * save_size(faulty))}", *changes)
+    assert done.returncode == 0, done.stderr
+    assert ("the disk has room for" in done.stderr.split("step 1/8")[0]) == (kind == "room")
+    assert runs.model_bytes() == runs.model_bytes("whole")
+    assert contents("run/best")["model.safetensors"] == contents("whole/best")["model.safetensors"]
+
+
+def test_a_run_that_has_filled_its_disk_goes_on(faulty):
+    assert faulty("", "run.keep=3", "run.stop_after=3").returncode == 0
+    used = sum(map(len, contents().values()))
+    assert faulty(f"room {used + 20_000}", "run.keep=3").returncode == 0
+    assert runs.steps()[-1] == 4
+
+
+@pytest.mark.parametrize(("room", "keep"), [(1.9, 3), (3.9, 0)])
+def test_saves_that_cannot_fit_are_refused_before_the_first_step(faulty, room, keep):
+    done = faulty(f"room {int(room * save_size(faulty))}", f"run.keep={keep}")
+    assert (done.returncode, "step 1" in done.stderr) == (1, False)
+    assert not Path("run").exists()
+
+
+def test_room_for_one_checkpoint_is_kept_for_the_last(faulty):
+    once = ["run.save_every=0", "train.eval_every=0"]
+    assert faulty(f"room {int(1.7 * save_size(faulty))}", *once).returncode == 0
+    assert runs.steps() == [4]
+
+
+def test_the_best_survives_a_kill_where_names_cannot_be_traded(octet, faulty, monkeypatch):
+    monkeypatch.setenv("OCTET_NO_EXCHANGE", "1")
+    assert faulty("", "run.stop_after=1").returncode == 0
+    shutil.copytree("run", "start")
+    calls = int(re.search(r"calls (\d+)", faulty("kill 0", "train.steps=2").stderr)[1])
+    expected = contents("run/best")
+    displaced = 0
+    for place in range(calls - 15, calls + 1):
+        shutil.rmtree("run")
+        shutil.copytree("start", "run")
+        faulty(f"kill {place}", "train.steps=2")
+        displaced += not Path("run/best").exists()
+        assert octet.json("info", "run/best")["step"] in (1, 2)
+        assert faulty("", "train.steps=2").returncode == 0
+        assert contents("run/best") == expected
+        assert [path.name for path in Path("run").glob("best*")] == ["best"]
+    assert displaced == 1
+
+
+def test_a_validation_that_a_signal_cut_short_is_made_up_for(faulty):
+    assert faulty("", "run.dir=whole", "run.sample_tokens=0").returncode == 0
+    for place in itertools.count(10):
+        shutil.rmtree("run", ignore_errors=True)
+        assert faulty(f"interrupt {place}", "run.sample_tokens=0").returncode != 0
+        if runs.steps() and runs.state()["val_loss"] is None:
+            break
+    assert faulty("", "run.sample_tokens=0").returncode == 0
+    assert runs.repeatable(runs.metrics()) == runs.repeatable(runs.metrics("whole"))
 
 
 def test_a_signal_saves_without_validating_and_a_second_ends_the_run_at_once(faulty):

@@ -57,7 +57,7 @@ def test_a_run_and_its_checkpoints(octet, tiny):
     assert octet.json("info", "run")["step"] == 4
     for step in runs.steps():
         shutil.rmtree(runs.checkpoint(step=step))
-    assert octet.json("info", "run") == {"kind": "run", "checkpoints": []}
+    assert octet.json("info", "run") == {"kind": "run", "checkpoints": [], "best": run["best"]}
 
 
 def test_a_recurrent_model_has_no_attention_and_no_limit_to_its_context(octet, tiny):

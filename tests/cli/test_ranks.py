@@ -156,6 +156,28 @@ def test_a_damaged_file_of_one_rank_sends_all_to_an_earlier_step(mpi, tiny):
     assert files("run") == whole
 
 
+@pytest.mark.parametrize("mode", [SIGN, ALONE, pytest.param(SHARDED, marks=slow)])
+def test_the_room_on_the_disk_is_planned_with_the_files_of_all_ranks(mpi, octet_faulty, tiny, mode):
+    job = (2, "train", tiny, *mode.split(), "run.save_every=1", "train.eval_every=0")
+    ranks.run(mpi, (*job, "run.dir=whole"))
+    size = sum(map(len, runs.contents(runs.checkpoint("whole", 5)).values()))
+    done = ranks.run(octet_faulty, job, status=1, env={"OCTET_FAULT": f"room {2 * size - 1}"})
+    assert "a checkpoint takes" in done.stderr
+    for kind in ("room", "quota"):
+        ranks.run(octet_faulty, job, env={"OCTET_FAULT": f"{kind} {int(2.3 * size)}"})
+        assert files("run") == files("whole")
+        shutil.rmtree("run")
+
+
+def test_ranks_keep_the_best_and_run_out_of_patience_together(mpi, tiny):
+    settings = (tiny, *runs.LLAMA, SIGN, "train.eval_every=1", "train.patience=2", "--resume")
+    ranks.train(mpi, 2, *settings, "run.stop_after=2")
+    best = runs.model_bytes()
+    result = ranks.train(mpi, 2, *settings, "optimizer.weight_decay=400", "train.eval_batches=1")
+    assert (result["step"], result["best_step"]) == (4, 2)
+    assert Path("run/best/model.safetensors").read_bytes() == best
+
+
 def test_sign_sends_under_a_25th(mpi, tiny):
     sent = [
         ranks.train(mpi, 2, tiny, "--dry-run", *mode)["sent_bytes_per_step"]

@@ -107,7 +107,7 @@ def test_the_page_shows_what_real_runs_logged(octet, tiny):
         ["a", "finished", "6"],
         ["b", "unfinished, at 50%", "3"],
     ]
-    assert page.tables["runs"][1][-1] == f"{metrics('runs/a')[-1]['val_loss']:.4f}"
+    assert page.tables["runs"][1][-1] == f"{metrics('runs/a')[-1]['final_val_loss']:.4f}"
     assert page.tables["differences"] == [
         ["", "train.eval_every", "optimizer.lr"],
         ["a", "2", "0.01"],
@@ -135,6 +135,18 @@ def test_the_page_shows_what_real_runs_logged(octet, tiny):
 
     octet.run("report", "runs/a/precision.json", "--out", "layers.svg", "--chart", "layer-output")
     Chart(Path("layers.svg").read_text()).check("precision.json", layers)
+
+
+def test_the_table_sets_the_final_result_apart_from_the_curve(octet):
+    last = line(3, 1, val_loss=2.5, final_val_loss=2.75, early_stop=True)
+    write_run("a", [line(1, 3, val_loss=3), line(2, 2, val_loss=2), last])
+    write_run("b", [line(1, 3), line(2, 19833, diverged=True)])
+    octet.run("report", "a", "b")
+    page = Page()
+    _, a, b = page.tables["runs"]
+    assert (a[1], *a[-4:]) == ("stopped early", "2.0000", "2", "2.5000", "2.7500")
+    assert b[1] == "diverged"
+    Chart(page.charts["val-loss"]).check("a", [(1, 3), (2, 2), (3, 2.5)])
 
 
 def test_the_last_validation_is_not_charted_as_training_time(octet):

@@ -1,8 +1,9 @@
 """Checkpoints: stopping and going on, signals, damage and divergence."""
 
+import json
 import os
 import random
-import resource
+import shutil
 import signal
 import subprocess
 import time
@@ -10,12 +11,7 @@ from pathlib import Path
 
 import pytest
 from support import runs
-from support.runs import FP32, FULL, LLAMA
-
-
-def repeatable(lines):
-    """Metrics without their times."""
-    return [{**line, "tokens_per_s": 0, "seconds": 0} for line in lines]
+from support.runs import FP32, FULL, LLAMA, repeatable, start_training
 
 
 @pytest.mark.parametrize(
@@ -55,7 +51,8 @@ def test_harmless_changes_are_logged(octet, tiny):
     octet.run("train", tiny, "precision.matmul=bf16")
     with Path("text.txt").open("a") as text:
         text.write("more")
-    log = octet.run("train", tiny, "--resume", "train.steps=12", "optimizer.moments=bf16").stderr
+    changes = ["train.steps=12", "optimizer.moments=bf16", "run.new_data=true"]
+    log = octet.run("train", tiny, "--resume", *changes).stderr
     assert "changed train.steps from 6 to 12" in log
     assert "changed optimizer.moments from fp32 to bf16" in log
     assert "the learning rate jumps" in log
@@ -133,10 +130,68 @@ def test_resume_from_deletes_nothing(octet, tiny):
     assert [line["step"] for line in runs.metrics()] == [1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [("run.stop_after=1", 2), ("data.train=tiny.cfg", 2), ("optimizer.kind=adamw", 2), ("", 1)],
+)
+def test_a_refused_resume_from_changes_nothing(octet, octet_faulty, tiny, change, status):
+    octet.run("train", tiny, "run.save_every=2", "train.eval_every=1")
+    before = runs.contents()
+    full = os.environ | {"OCTET_FAULT": "" if change else "disk 1000"}
+    octet_faulty.run("train", tiny, "--resume-from", 2, *change.split(), status=status, env=full)
+    assert runs.contents() == before
+
+
+@pytest.mark.parametrize("in_config", ["", "keep = 1"])
+def test_checkpoints_that_were_kept_stay(octet, tiny, in_config):
+    Path(tiny).write_text(Path(tiny).read_text() + in_config)
+    arguments = ["train", tiny, "--resume", "run.save_every=1", "train.steps=8"]
+    octet.run(*arguments, "run.keep=0", "run.stop_after=5")
+    for stop in (6, 7):
+        assert "run.keep stays 0" in octet.run(*arguments, f"run.stop_after={stop}").stderr
+    assert runs.steps() == [1, 2, 3, 4, 5, 6, 7]
+    octet.run(*arguments, "run.keep=2")
+    assert runs.steps() == [7, 8]
+
+
+def test_batches_that_were_skipped_stay_skipped(octet, tiny):
+    octet.run("train", tiny, "train.skip_batches=5", "run.dir=whole")
+    octet.run("train", tiny, "train.skip_batches=5", "run.stop_after=3")
+    octet.run("train", tiny, "--resume")
+    assert runs.model_bytes() == runs.model_bytes("whole")
+
+
+def test_a_model_opens_while_its_run_replaces_it(octet, tiny):
+    arguments = [tiny, *runs.SMALLEST, "train.steps=1M", "run.keep=1", "run.save_every=1"]
+    command = octet.command("train", *arguments, "train.eval_every=1")
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not runs.steps() and process.poll() is None:
+                time.sleep(0.01)
+            for model in ["run", "run/best"] * (300 if FULL else 30):
+                done = octet.run("generate", model, "--tokens=1", "run.threads=1")
+                assert "warning" not in done.stderr
+            assert process.poll() is None
+        finally:
+            process.terminate()
+
+
+def test_a_model_that_is_open_outlives_its_checkpoint(octet, tiny):
+    octet.run("train", tiny)
+    expected = octet.json("eval", "run", "--data", "text.txt")["loss"]
+    os.mkfifo("pipe.txt")
+    command = octet.command("eval", "run", "--data", "pipe.txt", "--json")
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        with Path("pipe.txt").open("wb") as pipe:  # which it reads between opening and loading
+            shutil.rmtree(runs.checkpoint())
+            pipe.write(Path("text.txt").read_bytes())
+        assert json.load(process.stdout)["loss"] == expected
+
+
 def test_pruning_spares_the_best_checkpoint(octet, tiny):
-    arguments = ["train", tiny, "run.keep=2", "run.save_every=1", "train.eval_every=1"]
+    arguments = ["train", tiny, *LLAMA, "run.keep=2", "run.save_every=1", "train.eval_every=1"]
     octet.run(*arguments, "run.stop_after=2")
-    octet.run(*arguments, "--resume", "optimizer.lr=30")
+    octet.run(*arguments, "--resume", "optimizer.weight_decay=400")
     best = min(runs.metrics(), key=lambda line: line["val_loss"])["step"]
     assert (best, runs.steps()) == (2, [2, 5, 6])
 
@@ -152,17 +207,6 @@ def test_pruning_spares_a_checkpoint_that_it_cannot_judge(octet, tiny):
 def test_checkpoints_are_also_saved_by_time(octet, tiny):
     octet.run("train", tiny, "train.steps=2", "run.save_minutes=1e-9")
     assert runs.steps() == [1, 2]
-
-
-def start_training(octet, *arguments):
-    """Returns once the first step is done."""
-    process = subprocess.Popen(
-        octet.command("train", *arguments), stderr=subprocess.PIPE, text=True
-    )
-    for line in process.stderr:
-        if line.startswith("step "):
-            break
-    return process
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -209,14 +253,10 @@ def test_kills_at_any_moment_lose_nothing(octet, tiny):
     assert repeatable(runs.metrics()) == repeatable(runs.metrics("whole"))
 
 
-def limit_file_size():
-    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
-
-
 def test_a_failed_save_harms_no_earlier_one(octet, tiny):
     octet.run("train", tiny, "run.stop_after=3")
     arguments = ["train", tiny, "--resume", "run.keep=1"]
-    log = octet.run(*arguments, status=1, preexec_fn=limit_file_size).stderr
+    log = octet.run(*arguments, status=1, preexec_fn=runs.file_size_limit(500_000)).stderr
     assert "step-00000006 was not saved: cannot write" in log
     assert [path.name for path in Path("run").glob("step-*")] == ["step-00000003"]
     assert octet.json(*arguments)["step"] == 6
@@ -234,6 +274,40 @@ def test_divergence_stops_the_run_and_is_never_saved(octet, tiny):
     assert [line["step"] for line in runs.metrics() if line.get("skipped")] == list(range(3, 13))
     assert "not finite" in octet.run(*arguments, *wild, status=1).stderr
     assert runs.steps() == [1]
+
+
+@pytest.mark.parametrize(
+    "model", [[], [*LLAMA, "optimizer.weight_decay=0"]], ids=["tscale", "llama"]
+)
+@pytest.mark.parametrize("end", ["train.steps=1", "train.steps=6", "run.stop_after=4"])
+@pytest.mark.parametrize("held_out", [0, 0.02])
+def test_a_finite_blow_up_is_a_divergence_too(octet, tiny, model, end, held_out):
+    wild = ["optimizer.lr=100", "optimizer.schedule=constant", f"data.val_fraction={held_out}"]
+    log = octet.run("train", tiny, *model, end, *wild, status=1).stderr
+    assert "where guessing at random gives 5.55" in log
+    assert "finished" not in log
+    assert (runs.steps(), Path("run/best").exists()) == ([], False)
+    assert runs.metrics()[-1]["diverged"]
+
+
+def test_a_blow_up_ends_early_and_prunes_nothing(octet, tiny):
+    arguments = ["train", tiny, "--resume", "train.steps=1M", "run.keep=2", "run.save_every=1"]
+    arguments += ["data.val_fraction=0"]
+    octet.run(*arguments, "run.stop_after=2")
+    log = octet.run(*arguments, "optimizer.lr=1e4", status=1).stderr
+    assert "diverged by step 103" in log
+    assert "--resume-from 2" in log
+    assert runs.steps() == [1, 2]
+
+
+def test_a_model_that_starts_worse_than_guessing_may_be_trained(octet, tiny):
+    octet.run("train", tiny, "run.dir=start")
+    tensors = runs.weights("start")
+    tensors["head_bias"][ord(" ")] = -200
+    runs.replace_weights(tensors, "start")
+    arguments = ["train", tiny, "model.init=start", "--resume"]
+    octet.run(*arguments, "run.stop_after=3")
+    assert octet.json(*arguments)["loss"] > 10
 
 
 def test_one_bad_batch_is_skipped(octet, tiny):

@@ -19,20 +19,21 @@ def test_a_run_learns_and_leaves_its_folder(octet, tiny):
     assert result["val_loss"] < 1.5
 
     (events,) = Path("run").glob("events.out.tfevents.*.octet")
-    assert sorted(path.name for path in Path("run").rglob("*")) == [
+    assert sorted(runs.contents()) == [
+        "best/model.safetensors",
+        "best/state.json",
         "config.cfg",
         events.name,
         "metrics.jsonl",
-        "model.safetensors",
-        "optimizer.safetensors",
-        "state.json",
-        "step-00000040",
+        "step-00000040/model.safetensors",
+        "step-00000040/optimizer.safetensors",
+        "step-00000040/state.json",
     ]
     lines = runs.metrics()
     assert [line["step"] for line in lines] == [15, 20, 30, 40]
     assert [line["step"] for line in lines if "val_loss" in line] == [20, 40]
     assert set(lines[0]) == {"step", "loss", "lr", "grad_norm", "tokens_per_s", "seconds"}
-    assert lines[-1]["val_loss"] == result["val_loss"]
+    assert lines[-1]["final_val_loss"] == result["val_loss"]
     assert lines[-1]["lr"] == pytest.approx(0.01 / 40 / 0.33)
     assert runs.weights()["layers.1.combine"].shape == (128, 512)
     assert runs.weights()["head_bias"].shape == (256,)
@@ -105,13 +106,6 @@ def test_config_cfg_trains_the_same_model_from_anywhere(octet, tiny):
     octet.run("train", "../run/config.cfg", cwd="elsewhere")
     assert runs.steps("elsewhere/run") == [6]
     assert runs.model_bytes() == runs.model_bytes("elsewhere/run")
-
-
-def test_a_config_in_the_run_folder_is_not_lost(octet, tiny):
-    text = Path(tiny).read_text()
-    Path(tiny).rename("config.cfg")
-    octet.run("train", "config.cfg", "run.dir=.", "train.steps=1")
-    assert Path("config.cfg.original").read_text() == text
 
 
 def test_without_a_folder_each_run_gets_a_new_one(octet, tiny):
@@ -197,6 +191,8 @@ def test_a_batch_that_cannot_fit_is_told_what_would(octet, tiny):
         ([*LLAMA, "model.kv_heads=3"], "kv_heads"),
         ([*LLAMA, "train.token_drop=0.1"], "do not apply to this llama model"),
         (["model.init=absent"], "model.init: "),
+        (["train.patience=2", "train.eval_every=0"], "needs train.eval_every"),
+        (["train.patience=2", "data.val_fraction=0"], "needs data.val"),
         (["train.freeze=7"], "layers from 0 to 1"),
         (["precision.matmul=int8", "precision.state=bf16"], "precision.state"),
         (["run.isa=mmx"], "portable"),

@@ -2,7 +2,8 @@ add_executable(octet-faulty faults.c)
 # Its allocators are called before a sanitizer is ready.
 target_compile_options(octet-faulty PRIVATE -fno-sanitize=all)
 target_link_libraries(octet-faulty PRIVATE octet_cli octet_device)
-foreach(name main write fflush open fopen mkdir remove fsync rename statvfs clock_gettime time mmap)
+foreach(name main write fflush open fopen mkdir remove fsync rename renameat2 flock statvfs
+        clock_gettime time mmap)
     target_link_options(octet-faulty PRIVATE LINKER:--wrap=${name})
 endforeach()
 set_target_properties(octet-faulty PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -5,11 +5,16 @@
 //   write, sync, rename, allocation   that call fails
 //   kill, interrupt                   SIGKILL or SIGINT comes before that write, sync or rename
 //   disk                              the disk says that it has N bytes free
+//   room, quota                       run/ may hold N bytes; under a quota the disk does not say so
+//   nolock, nfs                       flock fails with ENOLCK, or keeps nobody out
+//
+// With OCTET_NO_EXCHANGE set, two names cannot be traded in one rename, as on NFS.
 //
 // It reports each sync and rename, the fault, and at its exit the number of calls of the kind.
 
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <limits.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -63,6 +68,29 @@ static bool strikes_file(const char *its_kind, int error) {
     return strikes(its_kind, error);
 }
 
+static long used_bytes;
+
+static int add_size(const char *path, const struct stat *info, int type) {
+    (void)path;
+    used_bytes += type == FTW_F ? info->st_size : 0;
+    return 0;
+}
+
+static long room_left(void) {
+    used_bytes = 0;
+    ftw("run", add_size, 4);
+    return used_bytes < chosen ? chosen - used_bytes : 0;
+}
+
+static bool overflows(size_t size) {
+    const bool is_quota = strcmp(kind, "quota") == 0;
+    if (!(is_quota || strcmp(kind, "room") == 0) || (long)size <= room_left()) {
+        return false;
+    }
+    errno = is_quota ? EDQUOT : ENOSPC;
+    return true;
+}
+
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-*): the linker and glibc chose these names
 
 // Declares a function that the linker's --wrap puts in the place of `name`, and the original.
@@ -81,6 +109,9 @@ WRAP(int, main, int count, char **arguments) {
 
 // A failed write leaves a part of its bytes behind, as one to a full disk does.
 WRAP(ssize_t, write, int descriptor, const void *bytes, size_t size) {
+    if (overflows(size)) {
+        return -1;
+    }
     const bool fails = strikes_file("write", ENOSPC);
     const ssize_t written = __real_write(descriptor, bytes, fails ? size / 2 : size);
     return fails ? -1 : written;
@@ -128,11 +159,29 @@ WRAP(int, rename, const char *from, const char *to) {
 
 WRAP(int, statvfs, const char *path, struct statvfs *disk) {
     const int result = __real_statvfs(path, disk);
-    if (strcmp(kind, "disk") == 0) {
+    if (strcmp(kind, "disk") == 0 || strcmp(kind, "room") == 0) {
         disk->f_frsize = 1;
-        disk->f_bavail = (fsblkcnt_t)chosen;
+        disk->f_bavail = (fsblkcnt_t)(strcmp(kind, "disk") == 0 ? chosen : room_left());
     }
     return result;
+}
+
+WRAP(int, renameat2, int from_folder, const char *from, int to_folder, const char *to,
+     unsigned flags) {
+    if (getenv("OCTET_NO_EXCHANGE") != NULL) {
+        errno = EINVAL;
+        return -1;
+    }
+    report("rename", from, to);
+    return __real_renameat2(from_folder, from, to_folder, to, flags);
+}
+
+WRAP(int, flock, int descriptor, int operation) {
+    if (strcmp(kind, "nolock") == 0) {
+        errno = ENOLCK;
+        return -1;
+    }
+    return strcmp(kind, "nfs") == 0 ? 0 : __real_flock(descriptor, operation);
 }
 
 // Time stands still, so that equal runs leave equal bytes.

@@ -122,7 +122,7 @@ START_TEST(written_settings_read_back_the_same) {
     Settings first;
     Settings second;
     ASSERT_OK(settings_load(NULL, overrides, &first));
-    ASSERT_OK(config_write(&first, "out.cfg"));
+    ASSERT_OK(config_write(&first, "# A heading\n", "out.cfg"));
     ASSERT_OK(settings_load("out.cfg", NULL, &second));
     check_same(&first, &second);
     ck_assert_int_eq(second.data.train.count, 3);
