@@ -170,13 +170,15 @@ static Status cannot_write_in(const char *folder) {
     return is_refusal ? STATUS_BAD_INPUT : STATUS_FAILED;
 }
 
+// Makes none if another thread has. Without a time of starting, the name may be a dead process's.
 static Status make_claim(FolderLock *lock) {
+    const int once = lock->self.started > 0 ? O_EXCL : 0;
     char *path;
     TRY(text_format(&path, "%s/" CLAIM_PREFIX "%016" PRIx64 "-%" PRIu64 "-%" PRIu64, lock->folder,
                     lock->self.place, lock->self.pid, lock->self.started));
-    const int descriptor = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    const int descriptor = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | once, 0666);
     if (descriptor < 0) {
-        const Status status = cannot_write_in(lock->folder);
+        const Status status = errno == EEXIST ? STATUS_OK : cannot_write_in(lock->folder);
         free(path);
         return status;
     }
@@ -197,6 +199,9 @@ static Status take(FolderLock *lock, bool *taken) {
         return STATUS_OK;
     }
     TRY(make_claim(lock));
+    if (lock->claim == NULL) {
+        return STATUS_OK;
+    }
     struct timespec now; // by the file server's clock, which other claims go by
     last_touched(lock->claim, &now);
     Search search = {.self = lock->self, .now = now.tv_sec, .evicts = true};

@@ -10,7 +10,7 @@
 #define SAMPLES_FILE "samples.jsonl"
 #define EVENTS_PREFIX "events.out.tfevents."
 #define RUN_BEST "best"
-#define RUN_OLD_BEST "best.old" // while a new one takes its place
+#define RUN_OLD_BEST "best.old.partial" // while a new one takes its place
 #define RUN_SET_ASIDE "set-aside"
 
 // The first line of a run's config, and the second in a folder that is not the run's alone.

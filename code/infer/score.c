@@ -67,8 +67,9 @@ static Status score_and_sum(Scorer scorer, int64_t step, Score *score) {
     double *sums = scorer.sums;
     Status status = host_batch_create(options->sequences, options->length, &scorer.host);
     if (status == STATUS_OK) {
-        status = step == VALIDATION ? score_windows(&scorer)
-                                    : score_batch(&scorer, step, (Span){0, options->sequences});
+        status = step == VALIDATION
+                     ? score_windows(&scorer)
+                     : score_batch(&scorer, step, (Span){options->data_offset, options->sequences});
     }
     host_batch_destroy(&scorer.host);
     status = team_sum(options->team, status, sums, SUMS);

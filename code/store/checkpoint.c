@@ -10,6 +10,7 @@
 #include <xxhash.h>
 
 static const char FORMAT[] = "octet-checkpoint";
+static const int64_t MOST_DATA_OFFSET = (int64_t)1 << 56;
 
 static const char *const TOKENIZERS[] = {
     [TOKENIZER_NONE] = "none",
@@ -112,8 +113,9 @@ static json_t *describe(const CheckpointState *state) {
                      "checksums");
 }
 
-static Status add_curve(const CheckpointState *state, json_t *document) {
+static Status add_history(const CheckpointState *state, json_t *document) {
     const Curve *curve = &state->curve;
+    TRY(json_put(document, "data_offset", json_integer(state->data_offset)));
     TRY(json_put(document, "final_val_loss", json_of_number(state->final_val_loss)));
     TRY(json_put(document, "first_loss", json_of_number(curve->first_loss)));
     TRY(json_put(document, "val_batch", json_integer(curve->val_batch)));
@@ -134,7 +136,7 @@ static Status add_rank_files(int64_t count, const Hex *checksums, json_t *docume
 
 static Status add_checksums(const char *folder, const CheckpointContents *contents,
                             const Hex *rank_checksums, json_t *document) {
-    TRY(add_curve(&contents->state, document));
+    TRY(add_history(&contents->state, document));
     TRY(add_rank_files(contents->state.rank_files, rank_checksums, document));
     const FileNames names =
         needed_files(&contents->state, contents->tokenizer_config.size > 0, NEED_OPTIMIZER);
@@ -304,7 +306,7 @@ static Status read_tokenizer_kind(const char *name, TokenizerKind *kind) {
     return BAD_INPUT("\"tokenizer\" is not none, bytes or " CHECKPOINT_TOKENIZER);
 }
 
-static Status read_curve(const json_t *document, CheckpointState *state) {
+static Status read_history(const json_t *document, CheckpointState *state) {
     Curve *curve = &state->curve;
     state->final_val_loss = number_or_nan(json_object_get(document, "final_val_loss"));
     curve->first_loss = number_or_nan(json_object_get(document, "first_loss"));
@@ -343,7 +345,11 @@ static Status read_state(Checkpoint *checkpoint) {
     state->loss = number_or_nan(json_object_get(document, "loss"));
     state->val_loss = number_or_nan(json_object_get(document, "val_loss"));
     state->weights_only = json_is_true(json_object_get(document, "weights_only"));
-    TRY(read_curve(document, state));
+    state->data_offset = json_integer_value(json_object_get(document, "data_offset"));
+    if (state->data_offset < -MOST_DATA_OFFSET || state->data_offset > MOST_DATA_OFFSET) {
+        return BAD_INPUT("\"data_offset\" is out of range");
+    }
+    TRY(read_history(document, state));
     return read_tokenizer_kind(tokenizer, &state->tokenizer);
 }
 

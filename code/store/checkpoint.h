@@ -34,6 +34,7 @@ typedef struct {
     int64_t step;          // finished steps
     int64_t updates;       // those of them that were not skipped
     int64_t data_position; // the number of the next batch
+    int64_t data_offset;   // sequences by which changes of train.batch have shifted every batch
     uint64_t data_fingerprint;
     int64_t vocab;
     TokenizerKind tokenizer;

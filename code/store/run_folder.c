@@ -136,7 +136,21 @@ static Status unused_path(const char *folder, const char *name, char **path) {
     return STATUS_OK;
 }
 
-static Status set_aside(const char *folder, const char *name) {
+static Status copy_file(const char *from, const char *to) {
+    MappedFile file;
+    TRY(file_map(from, &file));
+    const Status status = file_write(to, file.bytes, file.size);
+    file_unmap(&file);
+    return status;
+}
+
+static Status move(const char *from, const char *to) {
+    log_line("moving %s to %s", from, to);
+    return path_publish(from, to);
+}
+
+static Status set_aside(const char *folder, const char *name,
+                        Status (*transfer)(const char *from, const char *to)) {
     char *aside;
     TRY(path_join(folder, RUN_SET_ASIDE, &aside));
     char *from = NULL;
@@ -149,17 +163,12 @@ static Status set_aside(const char *folder, const char *name) {
         status = unused_path(aside, name, &to);
     }
     if (status == STATUS_OK) {
-        log_line("moving %s to %s", from, to);
-        status = path_publish(from, to);
+        status = transfer(from, to);
     }
     free(to);
     free(from);
     free(aside);
     return status;
-}
-
-Status run_folder_set_best_aside(const char *folder) {
-    return set_aside(folder, RUN_BEST);
 }
 
 typedef struct {
@@ -210,13 +219,25 @@ static Status remove_if_partial(const char *path, void *context) {
                                                             : STATUS_OK;
 }
 
-Status run_folder_rewind(const char *folder, int64_t step) {
+static Status set_later_aside(const char *folder, Steps steps, int64_t step, bool with_best) {
+    const bool has_later = with_best || (steps.count > 0 && steps.items[0] > step);
+    if (has_later && folder_holds(folder, METRICS_FILE)) {
+        TRY(set_aside(folder, METRICS_FILE, copy_file));
+    }
+    TRY(with_best ? set_aside(folder, RUN_BEST, move) : STATUS_OK);
+    for (int64_t i = 0; i < steps.count && steps.items[i] > step; i++) {
+        TRY(set_aside(folder, step_name(steps.items[i], "").text, move));
+    }
+    return STATUS_OK;
+}
+
+Status run_folder_rewind(const char *folder, int64_t step, bool with_best) {
     TRY(folder_visit(folder, remove_if_partial, NULL));
     TRY(run_folder_save_best(folder, NULL));
     Steps steps;
     Status status = run_folder_steps(folder, &steps);
-    for (int64_t i = 0; i < steps.count && status == STATUS_OK && steps.items[i] > step; i++) {
-        status = set_aside(folder, step_name(steps.items[i], "").text);
+    if (status == STATUS_OK) {
+        status = set_later_aside(folder, steps, step, with_best);
     }
     free(steps.items);
     return status;

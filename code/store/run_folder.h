@@ -32,10 +32,8 @@ Status run_folder_open_best(const char *folder, CheckpointNeed need, Checkpoint 
 Status run_folder_lowest_step(const char *folder, int64_t last, int64_t *step);
 
 // Prepares to go on from `step`: removes what an unfinished save left, and moves later checkpoints
-// into set-aside/.
-Status run_folder_rewind(const char *folder, int64_t step);
-
-Status run_folder_set_best_aside(const char *folder);
+// into set-aside/, with a copy of the metrics that tell of them. So too the best, if `with_best`.
+Status run_folder_rewind(const char *folder, int64_t step, bool with_best);
 
 // Saves weights alone in the place of the run's best.
 Status run_folder_save_best(const char *folder, const CheckpointContents *contents);

@@ -26,7 +26,7 @@ static Status save(Run *run, CheckpointContents *contents) {
     contents->state.rank_files = 0;
     contents->state.weights_only = true;
     TRY(folder_lock_confirm(run->claim.lock));
-    TRY(disk_room_make(run, true));
+    TRY(disk_room_make(run, ROOM_FOR_WEIGHTS));
     Status status;
     do {
         status = run_folder_save_best(run->settings->run.dir, contents);

@@ -9,7 +9,7 @@
 #include <inttypes.h>
 #include <sys/statvfs.h>
 
-enum { STATE_BYTES = 32 << 10, HEADER_BYTES_PER_PARAMETER = 512 };
+enum { STATE_BYTES = 32 << 10, METRICS_BYTES = 256 << 10, HEADER_BYTES_PER_PARAMETER = 512 };
 
 // Sizes are doubles here, since they are multiplied by any number of saves.
 typedef struct {
@@ -135,10 +135,12 @@ static Status prune_for_room(const Run *run, bool lowest_too, bool *pruned) {
     return STATUS_OK;
 }
 
-Status disk_room_make(const Run *run, bool weights_only) {
+Status disk_room_make(const Run *run, RoomFor purpose) {
     const SaveSizes size = save_sizes(run);
-    const double needed = weights_only ? size.weights : size.checkpoint;
-    for (bool pruned = true; pruned && free_bytes(run) < needed;) {
+    const double needs[] = {[ROOM_FOR_METRICS] = METRICS_BYTES,
+                            [ROOM_FOR_WEIGHTS] = size.weights,
+                            [ROOM_FOR_CHECKPOINT] = size.checkpoint};
+    for (bool pruned = true; pruned && free_bytes(run) < needs[purpose];) {
         TRY(prune_for_room(run, true, &pruned));
     }
     return STATUS_OK;

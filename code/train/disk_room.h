@@ -10,8 +10,10 @@ Status disk_room_check(const Run *run, bool *has_room_for_more);
 // Whether a checkpoint and the best weights both fit without pruning.
 bool disk_room_is_ample(const Run *run);
 
-// Prunes old checkpoints, unless run.keep is 0, until there is room for one, or for weights alone.
-Status disk_room_make(const Run *run, bool weights_only);
+typedef enum { ROOM_FOR_METRICS, ROOM_FOR_WEIGHTS, ROOM_FOR_CHECKPOINT } RoomFor;
+
+// Prunes old checkpoints, unless run.keep is 0, until there is that much room.
+Status disk_room_make(const Run *run, RoomFor purpose);
 
 // Whether the latest error was for want of room. Any rank may ask.
 bool disk_was_full(void);

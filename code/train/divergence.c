@@ -5,7 +5,11 @@
 
 #include <inttypes.h>
 
-static const double MARGIN = 1.5; // nats
+// In nats, but for the last.
+static const double OVER_GUESSING = 1.5;
+static const double OVER_FIRST = 3;
+static const double PART_OF_GUESSING = 0.6; // about what the tokens' frequencies alone give
+
 enum { MOST_PROBES = 4 };
 
 static double loss_of_guessing(const Run *run) {
@@ -13,15 +17,22 @@ static double loss_of_guessing(const Run *run) {
 }
 
 // A model that starts worse than guessing, as on a language that is new to it, varies widely too.
+// One that starts well is ruined long before it is as bad as guessing.
 bool loss_is_diverged(const Run *run, double loss) {
-    const double handicap = fmax(run->curve.first_loss - loss_of_guessing(run), 0);
-    return !(loss <= loss_of_guessing(run) + 2 * handicap + MARGIN);
+    const double guessing = loss_of_guessing(run);
+    const double first = run->curve.first_loss;
+    const double ceiling =
+        first < guessing
+            ? fmin(fmax(first + OVER_FIRST, PART_OF_GUESSING * guessing), guessing + OVER_GUESSING)
+            : guessing + 2 * fmax(first - guessing, 0) + OVER_GUESSING;
+    return !(loss <= ceiling);
 }
 
 Status divergence_probe(Run *run, double *loss) {
     const Settings *settings = run->settings;
     const ScoreOptions options = {.sequences = settings->train.batch,
                                   .length = settings->train.length,
+                                  .data_offset = run->data_offset,
                                   .team = run->options.team};
     const int64_t next = run->progress.step + settings->train.skip_batches;
     *loss = NAN;
@@ -61,8 +72,8 @@ Status divergence_explain(Run *run, double loss, int64_t saved_step) {
                  saved_step);
     }
     if (isfinite(loss)) {
-        error_set("the loss is %.5g, where guessing at random gives %.3g", loss,
-                  loss_of_guessing(run));
+        error_set("the loss is %.5g, where guessing at random gives %.3g and the run began at %.3g",
+                  loss, loss_of_guessing(run), run->curve.first_loss);
     } else {
         blame(run);
     }

@@ -3,8 +3,8 @@
 
 #include "train/run.h"
 
-// Whether a loss is not finite, or is clearly worse than both guessing at random and the run's
-// first.
+// Whether a loss is not finite, or far worse than the run's first. doc/reliability.md has the
+// limits.
 bool loss_is_diverged(const Run *run, double loss);
 
 // The loss of the weights as they are, on the next training batch or, while it is diverged, on a

@@ -94,6 +94,14 @@ Status resume_adopt(const SavedModel *saved, const RunOptions *options, Settings
     return STATUS_OK;
 }
 
+int64_t resume_data_offset(const SavedModel *saved, const Settings *settings) {
+    const CheckpointState *state = &saved->checkpoint.state;
+    const int64_t batch = settings->train.batch;
+    const int64_t offset =
+        state->data_offset + state->data_position * (saved->settings.train.batch - batch);
+    return max_i64(offset, -(state->step + settings->train.skip_batches) * batch);
+}
+
 static Status report_setting(const Setting *setting, const json_t *stored,
                              const Settings *settings) {
     const char *before = json_text_at(stored, setting->key);
@@ -176,8 +184,7 @@ Status resume_report(const SavedModel *saved, const RunOptions *options, const S
         }
     }
     report_rate(before, settings, state);
-    if (settings->train.batch != before->train.batch ||
-        settings->train.length != before->train.length ||
+    if (settings->train.length != before->train.length ||
         settings->train.seed != before->train.seed) {
         log_line("warning: the order of the data changes, so samples of this epoch may repeat");
     }

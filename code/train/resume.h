@@ -8,6 +8,9 @@
 // saved_model_reconcile's business.
 Status resume_adopt(const SavedModel *saved, const RunOptions *options, Settings *settings);
 
+// What keeps the run's place in the data if train.batch has changed.
+int64_t resume_data_offset(const SavedModel *saved, const Settings *settings);
+
 // Refuses other data than the checkpoint's, unless that was asked for. Says where the run goes on
 // from, and all that has changed. The settings must be settled.
 Status resume_report(const SavedModel *saved, const RunOptions *options, const Settings *settings,

@@ -118,6 +118,7 @@ static Status plan(Run *run) {
         run->progress =
             (RunProgress){state->step, state->loss, state->val_loss, state->seconds, NAN};
         run->seconds_before = state->seconds;
+        run->data_offset = resume_data_offset(&run->blueprint.origin, settings);
     }
     DeviceChoice device = settings_device(settings);
     device.plan_only = options->dry;
@@ -157,7 +158,7 @@ Status run_plan(Settings *settings, const RunOptions *options, Run *run) {
 static Status fill_batch(void *context, int64_t step, const Batch *batch) {
     const Run *run = context;
     return dataset_train_batch(run->blueprint.dataset, step + run->settings->train.skip_batches,
-                               plan_first_sequence(&run->plan), batch);
+                               run->data_offset + plan_first_sequence(&run->plan), batch);
 }
 
 static Status join_ranks(Run *run) {

@@ -48,6 +48,7 @@ struct Run {
     TrainingPlan plan;
     RunProgress progress;
     double seconds_before; // this sitting
+    int64_t data_offset;   // as a checkpoint has it
     Curve curve;
     Validation validation; // of the current step
     bool validation_was_cut;

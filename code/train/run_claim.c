@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "store/run_folder.h"
 #include "train/config.h"
+#include "train/disk_room.h"
 #include "train/run_name.h"
 
 #include <errno.h>
@@ -20,6 +21,12 @@ typedef struct {
 static bool is_empty_file(const char *path) {
     struct stat info;
     return lstat(path, &info) == 0 && S_ISREG(info.st_mode) && info.st_size == 0;
+}
+
+// What a kill left of an attempt to write the config.
+static bool is_partial_config(const char *path) {
+    return path_has_suffix(path, ".cfg" PARTIAL_SUFFIX) &&
+           (is_empty_file(path) || file_starts_with(path, RUN_CONFIG_MARK));
 }
 
 static Status spare_data(const char *path, PathList data) {
@@ -39,7 +46,7 @@ static Status judge_entry(const char *path, void *context) {
     const bool is_journal = strcmp(name, METRICS_FILE) == 0 || strcmp(name, SAMPLES_FILE) == 0;
     bool is_ours = survey->is_run;
     if (!is_run_file_name(name) || is_whole_or_partial(name, RUN_CONFIG)) {
-        survey->has_others |= !is_claim_name(name) && !survey->is_run;
+        survey->has_others |= !survey->is_run && !is_claim_name(name) && !is_partial_config(path);
         return STATUS_OK;
     }
     if (is_journal) {
@@ -162,12 +169,10 @@ static Status compose_heading(const Run *run, char **heading) {
     return status;
 }
 
-// What a kill left of an earlier attempt to write the config.
 static Status remove_partial_config(const char *config) {
     char *path;
     TRY(text_format(&path, "%s" PARTIAL_SUFFIX, config));
-    const bool is_ours = is_empty_file(path) || file_starts_with(path, RUN_CONFIG_MARK);
-    const Status status = is_ours ? path_remove(path) : STATUS_OK;
+    const Status status = is_partial_config(path) ? path_remove(path) : STATUS_OK;
     free(path);
     return status;
 }
@@ -198,10 +203,8 @@ Status run_claim_open(Run *run) {
     log_line("folder  %s", folder);
     TRY(folder_lock_confirm(run->claim.lock));
     TRY(folder_lock_sweep(run->claim.lock));
-    TRY(run_folder_rewind(folder, step));
-    if (run->best.is_displaced) {
-        TRY(run_folder_set_best_aside(folder));
-    }
+    TRY(run_folder_rewind(folder, step, run->best.is_displaced));
+    TRY(disk_room_make(run, ROOM_FOR_METRICS));
     TRY(metrics_open(folder, step, &run->metrics));
     // Settings that take no step are not the run's.
     if (!run_has_steps_to_take(run) && run->options.resume_from == 0) {

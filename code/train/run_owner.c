@@ -75,14 +75,26 @@ static bool is_gone(const json_t *path) {
            strcmp(text, "auto") != 0 && strcmp(text, "bytes") != 0 && !path_exists(text);
 }
 
+static bool has_moved(const json_t *then, const json_t *now) {
+    return is_gone(then) &&
+           strcmp(basename(json_string_value(then)), basename(json_string_value(now))) == 0;
+}
+
+static bool was_chosen(const Candidate *run, const char *key) {
+    return json_object_get(json_object_get(run->record, REQUEST_CHOSEN), key) != NULL;
+}
+
 static bool is_job(const Candidate *run) {
     return json_is_true(json_object_get(run->record, REQUEST_IS_JOB));
 }
 
 static bool has_same_config(const Search *search, const Candidate *run) {
-    return run->record != NULL && (same_at(search->record, run->record, REQUEST_CONFIG) ||
-                                   (search->request->config == NULL &&
-                                    json_object_get(run->record, REQUEST_CONFIG) == NULL));
+    const char *now = json_text_at(search->record, REQUEST_CONFIG);
+    const char *then = json_text_at(run->record, REQUEST_CONFIG);
+    if (now == NULL || then == NULL) {
+        return run->record != NULL && now == then;
+    }
+    return strcmp(now, then) == 0 || same_file(now, then);
 }
 
 static Fit fit_of_data(const Search *search, const Candidate *run) {
@@ -127,12 +139,11 @@ static Fit fit_of_setting(const Search *search, const Candidate *run, const Sett
     const json_t *given_then = request_argument(run->record, key);
     const bool is_given = request_argument(search->record, key) != NULL;
     const bool in_doubt = !search->request->inherits && !has_same_config(search, run) &&
-                          strcmp(json_string_value(now), "auto") != 0;
+                          (strcmp(json_string_value(now), "auto") != 0 || was_chosen(run, key));
     if ((!is_given && given_then == NULL && !in_doubt) || json_equal(now, given_then)) {
         return FIT_SAME;
     }
-    if (setting->kind >= SETTING_INPUT && json_string_length(now) > 0 &&
-        is_gone(json_object_get(run->values, key))) {
+    if (setting->kind >= SETTING_INPUT && has_moved(json_object_get(run->values, key), now)) {
         return FIT_SAME;
     }
     if ((!is_given && search->request->inherits) || same_at(search->values, run->values, key) ||

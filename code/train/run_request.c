@@ -104,12 +104,17 @@ static Status fill_record(const RunRequest *request, const Settings *settings, j
     TRY(put_data_sample(record, settings));
     TRY(json_put(record, REQUEST_IS_JOB, json_boolean(request->resume)));
     TRY(json_put(record, REQUEST_ARGUMENTS, json_object()));
+    TRY(json_put(record, REQUEST_CHOSEN, json_object()));
     for (const Setting *setting = SETTINGS; setting->key != NULL; setting++) {
         const char *key = setting->key;
-        if ((request->overrides != NULL && overrides_hold(request->overrides, key)) ||
-            (request->names_data && strcmp(key, "data.train") == 0)) {
-            TRY(json_put(json_object_get(record, REQUEST_ARGUMENTS), key,
-                         json_incref(json_object_get(values, key))));
+        const bool is_argument =
+            (request->overrides != NULL && overrides_hold(request->overrides, key)) ||
+            (request->names_data && strcmp(key, "data.train") == 0);
+        const bool is_chosen = strcmp(setting->fallback, "auto") == 0 &&
+                               strcmp(json_text_at(values, key), "auto") != 0;
+        if (is_argument || (is_chosen && !setting_is_local(setting))) {
+            TRY(json_put(json_object_get(record, is_argument ? REQUEST_ARGUMENTS : REQUEST_CHOSEN),
+                         key, json_incref(json_object_get(values, key))));
         }
     }
     return STATUS_OK;

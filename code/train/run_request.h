@@ -20,6 +20,7 @@ typedef struct {
 #define REQUEST_DATA "data"
 #define REQUEST_DATA_SAMPLE "data_sample" // a hash that finds the same files under other names
 #define REQUEST_ARGUMENTS "arguments"     // an object: the settings that the command line gave
+#define REQUEST_CHOSEN "chosen"           // likewise: those that the config did not leave auto
 #define REQUEST_IS_JOB "job"              // the run began with --resume
 
 // `settings` are those of the request, before any is chosen for it. The caller releases `record`

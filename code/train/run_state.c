@@ -29,6 +29,7 @@ CheckpointContents run_describe(const Run *run) {
         .state = {.step = run->progress.step,
                   .updates = optimizer_updates(optimizer),
                   .data_position = run->progress.step + run->settings->train.skip_batches,
+                  .data_offset = run->data_offset,
                   .data_fingerprint = data->fingerprint,
                   .vocab = run->blueprint.shape.vocab,
                   .tokenizer = tokenizer != NULL ? kind : TOKENIZER_NONE,
@@ -81,7 +82,7 @@ static Status save_or_make_room(Run *run, const char *path, const CheckpointCont
 static Status prepare_folder(Run *run) {
     TRY(folder_lock_confirm(run->claim.lock));
     TRY(best_before_checkpoint(run));
-    TRY(disk_room_make(run, false));
+    TRY(disk_room_make(run, ROOM_FOR_CHECKPOINT));
     return metrics_sync(&run->metrics);
 }
 
@@ -122,9 +123,11 @@ Status run_save(Run *run) {
     free(path);
     TRY(status);
     best_after_checkpoint(run);
-    return leads && settings->run.keep > 0
-               ? prune_to_count(settings->run.dir, settings->run.keep, best_needs_step(&run->best))
-               : STATUS_OK;
+    if (!leads || settings->run.keep == 0) {
+        return STATUS_OK;
+    }
+    TRY(prune_to_count(settings->run.dir, settings->run.keep, best_needs_step(&run->best)));
+    return run_is_complete(run) ? STATUS_OK : disk_room_make(run, ROOM_FOR_METRICS);
 }
 
 // Takes up what these same ranks saved, as far as this sitting's options have a use for it.

@@ -176,7 +176,7 @@ def test_a_run_prunes_to_fit_its_disk(faulty, kind, every, room):
 def test_a_run_that_has_filled_its_disk_goes_on(faulty):
     assert faulty("", "run.keep=3", "run.stop_after=3").returncode == 0
     used = sum(map(len, contents().values()))
-    assert faulty(f"room {used + 20_000}", "run.keep=3").returncode == 0
+    assert faulty(f"room {used}", "run.keep=3").returncode == 0
     assert runs.steps()[-1] == 4
 
 

@@ -120,6 +120,18 @@ def test_a_job_finds_its_run_after_its_files_or_its_project_have_moved(octet, ti
     assert runs.steps("moved/runs/tiny") == [2, 4, 6]
 
 
+def test_jobs_whose_configs_are_gone_are_still_told_apart(octet, tiny):
+    text = Path(tiny).read_text().replace("text.txt", "../text.txt")
+    rates = ["lr = 0.02", "", "lr = 0.02", ""]
+    for attempt, rate in enumerate(rates):
+        config = Path(f"attempt-{attempt}/job.cfg")
+        config.parent.mkdir()
+        config.write_text(text.replace("warmup = 2", rate))
+        octet.run("train", config, AUTO, "--resume", f"run.stop_after={attempt + 1}")
+        config.unlink()
+    assert (runs.steps("runs/job"), runs.steps("runs/job-2")) == ([1, 3], [2, 4])
+
+
 def test_changed_data_is_refused_unless_that_is_asked_for_each_time(octet, languages):
     job = ["train", "--data", languages[0], *SMALL, "--resume"]
     octet.run(*job, "run.stop_after=2")

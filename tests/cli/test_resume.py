@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -123,8 +124,9 @@ def test_a_newer_format_is_not_taken_for_damage(octet, tiny):
 
 def test_resume_from_deletes_nothing(octet, tiny):
     octet.run("train", tiny, "run.save_every=2")
-    model = runs.model_bytes()
+    model, lines = runs.model_bytes(), runs.metrics()
     octet.run("train", tiny, "--resume-from", 2, "train.skip_batches=5")
+    assert runs.metrics("run/set-aside") == lines
     assert (runs.steps(), runs.steps("run/set-aside")) == ([2, 6], [4, 6])
     assert runs.model_bytes("run/set-aside") == model != runs.model_bytes()
     assert [line["step"] for line in runs.metrics()] == [1, 2, 3, 4, 5, 6]
@@ -159,6 +161,16 @@ def test_batches_that_were_skipped_stay_skipped(octet, tiny):
     octet.run("train", tiny, "train.skip_batches=5", "run.stop_after=3")
     octet.run("train", tiny, "--resume")
     assert runs.model_bytes() == runs.model_bytes("whole")
+
+
+def test_another_batch_goes_on_from_the_same_place_in_the_data(octet, tiny):
+    still = ["train", tiny, *FP32, "optimizer.lr=0", "--resume"]
+    octet.run(*still, "train.batch=2", "train.steps=9", "run.dir=whole")
+    octet.run(*still, "train.batch=4", "run.stop_after=3")
+    for stop in (4, 6):
+        octet.run(*still, "train.batch=2", f"run.stop_after={stop}")
+    ours, theirs = ([line["loss"] for line in runs.metrics(run)] for run in ("run", "whole"))
+    assert ours[3:] == theirs[6:]
 
 
 def test_a_model_opens_while_its_run_replaces_it(octet, tiny):
@@ -298,6 +310,13 @@ def test_a_blow_up_ends_early_and_prunes_nothing(octet, tiny):
     assert "diverged by step 103" in log
     assert "--resume-from 2" in log
     assert runs.steps() == [1, 2]
+
+
+def test_a_fine_tune_that_is_ruined_has_diverged_though_it_beats_guessing(octet, tiny):
+    octet.run("train", tiny, *LLAMA, "train.steps=60", "run.dir=start")
+    ruin = ["model.init=start", "optimizer.lr=1e-3", "optimizer.weight_decay=900"]
+    log = octet.run("train", tiny, *LLAMA, *ruin, status=1).stderr
+    assert float(re.search("the loss is (.*?),", log)[1]) < 5.6
 
 
 def test_a_model_that_starts_worse_than_guessing_may_be_trained(octet, tiny):
