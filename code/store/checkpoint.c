@@ -7,10 +7,14 @@
 #include "store/rank_files.h"
 
 #include <inttypes.h>
+#include <limits.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 static const char FORMAT[] = "octet-checkpoint";
 static const int64_t MOST_DATA_OFFSET = (int64_t)1 << 56;
+
+enum { LEAST_LINKED_BYTES = 8 << 20 };
 
 static const char *const TOKENIZERS[] = {
     [TOKENIZER_NONE] = "none",
@@ -185,13 +189,19 @@ static Status write_state(const char *folder, const CheckpointContents *contents
     return status;
 }
 
+// A copy is safe from damage to the original, so only one that would take long is a hard link.
 static Status write_weights(const char *folder, const CheckpointContents *contents) {
     if (contents->weights_file == NULL) {
         return write_tensors(folder, CHECKPOINT_MODEL, contents->backend, contents->weights);
     }
     MappedFile file;
     TRY(held_file_map(contents->weights_file, &file));
-    const Status status = write_text(folder, CHECKPOINT_MODEL, (Text){file.bytes, file.size});
+    char path[PATH_MAX];
+    const bool linked = file.size >= LEAST_LINKED_BYTES &&
+                        snprintf(path, sizeof path, "%s/" CHECKPOINT_MODEL, folder) < PATH_MAX &&
+                        link(contents->weights_file->path, path) == 0;
+    const Status status =
+        linked ? STATUS_OK : write_text(folder, CHECKPOINT_MODEL, (Text){file.bytes, file.size});
     file_unmap(&file);
     return status;
 }

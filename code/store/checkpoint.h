@@ -53,7 +53,7 @@ typedef struct {
     Backend *backend;              // holds the tensors
     NamedTensors weights, moments; // rank 0's are saved
     NamedTensors own;              // for this rank's file
-    const HeldFile *weights_file;  // is copied in their place, unless it is NULL
+    const HeldFile *weights_file;  // is taken in their place, unless it is NULL
     Text tokenizer_json;           // for TOKENIZER_FILE
     Text tokenizer_config;         // may be empty even then
 } CheckpointContents;

@@ -31,7 +31,7 @@ static Status count_entry(const char *path, void *context) {
     if (!is_ours(path)) {
         files->has_others |= !is_ghost(path);
     } else if (lstat(path, &info) == 0) {
-        files->bytes += (size_t)info.st_size;
+        files->bytes += (size_t)info.st_size / size_max(info.st_nlink, 1);
     }
     return STATUS_OK;
 }

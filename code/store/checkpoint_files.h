@@ -7,7 +7,7 @@
 #include <stddef.h>
 
 typedef struct {
-    size_t bytes;    // of octet's
+    size_t bytes;    // of octet's; a file with two names counts half under each
     bool has_others; // or the folder itself is a link
 } CheckpointFiles;
 

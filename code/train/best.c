@@ -9,7 +9,7 @@
 static const double SHARE_OF_TIME = 0.02;
 static const double FREE_SECONDS = 0.01; // so that a small model's first best is there at once
 
-// A write is taken to last at least this long, until one has been timed.
+// A write is taken to last at least this long, and as long as the slowest so far.
 static const double SYNC_SECONDS = 0.005;
 static const double BYTES_PER_SECOND = 200e6;
 
@@ -67,9 +67,8 @@ static Status write_from_memory(Run *run) {
 }
 
 static double expected_seconds(const Run *run) {
-    return run->best.write_seconds > 0
-               ? run->best.write_seconds
-               : SYNC_SECONDS + (double)weight_bytes(run) / BYTES_PER_SECOND;
+    return fmax(run->best.write_seconds,
+                SYNC_SECONDS + (double)weight_bytes(run) / BYTES_PER_SECOND);
 }
 
 Status best_write(Run *run) {
@@ -85,8 +84,9 @@ Status best_write(Run *run) {
         return status;
     }
     best->place = BEST_WRITTEN;
-    best->write_seconds = fmax(clock_seconds() - start, SYNC_SECONDS);
-    best->spent_seconds += best->write_seconds;
+    const double seconds = fmax(clock_seconds() - start, SYNC_SECONDS);
+    best->write_seconds = fmax(best->write_seconds, seconds);
+    best->spent_seconds += seconds;
     return STATUS_OK;
 }
 
@@ -100,9 +100,12 @@ void best_take(Run *run) {
     }
 }
 
+// After the first write, time is also kept for the one at the end.
 static bool is_affordable(const Run *run) {
+    const double writes = run->best.write_seconds > 0 ? 2 : 1;
     const double sitting = run->progress.seconds - run->seconds_before;
-    return run->best.spent_seconds + expected_seconds(run) < FREE_SECONDS + SHARE_OF_TIME * sitting;
+    return run->best.spent_seconds + writes * expected_seconds(run) <
+           FREE_SECONDS + SHARE_OF_TIME * sitting;
 }
 
 // A container's limit is reported without what is in use, so a CPU's model is counted against it.

@@ -21,7 +21,7 @@ typedef struct {
     BestPlace place;
     CheckpointState state; // without its settings
     float *copy;
-    double spent_seconds, write_seconds; // of this sitting, and of its latest write
+    double spent_seconds, write_seconds; // of this sitting, and of its slowest write
 } Best;
 
 // Finds the best weights so far, and scores them again if the validation's tokens have changed. All

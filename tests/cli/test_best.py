@@ -121,6 +121,14 @@ def test_new_bests_are_not_all_written(octet_faulty, tiny):
     assert best_bytes() == runs.model_bytes()
 
 
+def test_large_weights_that_a_checkpoint_holds_are_not_written_twice(octet, tiny):
+    arguments = ["train", tiny, "model.dims=e512h1d2w8", "optimizer.lr=1e-3", "--resume"]
+    octet.run(*arguments, "train.steps=2")
+    assert Path("run/best/model.safetensors").samefile(runs.checkpoint() / "model.safetensors")
+    shutil.rmtree(runs.checkpoint())
+    assert octet.json("info", "run/best")["step"] == 2
+
+
 def test_a_divergence_leaves_the_best_before_it(octet, overfitting):
     wild = ["optimizer.lr=100", "optimizer.warmup=50k", "optimizer.schedule=constant"]
     wild += ["optimizer.weight_decay=0", "optimizer.clip=0", "train.steps=3000"]
