@@ -122,7 +122,7 @@ def test_new_bests_are_not_all_written(octet_faulty, tiny):
 
 
 def test_large_weights_that_a_checkpoint_holds_are_not_written_twice(octet, tiny):
-    arguments = ["train", tiny, "model.dims=e512h1d2w8", "optimizer.lr=1e-3", "--resume"]
+    arguments = ["train", tiny, "model.dims=e512h4d2w8", "optimizer.lr=1e-3", "--resume"]
     octet.run(*arguments, "train.steps=2")
     assert Path("run/best/model.safetensors").samefile(runs.checkpoint() / "model.safetensors")
     shutil.rmtree(runs.checkpoint())
