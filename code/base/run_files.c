@@ -52,7 +52,8 @@ bool is_run_file_name(const char *name) {
     static const char *const NAMES[] = {RUN_CONFIG, RUN_SECOND_CONFIG, METRICS_FILE, SAMPLES_FILE,
                                         RUN_BEST,   RUN_OLD_BEST,      RUN_SET_ASIDE};
     bool found = step_of_name(name, "") > 0 || step_of_name(name, PARTIAL_SUFFIX) > 0 ||
-                 strncmp(name, EVENTS_PREFIX, strlen(EVENTS_PREFIX)) == 0;
+                 (strncmp(name, EVENTS_PREFIX, strlen(EVENTS_PREFIX)) == 0 &&
+                  path_has_suffix(name, EVENTS_SUFFIX));
     for (int64_t i = 0; i < COUNT_OF(NAMES); i++) {
         found |= is_whole_or_partial(name, NAMES[i]);
     }
@@ -64,5 +65,6 @@ bool path_is_run_file(const char *path) {
     char folder[PATH_MAX];
     return is_run_file_name(name) &&
            snprintf(folder, sizeof folder, "%.*s.", (int)(name - path), path) < PATH_MAX &&
-           folder_is_run(folder);
+           folder_is_run(folder) &&
+           !(is_whole_or_partial(name, RUN_CONFIG) && folder_holds(folder, RUN_SECOND_CONFIG));
 }

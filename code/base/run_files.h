@@ -9,6 +9,7 @@
 #define METRICS_FILE "metrics.jsonl"
 #define SAMPLES_FILE "samples.jsonl"
 #define EVENTS_PREFIX "events.out.tfevents."
+#define EVENTS_SUFFIX ".octet"
 #define RUN_BEST "best"
 #define RUN_OLD_BEST "best.old.partial" // while a new one takes its place
 #define RUN_SET_ASIDE "set-aside"

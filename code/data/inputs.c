@@ -87,6 +87,9 @@ static Status add_walked(InputList *list, FTS *walk) {
         if (entry->fts_level > FTS_ROOTLEVEL &&
             (entry->fts_name[0] == '.' || belongs_to_a_run(entry->fts_path, info == FTS_D))) {
             fts_set(walk, entry, FTS_SKIP);
+            if (info == FTS_D && !list->quiet && folder_is_only_run(entry->fts_path)) {
+                log_line("%s: leaving out this folder of a run", entry->fts_path);
+            }
         } else if (info == FTS_F) {
             TRY(add_file(list, entry->fts_path, entry->fts_statp->st_size));
         } else if (info == FTS_DNR || info == FTS_ERR || info == FTS_NS || info == FTS_SLNONE) {

@@ -241,30 +241,30 @@ static Status write_files(const char *folder, const CheckpointContents *contents
     return rank == 0 ? write_state(folder, contents, rank_checksums) : STATUS_OK;
 }
 
-// Renames `folder` to `name` once it is whole, unless that is NULL.
-static Status write_and_name(const char *folder, const char *name,
+// Renames `staged` to `folder` once it is whole, unless that is NULL.
+static Status write_and_name(const char *staged, const char *folder,
                              const CheckpointContents *contents) {
     const bool leads = team_leads(contents->team);
     Hex *rank_checksums;
     Status status = ALLOCATE(&rank_checksums, team_place(contents->team).ranks);
     if (status == STATUS_OK) {
-        status = write_files(folder, contents, rank_checksums);
+        status = write_files(staged, contents, rank_checksums);
     }
-    if (status == STATUS_OK && leads && name != NULL) {
-        status = path_publish(folder, name);
+    if (status == STATUS_OK && leads && folder != NULL) {
+        status = path_publish(staged, folder);
     }
     status = team_settle(contents->team, status);
     if (status != STATUS_OK && leads) {
         const SavedError cause = error_save();
-        (void)checkpoint_files_remove(folder, NULL);
+        (void)checkpoint_files_remove(staged, NULL);
         error_set("%s", cause.message);
     }
     free(rank_checksums);
     return status;
 }
 
-Status checkpoint_write(const char *folder, const CheckpointContents *contents) {
-    return write_and_name(folder, NULL, contents);
+Status checkpoint_write(const char *staged, const CheckpointContents *contents) {
+    return write_and_name(staged, NULL, contents);
 }
 
 Status checkpoint_save(const char *folder, const CheckpointContents *contents) {

@@ -62,9 +62,9 @@ typedef struct {
 // and the folder appears once each has written its part.
 Status checkpoint_save(const char *folder, const CheckpointContents *contents);
 
-// The same under the name `folder` from the start, for a caller that renames it. A failure leaves
+// The same for a caller that renames `staged` itself. A failure leaves
 // nothing.
-Status checkpoint_write(const char *folder, const CheckpointContents *contents);
+Status checkpoint_write(const char *staged, const CheckpointContents *contents);
 
 typedef struct {
     char *folder;

@@ -215,7 +215,7 @@ typedef struct {
 
 static FileName file_name(int64_t time) {
     FileName name;
-    snprintf(name.text, sizeof name.text, EVENTS_PREFIX "%010" PRId64 ".octet", time);
+    snprintf(name.text, sizeof name.text, EVENTS_PREFIX "%010" PRId64 EVENTS_SUFFIX, time);
     return name;
 }
 

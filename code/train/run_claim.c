@@ -56,8 +56,6 @@ static Status judge_entry(const char *path, void *context) {
     } else if (is_whole_or_partial(name, RUN_SECOND_CONFIG)) {
         is_ours = is_empty_file(path) || file_starts_with(path, RUN_CONFIG_MARK) ||
                   path_has_suffix(name, PARTIAL_SUFFIX);
-    } else if (strncmp(name, EVENTS_PREFIX, strlen(EVENTS_PREFIX)) == 0) {
-        return STATUS_OK; // those of other programs are left alone
     }
     if (!is_ours) {
         return BAD_INPUT("octet did not write %s, and a run needs that name; move it, or choose "

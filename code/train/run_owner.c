@@ -12,16 +12,21 @@
 #include <stdio.h>
 
 typedef enum {
-    FIT_NONE,     // another config, or other data
-    FIT_CHANGED,  // the same, with settings that make another model
+    FIT_NONE,     // another config, other data, or another model
+    FIT_CHANGED,  // the same, with settings that train it otherwise
     FIT_ADJUSTED, // with settings that only lengthen or watch the run, or with fewer settings
     FIT_SAME,
 } Fit;
 
 // Going on with other values of these is still training the same model.
 static const char *const ADJUSTABLE[] = {
-    "train.steps",    "run.seconds",       "train.eval_every", "train.eval_batches",
-    "train.patience", "train.micro_batch", "train.recompute",  "train.skip_batches"};
+    "train.steps",        "run.seconds",     "train.eval_every",
+    "train.eval_batches", "model.context",   "train.patience",
+    "train.micro_batch",  "train.recompute", "train.skip_batches"};
+
+// No run can go on with other values of these, nor of [model] but its context.
+static const char *const FIXED[] = {"data.tokenizer", "data.vocab_size", "optimizer.kind",
+                                    "train.freeze"};
 
 // A run that is on the disk.
 typedef struct {
@@ -115,12 +120,21 @@ static Fit fit_of_data(const Search *search, const Candidate *run) {
     return is_the_configs && has_same_config(search, run) ? FIT_SAME : FIT_NONE;
 }
 
-static bool is_adjustable(const char *key) {
+static bool is_among(const char *key, const char *const *keys, int64_t count) {
     bool found = false;
-    for (int64_t i = 0; i < COUNT_OF(ADJUSTABLE); i++) {
-        found |= strcmp(key, ADJUSTABLE[i]) == 0;
+    for (int64_t i = 0; i < count; i++) {
+        found |= strcmp(key, keys[i]) == 0;
     }
     return found;
+}
+
+static Fit fit_of_change(const char *key) {
+    if (is_among(key, ADJUSTABLE, COUNT_OF(ADJUSTABLE))) {
+        return FIT_ADJUSTED;
+    }
+    const bool is_fixed =
+        is_among(key, FIXED, COUNT_OF(FIXED)) || text_starts_with(text_of(key), text_of("model."));
+    return is_fixed ? FIT_NONE : FIT_CHANGED;
 }
 
 // One shape has many spellings.
@@ -150,7 +164,7 @@ static Fit fit_of_setting(const Search *search, const Candidate *run, const Sett
         (strcmp(key, "model.dims") == 0 && has_same_dims(search, run))) {
         return is_job(run) && (is_given || given_then != NULL) ? FIT_ADJUSTED : FIT_SAME;
     }
-    return is_adjustable(key) ? FIT_ADJUSTED : FIT_CHANGED;
+    return fit_of_change(key);
 }
 
 static Fit fit_of_run(const Search *search, const Candidate *run) {

@@ -99,6 +99,14 @@ def test_a_run_that_was_begun_by_hand_takes_other_arguments_until_it_ends(octet,
     assert octet.json("train", tiny, AUTO, "--resume", "optimizer.lr=0.03")["dir"] == "runs/tiny-2"
 
 
+def test_another_model_is_another_run(octet, tiny):
+    for seed in (1, 2):
+        octet.run("train", tiny, f"train.seed={seed}", f"run.dir=base{seed}")
+    octet.run("train", tiny, AUTO, "model.init=base1", "run.stop_after=3")
+    for other in ("model.init=base2", "model.dims=e128h1d1w8"):
+        assert octet.json("train", tiny, AUTO, other, "--resume")["dir"] != "runs/tiny"
+
+
 def test_the_newest_of_equal_runs_is_resumed_though_an_older_was_removed(octet, tiny):
     for _ in range(2):
         octet.run("train", tiny, AUTO, "run.stop_after=1")
@@ -158,6 +166,7 @@ def test_resuming_a_finished_run_leaves_its_config(octet, tiny):
 @pytest.mark.usefixtures("languages")
 def test_what_a_run_writes_is_never_data(octet, data, folder):
     shutil.copytree("de", "en/more")
+    Path("en/config.cfg").write_text("# A file of the user's, and so data.\n")
     job = ["train", "--data", data, *SMALL, "--resume", "run.sample_tokens=2", "train.eval_every=1"]
     ids = octet.json("tokenize", data, "--tokenizer=bytes")["ids"]
     octet.run(*job, "run.dir=whole")

@@ -68,6 +68,11 @@ START_TEST(the_callback_stops_a_run_that_can_then_resume) {
     ck_assert_int_eq(second.last.steps, STEPS);
     ck_assert_double_lt(second.last.loss, first.last.loss);
     ck_assert_double_finite(second.last.val_loss);
+
+    OctetModel *best;
+    ASSERT_DONE(octet_open("run/best", FP32, &best));
+    ck_assert_uint_eq(octet_vocab_size(best), VOCAB);
+    octet_close(best);
 }
 END_TEST
 
