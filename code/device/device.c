@@ -113,6 +113,10 @@ void device_list_versions(void (*note)(void *context, const char *name, const ch
     cuda_list_versions(note, context);
 }
 
+size_t device_host_free_bytes(void) {
+    return cpu_instruction_set(0)->ops->free_bytes(NULL);
+}
+
 const char *device_isa_in_use(const char *isa) {
     const InstructionSet *set;
     return cpu_find_instruction_set(isa, &set) == STATUS_OK ? set->name : isa;

@@ -38,6 +38,9 @@ Status device_open_link(Backend *backend, Team *team, Link **link);
 void device_list_versions(void (*note)(void *context, const char *name, const char *version),
                           void *context);
 
+// Of the host's own memory, whatever the device.
+size_t device_host_free_bytes(void);
+
 // The instruction set that a valid choice stands for.
 const char *device_isa_in_use(const char *isa);
 

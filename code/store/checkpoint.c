@@ -3,12 +3,18 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/memory.h"
+#include "store/checkpoint_files.h"
 #include "store/rank_files.h"
 
 #include <inttypes.h>
+#include <limits.h>
+#include <unistd.h>
 #include <xxhash.h>
 
 static const char FORMAT[] = "octet-checkpoint";
+static const int64_t MOST_DATA_OFFSET = (int64_t)1 << 56;
+
+enum { LEAST_LINKED_BYTES = 8 << 20 };
 
 static const char *const TOKENIZERS[] = {
     [TOKENIZER_NONE] = "none",
@@ -26,16 +32,19 @@ static Hex hex(uint64_t value) {
     return digits;
 }
 
-static Status file_checksum(const char *folder, const char *name, Hex *checksum) {
-    char *path;
-    TRY(path_join(folder, name, &path));
+static Status held_checksum(const HeldFile *held, Hex *checksum) {
     MappedFile file;
-    const Status status = file_map(path, &file);
-    if (status == STATUS_OK) {
-        *checksum = hex(XXH3_64bits(file.bytes, file.size));
-    }
+    TRY(held_file_map(held, &file));
+    *checksum = hex(XXH3_64bits(file.bytes, file.size));
     file_unmap(&file);
-    free(path);
+    return STATUS_OK;
+}
+
+static Status file_checksum(const char *folder, const char *name, Hex *checksum) {
+    HeldFile held;
+    TRY(held_file_open(folder, name, &held));
+    const Status status = held_checksum(&held, checksum);
+    held_file_close(&held);
     return status;
 }
 
@@ -78,14 +87,14 @@ static FileNames needed_files(const CheckpointState *state, bool has_tokenizer_c
     if (need >= NEED_MODEL && has_tokenizer_config) {
         names.items[names.count++] = TOKENIZER_CONFIG;
     }
-    if (need >= NEED_OPTIMIZER) {
+    if (need >= NEED_OPTIMIZER && !state->weights_only) {
         names.items[names.count++] = CHECKPOINT_OPTIMIZER;
     }
     return names;
 }
 
 static int lowest_version(const CheckpointState *state) {
-    if (state->outliers != NULL) {
+    if (state->weights_only || state->outliers != NULL) {
         return 3;
     }
     return state->rank_files > 0 ? 2 : 1;
@@ -109,6 +118,18 @@ static json_t *describe(const CheckpointState *state) {
                      "checksums");
 }
 
+static Status add_history(const CheckpointState *state, json_t *document) {
+    const Curve *curve = &state->curve;
+    TRY(json_put(document, "data_offset", json_integer(state->data_offset)));
+    TRY(json_put(document, "final_val_loss", json_of_number(state->final_val_loss)));
+    TRY(json_put(document, "first_loss", json_of_number(curve->first_loss)));
+    TRY(json_put(document, "val_batch", json_integer(curve->val_batch)));
+    TRY(json_put(document, "best_step", json_integer(curve->best_step)));
+    TRY(json_put(document, "best_val_loss", json_of_number(curve->best_val_loss)));
+    TRY(json_put(document, "validations_since_best", json_integer(curve->validations_since_best)));
+    return state->weights_only ? json_put(document, "weights_only", json_true()) : STATUS_OK;
+}
+
 // Each rank has taken the checksum of its own file.
 static Status add_rank_files(int64_t count, const Hex *checksums, json_t *document) {
     for (int64_t rank = 0; rank < count; rank++) {
@@ -120,6 +141,7 @@ static Status add_rank_files(int64_t count, const Hex *checksums, json_t *docume
 
 static Status add_checksums(const char *folder, const CheckpointContents *contents,
                             const Hex *rank_checksums, json_t *document) {
+    TRY(add_history(&contents->state, document));
     TRY(add_rank_files(contents->state.rank_files, rank_checksums, document));
     const FileNames names =
         needed_files(&contents->state, contents->tokenizer_config.size > 0, NEED_OPTIMIZER);
@@ -168,9 +190,28 @@ static Status write_state(const char *folder, const CheckpointContents *contents
     return status;
 }
 
+// A copy is safe from damage to the original, so only one that would take long is a hard link.
+static Status write_weights(const char *folder, const CheckpointContents *contents) {
+    if (contents->weights_file == NULL) {
+        return write_tensors(folder, CHECKPOINT_MODEL, contents->backend, contents->weights);
+    }
+    MappedFile file;
+    TRY(held_file_map(contents->weights_file, &file));
+    char path[PATH_MAX];
+    const bool linked = file.size >= LEAST_LINKED_BYTES &&
+                        snprintf(path, sizeof path, "%s/" CHECKPOINT_MODEL, folder) < PATH_MAX &&
+                        link(contents->weights_file->path, path) == 0;
+    const Status status =
+        linked ? STATUS_OK : write_text(folder, CHECKPOINT_MODEL, (Text){file.bytes, file.size});
+    file_unmap(&file);
+    return status;
+}
+
 static Status write_common_files(const char *folder, const CheckpointContents *contents) {
-    TRY(write_tensors(folder, CHECKPOINT_MODEL, contents->backend, contents->weights));
-    TRY(write_tensors(folder, CHECKPOINT_OPTIMIZER, contents->backend, contents->moments));
+    TRY(write_weights(folder, contents));
+    if (!contents->state.weights_only) {
+        TRY(write_tensors(folder, CHECKPOINT_OPTIMIZER, contents->backend, contents->moments));
+    }
     if (contents->state.tokenizer == TOKENIZER_FILE) {
         TRY(write_text(folder, CHECKPOINT_TOKENIZER, contents->tokenizer_json));
     }
@@ -185,7 +226,7 @@ static Status write_files(const char *folder, const CheckpointContents *contents
     Team *team = contents->team;
     const int rank = team_place(team).rank;
     if (rank == 0) {
-        TRY(path_remove(folder));
+        TRY(checkpoint_files_remove(folder, NULL));
         TRY(folder_make(folder));
     }
     TRY(team_agree(team, STATUS_OK));
@@ -201,26 +242,39 @@ static Status write_files(const char *folder, const CheckpointContents *contents
     return rank == 0 ? write_state(folder, contents, rank_checksums) : STATUS_OK;
 }
 
-Status checkpoint_save(const char *folder, const CheckpointContents *contents) {
-    char *partial;
-    TRY(text_format(&partial, "%s.partial", folder));
+// Renames `staged` to `folder` once it is whole, unless that is NULL.
+static Status write_and_name(const char *staged, const char *folder,
+                             const CheckpointContents *contents) {
     const bool leads = team_leads(contents->team);
     Hex *rank_checksums;
     Status status = ALLOCATE(&rank_checksums, team_place(contents->team).ranks);
     if (status == STATUS_OK) {
-        status = write_files(partial, contents, rank_checksums);
+        status = write_files(staged, contents, rank_checksums);
     }
-    if (status == STATUS_OK && leads) {
-        status = path_publish(partial, folder);
+    if (status == STATUS_OK && leads && folder != NULL) {
+        status = path_publish(staged, folder);
     }
     status = team_settle(contents->team, status);
     if (status != STATUS_OK && leads) {
-        path_remove(partial);
+        const SavedError cause = error_save();
+        (void)checkpoint_files_remove(staged, NULL);
+        error_set("%s", cause.message);
     }
+    free(rank_checksums);
+    return status;
+}
+
+Status checkpoint_write(const char *staged, const CheckpointContents *contents) {
+    return write_and_name(staged, NULL, contents);
+}
+
+Status checkpoint_save(const char *folder, const CheckpointContents *contents) {
+    char *partial;
+    TRY(text_format(&partial, "%s" PARTIAL_SUFFIX, folder));
+    const Status status = write_and_name(partial, folder, contents);
     if (status != STATUS_OK) {
         error_prefix("%s was not saved", folder);
     }
-    free(rank_checksums);
     free(partial);
     return status;
 }
@@ -263,6 +317,20 @@ static Status read_tokenizer_kind(const char *name, TokenizerKind *kind) {
     return BAD_INPUT("\"tokenizer\" is not none, bytes or " CHECKPOINT_TOKENIZER);
 }
 
+static Status read_history(const json_t *document, CheckpointState *state) {
+    Curve *curve = &state->curve;
+    state->final_val_loss = number_or_nan(json_object_get(document, "final_val_loss"));
+    curve->first_loss = number_or_nan(json_object_get(document, "first_loss"));
+    curve->best_val_loss = number_or_nan(json_object_get(document, "best_val_loss"));
+    if (json_object_get(document, "val_batch") == NULL) {
+        return STATUS_OK;
+    }
+    TRY(read_count(document, "val_batch", INT32_MAX, &curve->val_batch));
+    TRY(read_count(document, "best_step", INT32_MAX, &curve->best_step));
+    return read_count(document, "validations_since_best", INT32_MAX,
+                      &curve->validations_since_best);
+}
+
 static Status read_state(Checkpoint *checkpoint) {
     json_t *document = checkpoint->document;
     CheckpointState *state = &checkpoint->state;
@@ -288,13 +356,21 @@ static Status read_state(Checkpoint *checkpoint) {
     state->data_fingerprint = strtoull(fingerprint, NULL, 16);
     state->loss = number_or_nan(json_object_get(document, "loss"));
     state->val_loss = number_or_nan(json_object_get(document, "val_loss"));
+    state->weights_only = json_is_true(json_object_get(document, "weights_only"));
+    state->data_offset = json_integer_value(json_object_get(document, "data_offset"));
+    if (state->data_offset < -MOST_DATA_OFFSET || state->data_offset > MOST_DATA_OFFSET) {
+        return BAD_INPUT("\"data_offset\" is out of range");
+    }
+    TRY(read_history(document, state));
     return read_tokenizer_kind(tokenizer, &state->tokenizer);
 }
 
 static Status verify_file(const Checkpoint *checkpoint, const json_t *checksums, const char *name) {
     const char *recorded = json_text_at(checksums, name);
     Hex checksum;
-    TRY(checksum_of(checkpoint->folder, checkpoint->document, name, &checksum));
+    TRY(strcmp(name, CHECKPOINT_MODEL) == 0
+            ? held_checksum(&checkpoint->weights, &checksum)
+            : checksum_of(checkpoint->folder, checkpoint->document, name, &checksum));
     if (recorded == NULL || strcmp(recorded, checksum.text) != 0) {
         return BAD_INPUT("%s/%s is damaged: it does not match its checksum", checkpoint->folder,
                          name);
@@ -332,27 +408,40 @@ Status checkpoint_open(const char *folder, CheckpointNeed need, Checkpoint *chec
         }
     }
     free(path);
-    return status == STATUS_OK ? verify(checkpoint, need) : status;
+    TRY(status);
+    if (need >= NEED_OPTIMIZER && checkpoint->state.weights_only) {
+        return BAD_INPUT("%s holds weights alone, so a run cannot go on from it; start a new one "
+                         "with model.init=%s",
+                         folder, folder);
+    }
+    if (need >= NEED_MODEL) {
+        TRY(held_file_open(folder, CHECKPOINT_MODEL, &checkpoint->weights));
+    }
+    return verify(checkpoint, need);
 }
 
 void checkpoint_close(Checkpoint *checkpoint) {
     free(checkpoint->folder);
+    held_file_close(&checkpoint->weights);
     json_decref(checkpoint->document);
     *checkpoint = (Checkpoint){0};
 }
 
 Status checkpoint_fingerprint(const Checkpoint *checkpoint, uint64_t *hash) {
     Hex checksum;
-    TRY(file_checksum(checkpoint->folder, CHECKPOINT_MODEL, &checksum));
+    TRY(held_checksum(&checkpoint->weights, &checksum));
     *hash = strtoull(checksum.text, NULL, 16);
     return STATUS_OK;
 }
 
 Status checkpoint_load(const Checkpoint *checkpoint, const char *file, Backend *backend,
                        NamedTensors tensors) {
-    char *path;
-    TRY(path_join(checkpoint->folder, file, &path));
-    const Status status = tensors_load(backend, tensors, path);
-    free(path);
+    if (strcmp(file, CHECKPOINT_MODEL) == 0 && checkpoint->weights.path != NULL) {
+        return tensors_load(backend, tensors, &checkpoint->weights);
+    }
+    HeldFile held;
+    TRY(held_file_open(checkpoint->folder, file, &held));
+    const Status status = tensors_load(backend, tensors, &held);
+    held_file_close(&held);
     return status;
 }

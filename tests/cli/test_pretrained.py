@@ -236,7 +236,7 @@ def test_stored_outliers_are_checked(octet, tiny, channels):
 
 def test_a_checkpoint_of_version_3_still_opens(octet, root):
     """The losses are those of the build that wrote it."""
-    subprocess.run(["tar", "-xf", root / "tests/cli/samples/checkpoint-v3.tar.gz"], check=True)
+    subprocess.run(["tar", "-xf", root / "tests/cli/samples/checkpoint-v3-outliers.tar.gz"], check=True)
     assert runs.state()["version"] == 3
     outliers = runs.state()["outliers"]
     result = octet.json("eval", "run", "--data", "sample.cfg", "run.device=cpu")
