@@ -12,6 +12,15 @@ Status json_put(json_t *object, const char *key, json_t *value) {
     return json_object_set_new(object, key, value) == 0 ? STATUS_OK : FAILED("out of memory");
 }
 
+Status json_append(json_t *array, json_t *value) {
+    return json_array_append_new(array, value) == 0 ? STATUS_OK : FAILED("out of memory");
+}
+
+Status json_put_all(json_t *object, json_t *other) {
+    const bool put = !json_is_object(other) || json_object_update(object, other) == 0;
+    return put ? STATUS_OK : FAILED("out of memory");
+}
+
 json_t *json_of_number(double number) {
     return isfinite(number) ? json_real(number) : json_null();
 }

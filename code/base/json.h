@@ -4,6 +4,7 @@
 #include "base/error.h"
 
 #include <jansson.h>
+#include <stdbool.h>
 #include <stdint.h>
 
 // Read values with json_object_get: json_unpack allocates, and so can take a good text for a bad
@@ -12,8 +13,21 @@ static inline const char *json_text_at(const json_t *object, const char *key) {
     return json_string_value(json_object_get(object, key)); // NULL if it is no string
 }
 
+static inline bool json_flag_at(const json_t *object, const char *key) {
+    return json_is_true(json_object_get(object, key));
+}
+
+// Fails for the NULL of a constructor that failed.
+static inline Status json_made(const json_t *value) {
+    return value != NULL ? STATUS_OK : FAILED("out of memory");
+}
+
 // Sets a key, and takes over `value`, which may be the NULL of a constructor that failed.
 Status json_put(json_t *object, const char *key, json_t *value);
+Status json_append(json_t *array, json_t *value); // likewise
+
+// Sets all keys of `other`, if that is an object.
+Status json_put_all(json_t *object, json_t *other);
 
 // JSON has no NaN or infinity: they become null.
 json_t *json_of_number(double number);
@@ -34,6 +48,11 @@ Status json_parse_object(const char *bytes, size_t size, const char *name, json_
 
 // The same for a file of at most `most_bytes`, which may start with a byte-order mark.
 Status json_read_object(const char *path, size_t most_bytes, json_t **object);
+
+// The same two for what Python writes: NaN becomes null, and an infinity or an integer of more than
+// 64 bits a large real.
+Status json_parse_python_object(const char *bytes, size_t size, const char *name, json_t **object);
+Status json_read_python_object(const char *path, size_t most_bytes, json_t **object);
 
 // The text of a value and a newline, which the caller frees. `flags` are Jansson's.
 Status json_line(const json_t *value, size_t flags, char **text);

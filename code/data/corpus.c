@@ -63,7 +63,7 @@ static Status open_documents(Corpus *corpus, const Input *inputs, int64_t count,
 static Status open_shard(Corpus *corpus, const Input *input, const Tokenizer *tokenizer,
                          Part *part) {
     TRY(shard_read_header(input, &part->shard));
-    if (part->shard.tokenizer_fingerprint != tokenizer_fingerprint(tokenizer)) {
+    if (!tokenizer_reads(tokenizer, part->shard.tokenizer_fingerprint)) {
         return BAD_INPUT("%s was made with another tokenizer (of %lld tokens) than %s (%lld); use "
                          "one tokenizer for the model and all of its data",
                          input->path, (long long)part->shard.vocab, tokenizer_name(tokenizer),

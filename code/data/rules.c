@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "base/size.h"
 #include "data/alphabet.h"
+#include "data/post_processor.h"
 
 // A tokenizer.json does not say which token ends a text, so we go by name, the earliest first.
 static const char *const END_OF_TEXT_NAMES[] = {
@@ -11,6 +12,8 @@ static const char *const END_OF_TEXT_NAMES[] = {
 void rules_free(Rules *rules) {
     splitter_destroy(rules->splitter);
     bpe_free(&rules->bpe);
+    table_free(&rules->unspelt);
+    json_decref(rules->added);
     free(rules->places);
     free(rules->token_bytes.bytes);
 }
@@ -139,7 +142,8 @@ static Status read_token(Rules *rules, const char *spelling, const json_t *value
     bytes->size = 0;
     TRY(buffer_reserve(bytes, strlen(spelling)));
     if (!alphabet_read(text_of(spelling), bytes->bytes, &bytes->size)) {
-        return set_token_bytes(rules, id, text_of(spelling)); // which no merge can reach
+        TRY(table_set(&rules->unspelt, text_of(spelling), id));
+        return set_token_bytes(rules, id, text_of(spelling));
     }
     if (bytes->size == 1) {
         rules->bpe.byte_ids[(uint8_t)bytes->bytes[0]] = id;
@@ -217,7 +221,14 @@ static Status read_added_token(Rules *rules, const json_t *vocab, const json_t *
         return BAD_INPUT("the added token \"%s\" has the id %d, where its place gives it %lld",
                          content.bytes, token.id, expected);
     }
-    TRY(set_token_bytes(rules, token.id, content));
+    // A special token may be an ordinary one under its spelling, such as Ċ for a newline.
+    const bool special = flag_in(entry, "special", false);
+    if (known == NULL || !special) {
+        TRY(set_token_bytes(rules, token.id, content));
+    }
+    if (special && rules->splits_special_tokens) {
+        return STATUS_OK;
+    }
     return splitter_add_token(rules->splitter, content, token, flag_in(entry, "normalized", false));
 }
 
@@ -225,17 +236,6 @@ static int32_t find_end_of_text(const Rules *rules) {
     int32_t id = NO_TOKEN;
     for (int64_t i = 0; i < COUNT_OF(END_OF_TEXT_NAMES) && id == NO_TOKEN; i++) {
         id = splitter_added_token(rules->splitter, text_of(END_OF_TEXT_NAMES[i]));
-    }
-    return id;
-}
-
-static int32_t find_prefix_token(const Rules *rules, const json_t *processor) {
-    const json_t *first = json_array_get(json_object_get(processor, "single"), 0);
-    const char *name = string_in(json_object_get(first, "SpecialToken"), "id");
-    int32_t id = splitter_added_token(rules->splitter, text_of(name));
-    const json_t *parts = json_object_get(processor, "processors");
-    for (size_t i = 0; i < json_array_size(parts) && id == NO_TOKEN; i++) {
-        id = find_prefix_token(rules, json_array_get(parts, i));
     }
     return id;
 }
@@ -256,13 +256,12 @@ static Status read_root(const json_t *root, Rules *rules, Buffer *scratch) {
     for (size_t i = 0; i < json_array_size(merges); i++) {
         TRY(read_merge(rules, vocab, json_array_get(merges, i), scratch));
     }
-    const json_t *added = json_object_get(root, "added_tokens");
+    const json_t *added = rules->added = json_incref(json_object_get(root, "added_tokens"));
     for (size_t i = 0; i < json_array_size(added); i++) {
         TRY(read_added_token(rules, vocab, json_array_get(added, i)));
     }
     rules->end_of_text = find_end_of_text(rules);
-    rules->prefix_token = find_prefix_token(rules, json_object_get(root, "post_processor"));
-    return STATUS_OK;
+    return post_processor_read(json_object_get(root, "post_processor"), rules);
 }
 
 Status rules_parse(Text json, Rules *rules) {
@@ -276,7 +275,7 @@ Status rules_parse(Text json, Rules *rules) {
 }
 
 Status rules_of_bytes(Rules *rules) {
-    rules->end_of_text = rules->prefix_token = NO_TOKEN;
+    rules->end_of_text = NO_TOKEN;
     for (int32_t byte = 0; byte < 256; byte++) {
         TRY(set_token_bytes(rules, byte, (Text){&(char){(char)byte}, 1}));
     }
@@ -297,4 +296,54 @@ int32_t rules_find_token(const Rules *rules, Text bytes) {
         }
     }
     return NO_TOKEN;
+}
+
+// The entry of "added_tokens" that has this content or this id; or NULL.
+static const json_t *find_added(const Rules *rules, Text content, int32_t id) {
+    for (size_t i = 0; i < json_array_size(rules->added); i++) {
+        const json_t *entry = json_array_get(rules->added, i);
+        if (text_equal(string_text(json_object_get(entry, "content")), content) ||
+            json_integer_value(json_object_get(entry, "id")) == id) {
+            return entry;
+        }
+    }
+    return NULL;
+}
+
+int32_t rules_vocabulary_token(const Rules *rules, Text name) {
+    char bytes[1024];
+    Text token = {bytes, 0};
+    const bool is_spelt = name.size <= sizeof bytes && alphabet_read(name, bytes, &token.size);
+    if (rules->splitter == NULL) {
+        return is_spelt ? rules_find_token(rules, token) : NO_TOKEN;
+    }
+    const TableEntry *entry =
+        is_spelt ? table_find(&rules->bpe.tokens, token) : table_find(&rules->unspelt, name);
+    return entry != NULL ? (int32_t)entry->value : NO_TOKEN;
+}
+
+int32_t rules_named_token(const Rules *rules, Text name) {
+    const json_t *added = find_added(rules, name, NO_TOKEN);
+    if (added != NULL) {
+        return (int32_t)json_integer_value(json_object_get(added, "id"));
+    }
+    const int32_t spelt = rules_vocabulary_token(rules, name);
+    return spelt != NO_TOKEN ? spelt : rules_find_token(rules, name);
+}
+
+json_t *rules_token_name(const Rules *rules, int32_t id) {
+    const json_t *added = find_added(rules, text_of(""), id);
+    if (added != NULL) {
+        return json_incref(json_object_get(added, "content"));
+    }
+    const Text token = rules_token(rules, id);
+    if (token.size == 0 || table_find(&rules->unspelt, token) != NULL) {
+        return json_of_bytes(token.bytes, token.size);
+    }
+    Buffer spelling = {0};
+    json_t *name = alphabet_spell(token, &spelling) == STATUS_OK
+                       ? json_stringn(spelling.bytes, spelling.size)
+                       : NULL;
+    free(spelling.bytes);
+    return name;
 }

@@ -1,35 +1,19 @@
 #include "data/tokenizer.h"
 
-#include "base/file.h"
-#include "base/size.h"
-#include "data/rules.h"
-
-#include <strings.h>
-
-#define TOKENIZER_JSON "tokenizer.json"
+#include "base/json.h"
+#include "base/memory.h"
+#include "data/declared.h"
 
 struct Tokenizer {
     char *name;
     Buffer json; // empty for bytes
     Rules rules;
     UsageRecord record;
+    uint64_t bare_fingerprint; // without what other files declare; 0 if that changes nothing
 };
 
-static Status fill(Tokenizer *tokenizer, TokenizerFiles files, const char *name) {
-    Rules *rules = &tokenizer->rules;
-    TRY(text_format(&tokenizer->name, "%s", name));
-    if (files.json.size > 0) {
-        TRY(buffer_append(&tokenizer->json, text_without_byte_order_mark(files.json)));
-        TRY(rules_parse(buffer_text(&tokenizer->json), rules));
-    } else {
-        TRY(rules_of_bytes(rules));
-    }
-    return usage_parse(rules, files.config, files.chat_template, &tokenizer->record);
-}
-
-Status tokenizer_parse(TokenizerFiles files, const char *name, Tokenizer **tokenizer) {
-    TRY(ALLOCATE(tokenizer, 1));
-    const Status status = fill(*tokenizer, files, name);
+// Passes on the outcome of making a tokenizer, and leaves none after a failure.
+static Status finish(Status status, const char *name, Tokenizer **tokenizer) {
     if (status != STATUS_OK) {
         error_prefix("%s", name);
         tokenizer_destroy(*tokenizer);
@@ -38,68 +22,108 @@ Status tokenizer_parse(TokenizerFiles files, const char *name, Tokenizer **token
     return status;
 }
 
-static Status map_beside(const char *path, const char *name, MappedFile *file) {
-    const char *own_name = basename(path);
-    if (strcmp(own_name, TOKENIZER_JSON) != 0) {
-        return STATUS_OK;
+static Status create(Text json, json_t *config, const char *name, Tokenizer **created) {
+    TRY(ALLOCATE(created, 1));
+    Tokenizer *tokenizer = *created;
+    Rules *rules = &tokenizer->rules;
+    TRY(text_format(&tokenizer->name, "%s", name));
+    if (json.size > 0) {
+        rules->splits_special_tokens = json_flag_at(config, SPLITS_SPECIAL_TOKENS);
+        TRY(buffer_append(&tokenizer->json, text_without_byte_order_mark(json)));
+        TRY(rules_parse(buffer_text(&tokenizer->json), rules));
+    } else {
+        TRY(rules_of_bytes(rules));
     }
-    char *beside;
-    TRY(text_format(&beside, "%.*s%s", (int)(own_name - path), path, name));
-    const Status status = path_exists(beside)
-                              ? file_map_within(beside, TOKENIZER_MOST_CONFIG_BYTES, file)
-                              : STATUS_OK;
-    free(beside);
-    return status;
+    return usage_read(rules, config, &tokenizer->record);
 }
 
-static Status map_and_parse(const char *path, MappedFile mapped[3], Tokenizer **tokenizer) {
-    TRY(file_map_within(path, TOKENIZER_MOST_BYTES, &mapped[0]));
-    if (mapped[0].size == 0) {
-        return BAD_INPUT("the tokenizer %s is empty", path);
-    }
-    TRY(map_beside(path, TOKENIZER_CONFIG, &mapped[1]));
-    TRY(map_beside(path, "chat_template.jinja", &mapped[2]));
-    const TokenizerFiles files = {{mapped[0].bytes, mapped[0].size},
-                                  {mapped[1].bytes, mapped[1].size},
-                                  {mapped[2].bytes, mapped[2].size}};
-    return tokenizer_parse(files, path, tokenizer);
+Status tokenizer_create(Text json, json_t *config, const char *name, Tokenizer **tokenizer) {
+    return finish(create(json, config, name, tokenizer), name, tokenizer);
 }
 
-static Status open_file(const char *path, Tokenizer **tokenizer) {
-    MappedFile mapped[3] = {0};
-    const Status status = map_and_parse(path, mapped, tokenizer);
-    for (int64_t i = 0; i < COUNT_OF(mapped); i++) {
-        file_unmap(&mapped[i]);
-    }
-    return status;
-}
-
-Status tokenizer_open(const char *name, Tokenizer **tokenizer) {
+Status tokenizer_parse(TokenizerFiles files, const char *name, Tokenizer **tokenizer) {
     *tokenizer = NULL;
-    if (strcasecmp(name, "bytes") == 0) {
-        return tokenizer_parse((TokenizerFiles){0}, "bytes", tokenizer);
+    json_t *config = NULL;
+    Status status = STATUS_OK;
+    if (files.config.size > 0) {
+        status = json_parse_python_object(files.config.bytes, files.config.size, TOKENIZER_CONFIG,
+                                          &config);
     }
-    if (!path_exists(name)) {
-        return BAD_INPUT("there is no tokenizer %s; give bytes, a tokenizer.json or its folder",
-                         name);
+    if (status == STATUS_OK) {
+        status = create(files.json, config, name, tokenizer);
     }
-    if (!path_is_folder(name)) {
-        return open_file(name, tokenizer);
+    json_decref(config);
+    return finish(status, name, tokenizer);
+}
+
+static Status set_config(Tokenizer *tokenizer, json_t *config) {
+    UsageRecord old = tokenizer->record;
+    tokenizer->record = (UsageRecord){0};
+    const Status status = usage_read(&tokenizer->rules, config, &tokenizer->record);
+    usage_free(&old);
+    return status;
+}
+
+// Replaces the tokenizer by one whose tokenizer.json has these added tokens.
+static Status extend(Tokenizer **tokenizer, json_t *added, json_t *config) {
+    Tokenizer *bare = *tokenizer;
+    json_t *root;
+    TRY(json_parse(bare->json.bytes, bare->json.size, 0, JSON_MOST_DATA_VALUES, "it", &root));
+    char *json = NULL;
+    Status status = json_put(root, "added_tokens", json_incref(added));
+    if (status == STATUS_OK) {
+        status = json_line(root, JSON_COMPACT, &json);
     }
-    char *path;
-    TRY(path_join(name, TOKENIZER_JSON, &path));
-    const Status status = open_file(path, tokenizer);
-    free(path);
+    json_decref(root);
+    TRY(status);
+    status = create(text_of(json), config, bare->name, tokenizer);
+    if (status == STATUS_OK) {
+        (*tokenizer)->bare_fingerprint = tokenizer_fingerprint(bare);
+    }
+    free(json);
+    tokenizer_destroy(bare);
+    return status;
+}
+
+static Status import(const Declarations *declared, int64_t most_vocab, json_t *added,
+                     Tokenizer **tokenizer) {
+    const Rules *rules = &(*tokenizer)->rules;
+    TRY(json_made(added));
+    TRY(declared_merge(declared, rules, most_vocab, added));
+    const bool same = json_array_size(added) == 0 || json_equal(added, rules->added);
+    return same && !json_flag_at(declared->config, SPLITS_SPECIAL_TOKENS)
+               ? set_config(*tokenizer, declared->config)
+               : extend(tokenizer, added, declared->config);
+}
+
+Status tokenizer_import(Text json, const Declarations *declared, int64_t most_vocab,
+                        const char *name, Tokenizer **tokenizer) {
+    TRY(tokenizer_create(json, NULL, name, tokenizer));
+    json_t *added = json_array();
+    const Status status = import(declared, most_vocab, added, tokenizer);
+    json_decref(added);
+    return finish(status, name, tokenizer);
+}
+
+Status tokenizer_set_usage(Tokenizer *tokenizer, const TokenizerUsage *usage) {
+    json_t *config = json_object();
+    Status status = usage_store(&tokenizer->rules, usage, config);
+    if (status == STATUS_OK) {
+        status = set_config(tokenizer, config);
+    }
+    json_decref(config);
     return status;
 }
 
 Status tokenizer_with_usage(const Tokenizer *tokenizer, const TokenizerUsage *usage,
                             Tokenizer **copy) {
-    char *config;
-    TRY(usage_json(&tokenizer->rules, usage, &config));
-    const TokenizerFiles files = {.json = tokenizer_json(tokenizer), .config = text_of(config)};
-    const Status status = tokenizer_parse(files, tokenizer->name, copy);
-    free(config);
+    json_t *config = json_object();
+    *copy = NULL;
+    Status status = usage_store(&tokenizer->rules, usage, config);
+    if (status == STATUS_OK) {
+        status = tokenizer_create(tokenizer_json(tokenizer), config, tokenizer->name, copy);
+    }
+    json_decref(config);
     return status;
 }
 
@@ -131,6 +155,11 @@ uint64_t tokenizer_fingerprint(const Tokenizer *tokenizer) {
     return rules->splitter != NULL
                ? bpe_fingerprint(&rules->bpe, splitter_fingerprint(rules->splitter))
                : 0;
+}
+
+bool tokenizer_reads(const Tokenizer *tokenizer, uint64_t fingerprint) {
+    return fingerprint == tokenizer_fingerprint(tokenizer) ||
+           (fingerprint != 0 && fingerprint == tokenizer->bare_fingerprint);
 }
 
 Text tokenizer_json(const Tokenizer *tokenizer) {

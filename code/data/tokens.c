@@ -2,6 +2,20 @@
 
 #include "base/memory.h"
 
+bool end_tokens_have(const EndTokens *ends, int64_t id) {
+    bool found = false;
+    for (int i = 0; i < ends->count; i++) {
+        found |= ends->ids[i] == id;
+    }
+    return found;
+}
+
+void end_tokens_add(EndTokens *ends, int64_t id) {
+    if (id >= 0 && id < MAX_VOCAB && ends->count < MOST_END_TOKENS && !end_tokens_have(ends, id)) {
+        ends->ids[ends->count++] = (int32_t)id;
+    }
+}
+
 Status tokens_append(TokenList *tokens, const int32_t *ids, int64_t count) {
     if (tokens->count + count > tokens->capacity) {
         TRY(RESERVE(&tokens->ids, &tokens->capacity, tokens->count + count));

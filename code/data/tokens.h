@@ -10,6 +10,27 @@ enum {
     MAX_VOCAB = 1 << 24,
 };
 
+// The tokens before or after every text.
+enum { MOST_AFFIX_TOKENS = 8 };
+
+typedef struct {
+    int32_t ids[MOST_AFFIX_TOKENS];
+    int count;
+} Affix;
+
+// The ids at which generation stops. A model may list half of this many.
+enum { MOST_END_TOKENS = 128 };
+
+typedef struct {
+    int32_t ids[MOST_END_TOKENS];
+    int count;
+} EndTokens;
+
+bool end_tokens_have(const EndTokens *ends, int64_t id);
+
+// Adds an id, unless it is NO_TOKEN or already there, or there is no room.
+void end_tokens_add(EndTokens *ends, int64_t id);
+
 // A growing array. Start from {0}, and free `ids`.
 typedef struct {
     int32_t *ids;

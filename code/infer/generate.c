@@ -79,15 +79,6 @@ static Status show_token(Generator *generator, int32_t id) {
     return release_text(generator, utf8_complete_prefix(generator->held, (size_t)count));
 }
 
-static bool is_end(const EndTokens *ends, int32_t id) {
-    for (int i = 0; i < ends->count; i++) {
-        if (ends->ids[i] == id) {
-            return true;
-        }
-    }
-    return false;
-}
-
 // Leaves the logits of the token to follow. The last `fresh` tokens are new to the model.
 static Status read_tokens(Generator *generator, const TokenList *tokens, int64_t fresh) {
     enum { LENGTH_STEP = 32 }; // a GPU plans its matmuls anew for each length
@@ -114,7 +105,7 @@ static Status decode(Generator *generator, TokenList *tokens, int64_t *passes) {
         }
         int32_t id;
         TRY(choose_token(generator, tokens->count, &id));
-        if (is_end(&generation->ends, id)) {
+        if (end_tokens_have(&generation->ends, id)) {
             break;
         }
         TRY(append(tokens, id));

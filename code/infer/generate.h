@@ -4,7 +4,6 @@
 #include "data/tokenizer.h"
 #include "gpt/model.h"
 #include "infer/sample.h"
-#include "store/hf_config.h"
 
 typedef struct {
     const Tokenizer *tokenizer;

@@ -17,6 +17,10 @@ bool gguf_is_file(const char *path);
 
 // The parsed tokenizer.json of any tokenizer. For bytes it is a BPE that has no merges.
 Status hf_tokenizer_document(const Tokenizer *tokenizer, json_t **document);
+bool hf_tokenizer_is_verbatim(const Tokenizer *tokenizer); // that says the same as tokenizer_json
+
+// Replaces NULL, or an export of the byte tokenizer that is still that, by the byte tokenizer.
+Status hf_tokenizer_restore_bytes(Tokenizer **tokenizer);
 
 // Adds the keys of a tokenizer_config.json.
 Status hf_tokenizer_config(const ExportedModel *model, json_t *object);

@@ -30,6 +30,11 @@ void gguf_set_count(GgufHeader *header, const char *key, int64_t count) {
     gguf_put_u32(header, (uint32_t)count);
 }
 
+void gguf_set_int(GgufHeader *header, const char *key, int32_t value) {
+    start_key(header, key, GGUF_INT32);
+    gguf_put_u32(header, (uint32_t)value);
+}
+
 void gguf_set_number(GgufHeader *header, const char *key, double number) {
     start_key(header, key, GGUF_FLOAT32);
     gguf_put_u32(header, float_to_bits((float)number));

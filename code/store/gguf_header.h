@@ -28,6 +28,7 @@ void gguf_put_u64(GgufHeader *header, uint64_t value);
 void gguf_put_string(GgufHeader *header, Text text);
 
 void gguf_set_count(GgufHeader *header, const char *key, int64_t count);
+void gguf_set_int(GgufHeader *header, const char *key, int32_t value);
 void gguf_set_number(GgufHeader *header, const char *key, double number);
 void gguf_set_flag(GgufHeader *header, const char *key, bool flag);
 void gguf_set_text(GgufHeader *header, const char *key, const char *text);
@@ -38,3 +39,7 @@ void gguf_start_array(GgufHeader *header, const char *key, GgufType type, int64_
 // The keys under "tokenizer.". The check refuses a tokenizer that they cannot describe.
 Status gguf_check_tokenizer(const Tokenizer *tokenizer);
 Status gguf_set_tokenizer(GgufHeader *header, const ExportedModel *model);
+
+// Those of its keys that give the start and end tokens and the chat templates, and the sampling
+// defaults. Warns of what has no key.
+void gguf_set_usage(GgufHeader *header, const ExportedModel *model);

@@ -3,7 +3,6 @@
 
 #include "base/json.h"
 #include "base/memory.h"
-#include "base/size.h"
 #include "data/rules.h"
 #include "store/export_parts.h"
 
@@ -43,21 +42,28 @@ static Status check_added_tokens(const json_t *added) {
     return STATUS_OK;
 }
 
+static Status check_affixes(const TokenizerUsage *usage) {
+    const Affix *suffix = &usage->suffix;
+    if (usage->prefix.count > 1 || suffix->count > 1 ||
+        (suffix->count == 1 && suffix->ids[0] != usage->end)) {
+        return BAD_INPUT("the tokenizer puts more around each text than a start token and its end "
+                         "token, which a GGUF file cannot say; use --format hf");
+    }
+    return STATUS_OK;
+}
+
 Status gguf_check_tokenizer(const Tokenizer *tokenizer) {
     if (split_name(tokenizer) == NULL) {
         return BAD_INPUT("llama.cpp would split text otherwise than this tokenizer does; a GGUF "
                          "export needs the pre-tokenizer of GPT-2, SmolLM2 or Llama 3, so use "
                          "--format hf");
     }
-    json_t *document;
-    TRY(hf_tokenizer_document(tokenizer, &document));
-    const Status status = check_added_tokens(json_object_get(document, "added_tokens"));
-    json_decref(document);
-    return status;
+    TRY(check_affixes(tokenizer_usage(tokenizer)));
+    return check_added_tokens(tokenizer_rules(tokenizer)->added);
 }
 
 // Every id is within the tokenizer's vocabulary, or it would not have opened.
-static void list_tokens(const json_t *document, Token *tokens) {
+static void list_tokens(const json_t *document, const Rules *rules, Token *tokens) {
     const char *spelling;
     const json_t *id;
     json_object_foreach(json_object_get(json_object_get(document, "model"), "vocab"), spelling,
@@ -67,17 +73,20 @@ static void list_tokens(const json_t *document, Token *tokens) {
     const json_t *added = json_object_get(document, "added_tokens");
     for (size_t i = 0; i < json_array_size(added); i++) {
         const json_t *entry = json_array_get(added, i);
-        tokens[json_integer_value(json_object_get(entry, "id"))] = (Token){
-            json_text_at(entry, "content"),
-            json_is_true(json_object_get(entry, "special")) ? TOKEN_CONTROL : TOKEN_USER_DEFINED,
-        };
+        const bool special = json_flag_at(entry, "special");
+        Token *token = &tokens[json_integer_value(json_object_get(entry, "id"))];
+        if (!(special && rules->splits_special_tokens && token->spelling != NULL)) {
+            *token = (Token){json_text_at(entry, "content"),
+                             special ? TOKEN_CONTROL : TOKEN_USER_DEFINED};
+        }
     }
 }
 
-static Status set_tokens(GgufHeader *header, const json_t *document, int64_t vocab) {
+static Status set_tokens(GgufHeader *header, const json_t *document, const ExportedModel *model) {
+    const int64_t vocab = model->config.shape.vocab;
     Token *tokens;
     TRY(ALLOCATE(&tokens, vocab));
-    list_tokens(document, tokens);
+    list_tokens(document, tokenizer_rules(model->tokenizer), tokens);
     gguf_start_array(header, "tokenizer.ggml.tokens", GGUF_STRING, vocab);
     for (int64_t id = 0; id < vocab; id++) {
         char filler[32];
@@ -111,44 +120,14 @@ static void set_merges(GgufHeader *header, const json_t *merges) {
     }
 }
 
-// Without a start and an end token, llama.cpp would take id 11 for both.
-static void set_usage(GgufHeader *header, const ExportedModel *model) {
-    static const char *const END_KEYS[] = {"tokenizer.ggml.eos_token_id",
-                                           "tokenizer.ggml.eot_token_id",
-                                           "tokenizer.ggml.eom_token_id"};
-    const TokenizerUsage *usage = tokenizer_usage(model->tokenizer);
-    EndTokens ends = {0};
-    end_tokens_add(&ends, usage->end);
-    for (int i = 0; i < model->config.ends.count; i++) {
-        end_tokens_add(&ends, model->config.ends.ids[i]);
-    }
-    if (ends.count == 0) {
-        const Text unused = {&(char){(char)UNUSED_BYTE}, 1};
-        end_tokens_add(&ends,
-                       max_i64(0, rules_find_token(tokenizer_rules(model->tokenizer), unused)));
-    }
-    for (int i = 0; i < min_i64(ends.count, COUNT_OF(END_KEYS)); i++) {
-        gguf_set_count(header, END_KEYS[i], ends.ids[i]);
-    }
-    gguf_set_count(header, "tokenizer.ggml.bos_token_id",
-                   usage->start != NO_TOKEN ? usage->start : ends.ids[0]);
-    gguf_set_flag(header, "tokenizer.ggml.add_bos_token", usage->adds_start);
-    if (usage->pad != NO_TOKEN) {
-        gguf_set_count(header, "tokenizer.ggml.padding_token_id", usage->pad);
-    }
-    if (usage->chat_template != NULL) {
-        gguf_set_text(header, "tokenizer.chat_template", usage->chat_template);
-    }
-}
-
 Status gguf_set_tokenizer(GgufHeader *header, const ExportedModel *model) {
     gguf_set_text(header, "tokenizer.ggml.model", "gpt2"); // which means byte-level BPE
     gguf_set_text(header, "tokenizer.ggml.pre", split_name(model->tokenizer));
-    set_usage(header, model);
+    gguf_set_usage(header, model);
     json_t *document;
     TRY(hf_tokenizer_document(model->tokenizer, &document));
     set_merges(header, json_object_get(json_object_get(document, "model"), "merges"));
-    const Status status = set_tokens(header, document, model->config.shape.vocab);
+    const Status status = set_tokens(header, document, model);
     json_decref(document);
     return status;
 }

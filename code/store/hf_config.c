@@ -77,53 +77,59 @@ static Status check_llama_options(const json_t *object) {
     return STATUS_OK;
 }
 
-// The keys that may stand at the top of the config, as in transformers 4, or among RoPE's own.
-static Status read_rope_base(const json_t *object, ModelShape *shape) {
-    const json_t *part = value_in(object, "partial_rotary_factor");
-    if (part != NULL && json_number_value(part) != 1) {
-        return unsupported("partial_rotary_factor", part, "1");
-    }
-    return read_number(object, "rope_theta", &shape->rope_theta);
+// A key among RoPE's own overrules the same key at the top of the config.
+static const json_t *holder_of(const char *key, const json_t *rope, const json_t *object) {
+    return value_in(rope, key) != NULL ? rope : object;
 }
 
-static Status read_llama3_scaling(const json_t *rope, RopeScaling *scaling) {
+// For the original length it is the other way round, and its default is the whole context.
+static Status read_llama3_scaling(const json_t *rope, const json_t *object, RopeScaling *scaling) {
+    static const char ORIGINAL[] = "original_max_position_embeddings";
     TRY(read_number(rope, "factor", &scaling->factor));
     TRY(read_number(rope, "low_freq_factor", &scaling->low_freq_factor));
     TRY(read_number(rope, "high_freq_factor", &scaling->high_freq_factor));
     if (scaling->high_freq_factor <= scaling->low_freq_factor) {
         return BAD_INPUT("high_freq_factor must be above low_freq_factor");
     }
-    return read_count(rope, "original_max_position_embeddings",
-                      &scaling->original_max_position_embeddings);
+    int64_t *original = &scaling->original_max_position_embeddings;
+    *original = LLAMA_DEFAULT_CONTEXT;
+    TRY(read_count(object, "max_position_embeddings", original));
+    TRY(read_count(rope, ORIGINAL, original));
+    return read_count(object, ORIGINAL, original);
 }
 
-static Status read_rope_options(const json_t *rope, ModelShape *shape) {
-    if (!json_is_object(rope)) {
+static Status read_rope_options(const json_t *rope, const json_t *object, ModelShape *shape) {
+    static const char PART[] = "partial_rotary_factor";
+    if (rope != NULL && !json_is_object(rope)) {
         return BAD_INPUT("it must be an object");
     }
-    TRY(read_rope_base(rope, shape));
+    const json_t *part = value_in(holder_of(PART, rope, object), PART);
+    if (part != NULL && json_number_value(part) != 1) {
+        return unsupported(PART, part, "1");
+    }
+    TRY(read_number(holder_of("rope_theta", rope, object), "rope_theta", &shape->rope_theta));
     const char *key = value_in(rope, "rope_type") != NULL ? "rope_type" : "type";
     const json_t *type = value_in(rope, key);
     if (is_text(type, "llama3")) {
-        shape->rope_scaling = (RopeScaling){0};
-        return read_llama3_scaling(rope, &shape->rope_scaling);
+        return read_llama3_scaling(rope, object, &shape->rope_scaling);
     }
     return type == NULL || is_text(type, "default")
                ? STATUS_OK
                : unsupported(key, type, "\"default\" or \"llama3\"");
 }
 
+// rope_scaling, unless it is empty, replaces all of rope_parameters.
 static Status read_rope(const json_t *object, ModelShape *shape) {
-    static const char *const keys[] = {"rope_parameters", "rope_scaling"};
-    TRY(read_rope_base(object, shape));
-    for (int64_t i = 0; i < COUNT_OF(keys); i++) {
-        const json_t *rope = value_in(object, keys[i]);
-        if (rope != NULL && read_rope_options(rope, shape) != STATUS_OK) {
-            error_prefix("%s", keys[i]);
-            return STATUS_BAD_INPUT;
-        }
+    const json_t *scaling = value_in(object, "rope_scaling");
+    const bool is_empty =
+        scaling == NULL || (json_is_object(scaling) && !json_object_size(scaling));
+    const char *key = is_empty ? "rope_parameters" : "rope_scaling";
+    const json_t *rope = value_in(object, key);
+    const Status status = read_rope_options(rope, object, shape);
+    if (status != STATUS_OK && rope != NULL) {
+        error_prefix("%s", key);
     }
-    return STATUS_OK;
+    return status;
 }
 
 // The defaults are those of LlamaConfig.
@@ -270,16 +276,6 @@ Status hf_config_read(json_t *object, HfConfig *config) {
     return hf_config_read_ends(object, config);
 }
 
-void end_tokens_add(EndTokens *ends, int64_t id) {
-    bool wanted = id >= 0 && ends->count < MOST_END_TOKENS;
-    for (int i = 0; i < ends->count; i++) {
-        wanted &= ends->ids[i] != id;
-    }
-    if (wanted) {
-        ends->ids[ends->count++] = (int32_t)id;
-    }
-}
-
 Status hf_config_read_ends(const json_t *object, HfConfig *config) {
     const json_t *ends = value_in(object, "eos_token_id");
     const size_t count = json_is_array(ends) ? json_array_size(ends) : ends != NULL;
@@ -293,7 +289,9 @@ Status hf_config_read_ends(const json_t *object, HfConfig *config) {
             end_tokens_add(&config->ends, json_integer_value(end));
         }
     }
-    return STATUS_OK;
+    return config->ends.count <= MOST_END_TOKENS / 2
+               ? STATUS_OK
+               : BAD_INPUT("eos_token_id is over the limit of %d ids", MOST_END_TOKENS / 2);
 }
 
 Status hf_config_write_ends(const HfConfig *config, json_t *object) {

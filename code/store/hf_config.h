@@ -1,20 +1,15 @@
 // The config.json of a Hugging Face model: a Llama, or any model that octet exported.
 #pragma once
 
+#include "data/tokens.h"
 #include "gpt/shape.h"
 
 #include <jansson.h>
 
-enum { HF_EXPORT_VERSION = 1, MOST_END_TOKENS = 8 };
+enum { HF_EXPORT_VERSION = 1 };
 
 #define HF_CONFIG "config.json"
 #define HF_GENERATION_CONFIG "generation_config.json"
-
-// The ids at which generation stops.
-typedef struct {
-    int32_t ids[MOST_END_TOKENS];
-    int count;
-} EndTokens;
 
 typedef struct {
     ModelShape shape;
@@ -22,7 +17,7 @@ typedef struct {
     EndTokens ends;
 
     // Only in octet's own exports.
-    bool byte_tokens; // tokenizer.json stands for the byte tokenizer
+    bool byte_tokens; // it was exported with the byte tokenizer
     json_t *settings; // some of those it was trained with, as in a checkpoint; borrowed; or NULL
 } HfConfig;
 
@@ -36,6 +31,3 @@ Status hf_config_read_ends(const json_t *object, HfConfig *config);
 // The inverse of hf_config_read, in spellings that both versions take.
 Status hf_config_write(const HfConfig *config, json_t *object);
 Status hf_config_write_ends(const HfConfig *config, json_t *object);
-
-// Adds an id, unless it is negative or already there, or there is no room.
-void end_tokens_add(EndTokens *ends, int64_t id);

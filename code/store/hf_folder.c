@@ -4,12 +4,16 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "data/text.h"
+#include "store/export_parts.h"
 #include "store/safetensors.h"
 
 #include <stdio.h>
 #include <xxhash.h>
 
 enum { MOST_JSON_BYTES = 16 << 20, CHUNK_VALUES = 1 << 16 };
+
+#define EMBEDDING "model.embed_tokens.weight"
+#define HEAD "lm_head.weight"
 
 typedef struct {
     const char *name;
@@ -25,6 +29,7 @@ typedef struct {
 struct HfFolder {
     char *path;
     json_t *config_json;
+    json_t *generation;
     json_t *index; // NULL for a single file of weights
     HfConfig config;
     ParameterList parameters;
@@ -40,7 +45,7 @@ bool hf_folder_exists(const char *path) {
 static Status read_json(const HfFolder *folder, const char *name, json_t **object) {
     char *path;
     TRY(path_join(folder->path, name, &path));
-    const Status status = json_read_object(path, MOST_JSON_BYTES, object);
+    const Status status = json_read_python_object(path, MOST_JSON_BYTES, object);
     free(path);
     return status;
 }
@@ -53,17 +58,36 @@ static Status in_file(const HfFolder *folder, const char *name, Status status) {
     return status;
 }
 
+// Without a generation_config.json, transformers looks for these in config.json.
+static Status take_sampling_keys(HfFolder *folder) {
+    static const char *const KEYS[] = {"do_sample", "temperature", "top_k",
+                                       "top_p",     "min_p",       "repetition_penalty"};
+    TRY(json_made(folder->generation = json_object()));
+    for (int64_t i = 0; i < COUNT_OF(KEYS); i++) {
+        json_t *value = json_object_get(folder->config_json, KEYS[i]);
+        TRY(value != NULL ? json_put(folder->generation, KEYS[i], json_incref(value)) : STATUS_OK);
+    }
+    return STATUS_OK;
+}
+
+static Status read_generation(HfFolder *folder) {
+    static const char *const DROPPED[] = {"bos_token_id", "pad_token_id", "transformers_version",
+                                          "_from_model_config"};
+    TRY(folder_holds(folder->path, HF_GENERATION_CONFIG)
+            ? read_json(folder, HF_GENERATION_CONFIG, &folder->generation)
+            : take_sampling_keys(folder));
+    TRY(in_file(folder, HF_GENERATION_CONFIG,
+                hf_config_read_ends(folder->generation, &folder->config)));
+    for (int64_t i = 0; i < COUNT_OF(DROPPED); i++) {
+        json_object_del(folder->generation, DROPPED[i]);
+    }
+    return hf_config_write_ends(&folder->config, folder->generation);
+}
+
 static Status read_configs(HfFolder *folder) {
     TRY(read_json(folder, HF_CONFIG, &folder->config_json));
     TRY(in_file(folder, HF_CONFIG, hf_config_read(folder->config_json, &folder->config)));
-    if (!folder_holds(folder->path, HF_GENERATION_CONFIG)) {
-        return STATUS_OK;
-    }
-    json_t *generation;
-    TRY(read_json(folder, HF_GENERATION_CONFIG, &generation));
-    const Status status = hf_config_read_ends(generation, &folder->config);
-    json_decref(generation);
-    return in_file(folder, HF_GENERATION_CONFIG, status);
+    return read_generation(folder);
 }
 
 static Status read_index(HfFolder *folder) {
@@ -136,31 +160,60 @@ static Status find_source(HfFolder *folder, const char *name, const Parameter *p
     return safetensors_find_shaped(file, scales, parameter->rows, 1, &source->scales);
 }
 
-static bool has_tensor(HfFolder *folder, const char *name) {
+// Leaves NULL if the folder lacks the tensor.
+static Status look_up(HfFolder *folder, const char *name, const StoredTensor **tensor) {
+    *tensor = NULL;
+    if (folder->index != NULL &&
+        json_text_at(json_object_get(folder->index, "weight_map"), name) == NULL) {
+        return STATUS_OK;
+    }
     const Safetensors *file;
-    const StoredTensor *tensor;
-    return file_of(folder, name, &file) == STATUS_OK &&
-           safetensors_find(file, name, &tensor) == STATUS_OK;
+    TRY(file_of(folder, name, &file));
+    if (safetensors_find(file, name, tensor) != STATUS_OK) {
+        *tensor = NULL;
+    }
+    return STATUS_OK;
 }
 
-// Of two tied tensors only one is stored, and some writers choose the output layer.
-static const char *stored_name(HfFolder *folder, const Parameter *parameter) {
-    static const char HEAD[] = "lm_head.weight";
-    const bool tied = folder->config.shape.tied && parameter == folder->parameters.embedding;
-    return tied && !has_tensor(folder, parameter->name) && has_tensor(folder, HEAD)
-               ? HEAD
-               : parameter->name;
+static bool same_values(const StoredTensor *a, const StoredTensor *b) {
+    enum { RUN = 1024 };
+    bool same = a->count == b->count && a->format != FORMAT_INT32 && b->format != FORMAT_INT32;
+    for (int64_t first = 0; same && first < a->count; first += RUN) {
+        const int64_t count = min_i64(RUN, a->count - first);
+        float values[2][RUN];
+        stored_tensor_read(a, first, count, values[0]);
+        stored_tensor_read(b, first, count, values[1]);
+        same = memcmp(values[0], values[1], (size_t)count * sizeof(float)) == 0;
+    }
+    return same;
+}
+
+// Of two tied tensors one is usually stored, and some writers choose the output layer. If both are
+// and they differ, transformers does not tie them, whatever the config says.
+static Status settle_tying(HfFolder *folder, bool *only_head) {
+    const StoredTensor *embedding;
+    const StoredTensor *head;
+    TRY(look_up(folder, EMBEDDING, &embedding));
+    TRY(look_up(folder, HEAD, &head));
+    *only_head = embedding == NULL && head != NULL;
+    folder->config.shape.tied = embedding == NULL || head == NULL || same_values(embedding, head);
+    return STATUS_OK;
 }
 
 static Status open_folder(const char *path, HfFolder *folder) {
     TRY(text_format(&folder->path, "%s", path));
     TRY(read_configs(folder));
     TRY(read_index(folder));
+    bool only_head = false;
+    if (folder->config.shape.arch == ARCH_LLAMA && folder->config.shape.tied) {
+        TRY(settle_tying(folder, &only_head));
+    }
     TRY(parameters_create(&folder->config.shape, &folder->parameters));
     TRY(ALLOCATE(&folder->sources, folder->parameters.count));
     for (int64_t i = 0; i < folder->parameters.count; i++) {
         const Parameter *parameter = &folder->parameters.items[i];
-        TRY(find_source(folder, stored_name(folder, parameter), parameter, &folder->sources[i]));
+        const bool is_head = only_head && parameter == folder->parameters.embedding;
+        TRY(find_source(folder, is_head ? HEAD : parameter->name, parameter, &folder->sources[i]));
     }
     return STATUS_OK;
 }
@@ -185,6 +238,7 @@ void hf_folder_close(HfFolder *folder) {
     free(folder->files);
     free(folder->sources);
     parameters_destroy(&folder->parameters);
+    json_decref(folder->generation);
     json_decref(folder->index);
     json_decref(folder->config_json);
     free(folder->path);
@@ -193,6 +247,29 @@ void hf_folder_close(HfFolder *folder) {
 
 const HfConfig *hf_folder_config(const HfFolder *folder) {
     return &folder->config;
+}
+
+// Other programs may have given an export of the byte tokenizer more tokens.
+static Status open_tokenizer(const HfFolder *folder, Tokenizer **tokenizer) {
+    if (folder_holds(folder->path, TOKENIZER_JSON)) {
+        char *path;
+        TRY(path_join(folder->path, TOKENIZER_JSON, &path));
+        const Status status = tokenizer_open_for_model(path, folder->config.shape.vocab, tokenizer);
+        free(path);
+        TRY(status);
+    }
+    return folder->config.byte_tokens ? hf_tokenizer_restore_bytes(tokenizer) : STATUS_OK;
+}
+
+Status hf_folder_open_tokenizer(const HfFolder *folder, Tokenizer **tokenizer) {
+    *tokenizer = NULL;
+    TRY(open_tokenizer(folder, tokenizer));
+    if (*tokenizer == NULL) {
+        return STATUS_OK;
+    }
+    TokenizerUsage usage = *tokenizer_usage(*tokenizer);
+    usage.generation = folder->generation;
+    return tokenizer_set_usage(*tokenizer, &usage);
 }
 
 Format hf_folder_format(const HfFolder *folder) {

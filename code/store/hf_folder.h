@@ -1,6 +1,7 @@
 // A Hugging Face model folder: config.json, and weights in one safetensors file or several.
 #pragma once
 
+#include "data/tokenizer.h"
 #include "gpt/parameters.h"
 #include "ops/backend.h"
 #include "store/hf_config.h"
@@ -22,6 +23,10 @@ void hf_folder_close(HfFolder *folder); // accepts NULL
 Format hf_folder_format(const HfFolder *folder);
 
 const HfConfig *hf_folder_config(const HfFolder *folder);
+
+// NULL if the folder has none. Its usage holds the folder's generation config, which thus goes into
+// checkpoints and exports. Destroy it even if this fails.
+Status hf_folder_open_tokenizer(const HfFolder *folder, Tokenizer **tokenizer);
 
 // Puts the values of one of the shape's parameters at `place`: in the back end's memory, or the
 // host's if there is no back end. Refuses values that are not finite.

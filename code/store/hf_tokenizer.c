@@ -2,28 +2,36 @@
 #include "store/export_parts.h"
 
 #include "base/json.h"
-#include "base/memory.h"
-#include "data/alphabet.h"
+#include "data/post_processor.h"
 
-// A byte as tokenizer.json spells it; NULL if memory runs out.
-static json_t *spell_byte(int32_t id) {
-    const char byte = (char)id;
-    Buffer spelling = {0};
-    json_t *string = alphabet_spell((Text){&byte, 1}, &spelling) == STATUS_OK
-                         ? json_stringn(spelling.bytes, spelling.size)
-                         : NULL;
-    free(spelling.bytes);
-    return string;
-}
-
-static Status add_bytes(json_t *vocab) {
+static Status add_bytes(const Rules *rules, json_t *vocab) {
     Status status = STATUS_OK;
     for (int32_t id = 0; id < 256 && status == STATUS_OK; id++) {
-        json_t *spelling = spell_byte(id);
+        json_t *spelling = rules_token_name(rules, id);
         status = json_put(vocab, json_string_value(spelling), json_integer(id));
         json_decref(spelling);
     }
     return status;
+}
+
+static bool has_own_prefix(const Tokenizer *tokenizer) {
+    return tokenizer_usage(tokenizer)->prefix.count == tokenizer_rules(tokenizer)->prefix.count;
+}
+
+bool hf_tokenizer_is_verbatim(const Tokenizer *tokenizer) {
+    return tokenizer_json(tokenizer).size > 0 && has_own_prefix(tokenizer);
+}
+
+// transformers goes by the post-processor alone, so that must add what the model is used with.
+static Status complete_document(const Tokenizer *tokenizer, json_t *document) {
+    const Rules *rules = tokenizer_rules(tokenizer);
+    const TokenizerUsage *usage = tokenizer_usage(tokenizer);
+    if (tokenizer_json(tokenizer).size == 0) {
+        TRY(add_bytes(rules, json_object_get(json_object_get(document, "model"), "vocab")));
+    }
+    return has_own_prefix(tokenizer)
+               ? STATUS_OK
+               : post_processor_write(rules, &usage->prefix, &usage->suffix, document);
 }
 
 Status hf_tokenizer_document(const Tokenizer *tokenizer, json_t **document) {
@@ -37,10 +45,8 @@ Status hf_tokenizer_document(const Tokenizer *tokenizer, json_t **document) {
         " \"model\": {\"type\": \"BPE\", \"vocab\": {}, \"merges\": []}}";
     const Text own = tokenizer_json(tokenizer);
     const Text text = own.size > 0 ? own : text_of(BYTES);
-    *document = json_loadb(text.bytes, text.size, 0, NULL);
-    TRY(*document != NULL ? STATUS_OK : FAILED("out of memory"));
-    json_t *vocab = json_object_get(json_object_get(*document, "model"), "vocab");
-    const Status status = own.size > 0 ? STATUS_OK : add_bytes(vocab);
+    TRY(json_parse(text.bytes, text.size, 0, JSON_MOST_DATA_VALUES, TOKENIZER_JSON, document));
+    const Status status = complete_document(tokenizer, *document);
     if (status != STATUS_OK) {
         json_decref(*document);
         *document = NULL;
@@ -48,29 +54,46 @@ Status hf_tokenizer_document(const Tokenizer *tokenizer, json_t **document) {
     return status;
 }
 
-// transformers finds a special token's name in a text unless told not to, and the name of a byte is
-// an ordinary letter.
-static Status name_byte_tokens(const TokenizerUsage *usage, json_t *object) {
-    if (usage->start != NO_TOKEN) {
-        TRY(json_put(object, "bos_token", spell_byte(usage->start)));
+static bool is_bytes(const Rules *rules) {
+    bool same = rules->vocab == 256 && rules->suffix.count == 0 && rules->splits_special_tokens &&
+                splitter_has_patterns(rules->splitter, (const char *[]){NULL});
+    for (int32_t byte = 0; byte < 256; byte++) {
+        same &= rules->bpe.byte_ids[byte] == byte;
     }
-    TRY(json_put(object, "eos_token",
-                 spell_byte(usage->end != NO_TOKEN ? usage->end : UNUSED_BYTE)));
-    TRY(json_put(object, "pad_token", spell_byte(UNUSED_BYTE)));
-    return json_put(object, "split_special_tokens", json_true());
+    for (size_t i = 0; i < json_array_size(rules->added); i++) {
+        same &= json_flag_at(json_array_get(rules->added, i), "special");
+    }
+    return same;
 }
 
+// The stand-in for the end token ends nothing, unless a template says so.
+Status hf_tokenizer_restore_bytes(Tokenizer **tokenizer) {
+    Tokenizer *exported = *tokenizer;
+    if (exported != NULL && !is_bytes(tokenizer_rules(exported))) {
+        return STATUS_OK;
+    }
+    Status status = tokenizer_open("bytes", tokenizer);
+    if (status == STATUS_OK && exported != NULL) {
+        TokenizerUsage usage = *tokenizer_usage(exported);
+        usage.end = usage.end == UNUSED_BYTE && !usage.chat_template ? NO_TOKEN : usage.end;
+        usage.pad = NO_TOKEN;
+        status = tokenizer_set_usage(*tokenizer, &usage);
+    }
+    tokenizer_destroy(exported);
+    return status;
+}
+
+// transformers finds a special token's name in a text unless told not to, and the name of a byte is
+// an ordinary letter.
 static Status add_usage(const Tokenizer *tokenizer, json_t *object) {
     TokenizerUsage usage = *tokenizer_usage(tokenizer);
+    if (tokenizer_json(tokenizer).size == 0) {
+        usage.end = usage.end != NO_TOKEN ? usage.end : UNUSED_BYTE;
+        usage.pad = UNUSED_BYTE;
+        TRY(json_put(object, SPLITS_SPECIAL_TOKENS, json_true()));
+    }
     usage.pad = usage.pad != NO_TOKEN ? usage.pad : usage.end;
-    char *text;
-    TRY(usage_json(tokenizer_rules(tokenizer), &usage, &text));
-    json_t *keys = json_loads(text, JSON_ALLOW_NUL, NULL);
-    const bool added = json_object_update(object, keys) == 0;
-    json_decref(keys);
-    free(text);
-    TRY(added ? STATUS_OK : FAILED("out of memory"));
-    return tokenizer_json(tokenizer).size == 0 ? name_byte_tokens(&usage, object) : STATUS_OK;
+    return usage_write(tokenizer_rules(tokenizer), &usage, object);
 }
 
 Status hf_tokenizer_config(const ExportedModel *model, json_t *object) {

@@ -165,9 +165,16 @@ static Status write_config(const Export *export, AtomicFile *file) {
     return write_object(object, fill_config(export, object), file);
 }
 
+static Status fill_generation_config(const ExportedModel *model, json_t *object) {
+    if (model->tokenizer != NULL) {
+        TRY(json_put_all(object, tokenizer_usage(model->tokenizer)->generation));
+    }
+    return add_token_ids(model, object);
+}
+
 static Status write_generation_config(const Export *export, AtomicFile *file) {
     json_t *object = json_object();
-    return write_object(object, add_token_ids(export->model, object), file);
+    return write_object(object, fill_generation_config(export->model, object), file);
 }
 
 static bool has_tokenizer(const Export *export) {
@@ -176,7 +183,7 @@ static bool has_tokenizer(const Export *export) {
 
 static Status write_tokenizer(const Export *export, AtomicFile *file) {
     const Text own = tokenizer_json(export->model->tokenizer);
-    if (own.size > 0) {
+    if (hf_tokenizer_is_verbatim(export->model->tokenizer)) {
         return atomic_file_write(file, own.bytes, own.size);
     }
     json_t *document;
@@ -203,7 +210,7 @@ typedef struct {
 static const ExportFile FILES[] = {
     {HF_CONFIG, write_config, NULL},
     {HF_GENERATION_CONFIG, write_generation_config, NULL},
-    {"tokenizer.json", write_tokenizer, has_tokenizer},
+    {TOKENIZER_JSON, write_tokenizer, has_tokenizer},
     {TOKENIZER_CONFIG, write_tokenizer_config, has_tokenizer},
     {MODELING_MODULE ".py", write_modeling, has_modeling},
     {HF_WEIGHTS, write_weights, NULL},

@@ -42,7 +42,7 @@ static Generation describe(const Run *run, Buffer *text) {
                              .emit = collect,
                              .listener = text};
     end_tokens_add(&generation.ends, data->document_token);
-    end_tokens_add(&generation.ends, tokenizer_usage(data->tokenizer)->end);
+    usage_add_ends(tokenizer_usage(data->tokenizer), &generation.ends);
     return generation;
 }
 

@@ -36,7 +36,7 @@ static Status open_tokenizer(TokenizerKind kind, SavedModel *saved) {
     char *path;
     TRY(path_join(saved->folder, CHECKPOINT_TOKENIZER, &path));
     const Status status =
-        kind == TOKENIZER_FILE ? tokenizer_open(path, &saved->tokenizer) : STATUS_OK;
+        kind == TOKENIZER_FILE ? tokenizer_open_stored(path, &saved->tokenizer) : STATUS_OK;
     free(path);
     return status;
 }
@@ -66,9 +66,7 @@ static Status read_hf_folder(const char *path, SavedModel *saved) {
     TRY(settings_adopt_shape(settings, &saved->shape));
     settings->model.context =
         architecture_of(saved->shape.arch)->reach == REACH_CONTEXT ? config->context : SETTING_AUTO;
-    const bool has_file = folder_holds(path, CHECKPOINT_TOKENIZER);
-    const TokenizerKind kind = has_file ? TOKENIZER_FILE : TOKENIZER_NONE;
-    return open_tokenizer(config->byte_tokens ? TOKENIZER_BYTES : kind, saved);
+    return hf_folder_open_tokenizer(saved->hf, &saved->tokenizer);
 }
 
 static Status read_folder(const char *path, CheckpointNeed need, SavedModel *saved) {
@@ -150,7 +148,8 @@ static Status reconcile_tokenizer(SavedModel *saved, const char *name) {
     }
     Tokenizer *named;
     TRY(tokenizer_open(name, &named));
-    const bool same = tokenizer_fingerprint(named) == tokenizer_fingerprint(saved->tokenizer);
+    const bool same = tokenizer_reads(named, tokenizer_fingerprint(saved->tokenizer)) ||
+                      tokenizer_reads(saved->tokenizer, tokenizer_fingerprint(named));
     tokenizer_destroy(named);
     if (!same) {
         return BAD_INPUT("data.tokenizer = %s is not the tokenizer of the model in %s; leave it "
@@ -205,10 +204,11 @@ int32_t saved_model_separator(const SavedModel *saved) {
 
 EndTokens saved_model_ends(const SavedModel *saved) {
     EndTokens ends = saved->hf != NULL ? hf_folder_config(saved->hf)->ends : (EndTokens){0};
-    end_tokens_add(&ends, saved_model_separator(saved));
     if (saved->tokenizer != NULL) {
-        end_tokens_add(&ends, tokenizer_usage(saved->tokenizer)->end);
+        usage_add_ends(tokenizer_usage(saved->tokenizer), &ends);
+        end_tokens_add(&ends, tokenizer_end_of_text(saved->tokenizer));
     }
+    end_tokens_add(&ends, saved_model_separator(saved));
     return ends;
 }
 

@@ -259,7 +259,8 @@ START_TEST(the_usage_comes_from_beside_the_tokenizer_and_travels_in_shards) {
     Dataset *dataset = open_dataset(&options);
     const TokenizerUsage *usage = tokenizer_usage(dataset_facts(dataset)->tokenizer);
     ck_assert(usage->start == 279 && usage->end == '!' && usage->pad == NO_TOKEN);
-    ck_assert(usage->adds_start && strcmp(usage->chat_template, "new") == 0);
+    ck_assert(!usage->adds_start); // as in transformers, only the post-processor adds one
+    ck_assert_str_eq(usage->chat_template, "new");
     dataset_close(dataset);
     tokenizer_destroy(configured);
     tokenizer_destroy(plain);
