@@ -39,6 +39,11 @@ size_t octet_vocab_size(const OctetModel *model);
 OctetStatus octet_tokenize(OctetModel *model, const char *text, size_t size, const int32_t **ids,
                            size_t *count);
 
+// The same for the beginning of a text, as training and octet_generate see it: after the start
+// token, if the tokenizer adds one.
+OctetStatus octet_tokenize_prompt(OctetModel *model, const char *text, size_t size,
+                                  const int32_t **ids, size_t *count);
+
 // The `*size` bytes that a token stands for, which may be part of a character. They are not
 // terminated, and last as long as the model. An unknown id has none.
 const char *octet_token_bytes(const OctetModel *model, int32_t id, size_t *size);

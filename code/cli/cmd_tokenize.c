@@ -10,10 +10,12 @@ enum { TOKENIZER, OUT, FIELD, DOCUMENT_TOKEN, SHARD_TOKENS, THREADS };
 typedef struct {
     json_t *ids;
     json_t *weights; // NULL but for examples
+    int32_t last;    // with its marks
 } Listing;
 
 static Status list_ids(void *context, const int32_t *tokens, int64_t count) {
-    const Listing *listing = context;
+    Listing *listing = context;
+    listing->last = tokens[count - 1];
     for (int64_t i = 0; i < count; i++) {
         const bool is_answer = (tokens[i] & TOKEN_IS_ANSWER) != 0;
         if (json_array_append_new(listing->ids, json_integer(tokens[i] & TOKEN_ID_MASK)) != 0 ||
@@ -25,11 +27,11 @@ static Status list_ids(void *context, const int32_t *tokens, int64_t count) {
     return STATUS_OK;
 }
 
-// As training sees them, with the document token only between documents.
-static Status list_documents(const Documents *documents, int32_t document_token, Listing *listing) {
+// As training sees them, without the end token after the last.
+static Status list_documents(const Documents *documents, Edges edges, Listing *listing) {
     TokenizeTotals totals;
-    TRY(documents_tokenize(documents, document_token, &(TokenSink){listing, list_ids}, &totals));
-    if (document_token != NO_TOKEN && totals.tokens > 0) {
+    TRY(documents_tokenize(documents, edges, &(TokenSink){listing, list_ids}, &totals));
+    if (listing->last & TOKEN_IS_APPENDED) {
         json_array_remove(listing->ids, (size_t)totals.tokens - 1);
     }
     return STATUS_OK;
@@ -47,12 +49,12 @@ static Status list_examples(const Documents *documents, LineKind kind, Listing *
     return status;
 }
 
-static Status give_ids(Invocation *call, const Documents *documents, int32_t document_token) {
+static Status give_ids(Invocation *call, const Documents *documents, Edges edges) {
     LineKind kind;
     TRY(documents_first_kind(documents, &kind));
     Listing listing = {.ids = json_array()};
     Status status = is_example(kind) ? list_examples(documents, kind, &listing)
-                                     : list_documents(documents, document_token, &listing);
+                                     : list_documents(documents, edges, &listing);
     if (status == STATUS_OK) {
         status = result_set(call, "ids", json_incref(listing.ids));
     }
@@ -68,8 +70,8 @@ static Status write_ids(void *writer, const int32_t *ids, int64_t count) {
     return shard_writer_add(writer, ids, count);
 }
 
-static Status write_shards(Invocation *call, const Documents *documents, int32_t document_token) {
-    const ShardPlan plan = {call->flags[OUT].text, documents->tokenizer, document_token,
+static Status write_shards(Invocation *call, const Documents *documents, Edges edges) {
+    const ShardPlan plan = {call->flags[OUT].text, documents->tokenizer, edges.end,
                             call->flags[SHARD_TOKENS].count};
     const double started = clock_seconds();
     ShardWriter *writer;
@@ -77,7 +79,7 @@ static Status write_shards(Invocation *call, const Documents *documents, int32_t
     TokenizeTotals read = {0};
     ShardTotals written;
     const Status status =
-        documents_tokenize(documents, document_token, &(TokenSink){writer, write_ids}, &read);
+        documents_tokenize(documents, edges, &(TokenSink){writer, write_ids}, &read);
     TRY(shard_writer_close(writer, status, &written));
     const double seconds = clock_seconds() - started;
     log_line(
@@ -93,16 +95,16 @@ static Status write_shards(Invocation *call, const Documents *documents, int32_t
 
 static Status tokenize(Invocation *call, const InputList *inputs, const Tokenizer *tokenizer) {
     const FlagValue *flags = call->flags;
-    const int64_t token = flags[DOCUMENT_TOKEN].given ? flags[DOCUMENT_TOKEN].count
-                                                      : tokenizer_end_of_text(tokenizer);
+    const int64_t token = flags[DOCUMENT_TOKEN].given ? flags[DOCUMENT_TOKEN].count : NO_TOKEN;
     if (token >= tokenizer_vocab(tokenizer)) {
         return BAD_INPUT("--document-token %lld is outside the vocabulary of %lld",
                          (long long)token, (long long)tokenizer_vocab(tokenizer));
     }
     const Documents documents = {inputs->items, inputs->count, flags[FIELD].text, tokenizer,
                                  (int)flags[THREADS].count};
-    return flags[OUT].given ? write_shards(call, &documents, (int32_t)token)
-                            : give_ids(call, &documents, (int32_t)token);
+    const Edges edges = edges_choose(tokenizer, false, (int32_t)token);
+    return flags[OUT].given ? write_shards(call, &documents, edges)
+                            : give_ids(call, &documents, edges);
 }
 
 static Status run(Invocation *call) {
@@ -146,7 +148,7 @@ const Command tokenize_command = {
             [DOCUMENT_TOKEN] = {.name = "document-token",
                                 .kind = FLAG_COUNT,
                                 .placeholder = "ID",
-                                .help = "separates documents, in place of the end-of-text token"},
+                                .help = "ends documents, in place of the tokenizer's end token"},
             [SHARD_TOKENS] = {.name = "shard-tokens",
                               .kind = FLAG_COUNT,
                               .placeholder = "N",

@@ -7,13 +7,6 @@
 #define CHATML_START "<|im_start|>"
 #define CHATML_END "<|im_end|>"
 
-// Marks that lie above the id in an example's tokens.
-enum {
-    TOKEN_ID_MASK = MAX_VOCAB - 1,
-    TOKEN_IS_FIRST = MAX_VOCAB,
-    TOKEN_IS_ANSWER = 2 * MAX_VOCAB,
-};
-
 // A turn is: before_role, the role, after_role, the content, turn_end, after_turn.
 // Its texts are constants, or borrowed from the tokenizer.
 typedef struct {

@@ -1,5 +1,6 @@
 #include "data/corpus.h"
 
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "data/bin.h"
@@ -12,36 +13,60 @@
 typedef struct {
     const char *path;
     InputKind kind;
-    int64_t first;    // its first token's place in the corpus
-    BinLayout layout; // in its file or in the spool; of a shard, only the count
+    int64_t first;        // its first token's place in the corpus
+    BinLayout layout;     // in its file or in the spool; of a shard, only the count
+    int64_t marks_offset; // of documents
     ShardHeader shard;
 } Part;
 
 struct Corpus {
     int64_t vocab, tokens;
+    Edges edges;
     Part *parts; // none of them empty
     int64_t part_count, part_capacity;
     Spool spool; // the tokens of all documents
-    int64_t spooled_bytes;
+    Spool marks; // a bit for each of them: TOKEN_IS_FIRST
+    int64_t spooled_bytes, mark_bytes;
+    int32_t last_spooled;
     uint64_t fingerprint;
 };
 
 typedef struct {
     Corpus *corpus;
     Buffer packed;
+    uint8_t bits; // of the marks that do not fill a byte yet
+    int bit_count;
 } Spooling;
+
+static Status spool_marks(Spooling *spooling, const int32_t *ids, int64_t count) {
+    Buffer *packed = &spooling->packed;
+    packed->size = 0;
+    TRY(buffer_reserve(packed, (size_t)count / 8 + 1));
+    for (int64_t i = 0; i < count; i++) {
+        spooling->bits |= (uint8_t)(((ids[i] & TOKEN_IS_FIRST) != 0) << spooling->bit_count);
+        if (++spooling->bit_count == 8) {
+            packed->bytes[packed->size++] = (char)spooling->bits;
+            spooling->bits = 0;
+            spooling->bit_count = 0;
+        }
+    }
+    spooling->corpus->mark_bytes += (int64_t)packed->size;
+    return spool_append(&spooling->corpus->marks, buffer_text(packed));
+}
 
 static Status spool_tokens(void *context, const int32_t *ids, int64_t count) {
     Spooling *spooling = context;
     Corpus *corpus = spooling->corpus;
     Buffer *packed = &spooling->packed;
+    TRY(spool_marks(spooling, ids, count));
+    corpus->last_spooled = ids[count - 1];
     packed->size = 0;
     TRY(tokens_pack(ids, count, packed_token_bytes(corpus->vocab), packed));
     corpus->spooled_bytes += (int64_t)packed->size;
     // A polynomial in the ids, which unlike a chain of hashes ignores how they were cut in chunks.
     uint64_t fingerprint = corpus->fingerprint;
     for (int64_t i = 0; i < count; i++) {
-        fingerprint = (fingerprint + (uint64_t)ids[i]) * 0x9e3779b97f4a7c15U;
+        fingerprint = (fingerprint + (uint64_t)(ids[i] & TOKEN_ID_MASK)) * 0x9e3779b97f4a7c15U;
     }
     corpus->fingerprint = fingerprint;
     return spool_append(&corpus->spool, buffer_text(packed));
@@ -53,8 +78,12 @@ static Status open_documents(Corpus *corpus, const Input *inputs, int64_t count,
     const int64_t offset = corpus->spooled_bytes;
     Spooling spooling = {.corpus = corpus};
     TokenizeTotals totals;
-    const Status status = documents_tokenize(&documents, encoding->document_token,
-                                             &(TokenSink){&spooling, spool_tokens}, &totals);
+    part->marks_offset = corpus->mark_bytes;
+    Status status = documents_tokenize(&documents, encoding->edges,
+                                       &(TokenSink){&spooling, spool_tokens}, &totals);
+    if (status == STATUS_OK) {
+        status = spool_marks(&spooling, (const int32_t[7]){0}, 7); // fills the last byte
+    }
     free(spooling.packed.bytes);
     part->layout = (BinLayout){offset, totals.tokens, packed_token_bytes(corpus->vocab)};
     return status;
@@ -93,16 +122,38 @@ static Status add_part(Corpus *corpus, const Input *inputs, int64_t count,
     return STATUS_OK;
 }
 
-static Status drop_last_separator(Corpus *corpus, int32_t document_token) {
-    if (corpus->tokens == 0 || corpus->parts[corpus->part_count - 1].kind == INPUT_BIN) {
+static bool has_marks(const Part *part) {
+    return part->kind == INPUT_DOCUMENTS ||
+           (part->kind == INPUT_SHARD && shard_has_marks(&part->shard));
+}
+
+static Status drop_last_end(Corpus *corpus) {
+    const Part *part = corpus->tokens > 0 ? &corpus->parts[corpus->part_count - 1] : NULL;
+    if (part == NULL || part->kind == INPUT_BIN) {
         return STATUS_OK;
     }
-    FrameReader reader = {0};
-    int32_t last = NO_TOKEN;
-    const Status status = corpus_read(corpus, &reader, corpus->tokens - 1, 1, &last);
-    frame_reader_free(&reader);
-    corpus->tokens -= last == document_token;
-    return status;
+    int32_t last = corpus->last_spooled;
+    if (part->kind == INPUT_SHARD) {
+        FrameReader reader = {0};
+        const Status status = corpus_read(corpus, &reader, corpus->tokens - 1, 1, &last);
+        frame_reader_free(&reader);
+        TRY(status);
+    }
+    corpus->tokens -= has_marks(part) ? (last & TOKEN_IS_APPENDED) != 0
+                                      : (last & TOKEN_ID_MASK) == corpus->edges.end;
+    return STATUS_OK;
+}
+
+static void warn_of_missing_starts(const Corpus *corpus, const Tokenizer *tokenizer) {
+    for (int64_t i = 0; i < corpus->part_count; i++) {
+        const Part *part = &corpus->parts[i];
+        if (part->kind == INPUT_SHARD && shard_lacks_starts(&part->shard, tokenizer)) {
+            log_line("warning: the documents of %s lack the start token that prompts will get; "
+                     "tokenize them again to add it",
+                     part->path);
+            return;
+        }
+    }
 }
 
 static Status add_parts(Corpus *corpus, const InputList *inputs, const Encoding *encoding) {
@@ -114,12 +165,14 @@ static Status add_parts(Corpus *corpus, const InputList *inputs, const Encoding 
         }
         TRY(add_part(corpus, &items[first], end - first, encoding));
     }
-    return drop_last_separator(corpus, encoding->document_token);
+    warn_of_missing_starts(corpus, encoding->tokenizer);
+    return drop_last_end(corpus);
 }
 
 Status corpus_open(const InputList *inputs, const Encoding *encoding, Corpus **corpus) {
     TRY(ALLOCATE(corpus, 1));
     (*corpus)->vocab = encoding->vocab;
+    (*corpus)->edges = encoding->edges;
     const Status status = add_parts(*corpus, inputs, encoding);
     if (status != STATUS_OK) {
         corpus_close(*corpus);
@@ -131,6 +184,7 @@ Status corpus_open(const InputList *inputs, const Encoding *encoding, Corpus **c
 void corpus_close(Corpus *corpus) {
     if (corpus != NULL) {
         spool_free(&corpus->spool);
+        spool_free(&corpus->marks);
         free(corpus->parts);
         free(corpus);
     }
@@ -194,14 +248,45 @@ static Status check_ids(const Part *part, int64_t first, int64_t count, const in
                      part->layout.offset + place * part->layout.token_bytes, (long long)vocab);
 }
 
+static Status add_spooled_marks(const Corpus *corpus, const Part *part, Buffer *bits, int64_t first,
+                                int64_t count, int32_t *ids) {
+    const int64_t skipped = first % 8;
+    const size_t size = (size_t)ceil_div(skipped + count, 8);
+    bits->size = 0;
+    TRY(buffer_reserve(bits, size));
+    TRY(spool_read(&corpus->marks, part->marks_offset + first / 8, size, bits->bytes));
+    for (int64_t i = 0, bit = skipped; i < count; i++, bit++) {
+        ids[i] |= ((uint8_t)bits->bytes[bit / 8] >> bit % 8) & 1 ? TOKEN_IS_FIRST : 0;
+    }
+    return STATUS_OK;
+}
+
+// Of tokens that lie in one frame, if they are a shard's.
+static Status add_marks(const Corpus *corpus, const Part *part, FrameReader *reader, int64_t first,
+                        int64_t count, int32_t *ids) {
+    if (part->kind == INPUT_DOCUMENTS) {
+        return add_spooled_marks(corpus, part, &reader->stored, first, count, ids);
+    }
+    if (has_marks(part)) {
+        shard_add_marks(reader, first, count, ids);
+    }
+    if (!has_marks(part) || corpus->edges.rule != EDGES_ROWS) {
+        edges_mark(corpus->edges.end, ids, count);
+    }
+    return STATUS_OK;
+}
+
 Status corpus_read(const Corpus *corpus, FrameReader *reader, int64_t first, int64_t count,
                    int32_t *ids) {
     for (int64_t done = 0; done < count;) {
         const Part *part = part_at(corpus, first + done);
         const int64_t skipped = first + done - part->first;
-        const int64_t taken = min_i64(count - done, part->layout.tokens - skipped);
+        const int64_t frame = part->kind == INPUT_SHARD ? part->shard.frame_tokens : INT64_MAX;
+        const int64_t taken =
+            min_i64(min_i64(count - done, part->layout.tokens - skipped), frame - skipped % frame);
         TRY(read_part(corpus, part, reader, skipped, taken, ids + done));
         TRY(check_ids(part, skipped, taken, ids + done, corpus->vocab));
+        TRY(add_marks(corpus, part, reader, skipped, taken, ids + done));
         done += taken;
     }
     return STATUS_OK;

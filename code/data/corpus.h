@@ -2,13 +2,14 @@
 #pragma once
 
 #include "data/documents.h"
+#include "data/edges.h"
 #include "data/shard.h"
 
 // How files become ids.
 typedef struct {
     const Tokenizer *tokenizer; // may be NULL if all inputs are .bin files
     int64_t vocab;
-    int32_t document_token;
+    Edges edges;
     int64_t token_bits; // of headerless files; 0 to follow the vocabulary
     const char *field;
     int threads;
@@ -22,7 +23,7 @@ static inline Documents encoding_documents(const Encoding *encoding, const Input
 typedef struct Corpus Corpus;
 
 // Tokenizes the documents, and reads only the headers of token files. Borrows the inputs' paths.
-// Our own document token separates documents, so the one after the very last is left out.
+// The end token that we put after the very last document is left out.
 Status corpus_open(const InputList *inputs, const Encoding *encoding, Corpus **corpus);
 void corpus_close(Corpus *corpus); // accepts NULL
 
@@ -31,6 +32,7 @@ int64_t corpus_tokens(const Corpus *corpus);
 // Of all tokens of the documents and shards, and the sizes of .bin files.
 uint64_t corpus_fingerprint(const Corpus *corpus);
 
-// Fails, naming the file and the place, on damage or an id outside the vocabulary.
+// The ids carry the mark TOKEN_IS_FIRST. Fails, naming the file and the place, on damage or an id
+// outside the vocabulary.
 Status corpus_read(const Corpus *corpus, FrameReader *reader, int64_t first, int64_t count,
                    int32_t *ids);

@@ -112,6 +112,9 @@ static Status survey(CorpusSource *source, const Split *split, int64_t *token_co
         const int64_t block = i * (blocks - 1) / max_i64(surveyed - 1, 1);
         Sequence read;
         TRY(read_split(source, split, block * BLOCK_TOKENS, BLOCK_TOKENS, &read));
+        for (int64_t t = 0; t < read.count; t++) {
+            source->ids[t] &= TOKEN_ID_MASK;
+        }
         *fingerprint = hash_bytes(read.tokens, (size_t)read.count * sizeof(int32_t), *fingerprint);
         for (int64_t t = 0; token_counts != NULL && t < read.count; t++) {
             token_counts[read.tokens[t]]++;

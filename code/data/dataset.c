@@ -8,7 +8,7 @@
 struct Dataset {
     DataFacts facts;
     int64_t batch;
-    int32_t masking_token; // NO_TOKEN unless it starts documents
+    bool masks_documents;
     Tokenizer *own_tokenizer;
     InputList train_inputs, val_inputs;
     int64_t *token_counts;
@@ -36,14 +36,11 @@ static Status open_source(Dataset *dataset, const SourcePlan *plan) {
     if (is_example(kind)) {
         return example_source_open(plan, kind, &dataset->facts, &dataset->source);
     }
-    if (plan->options->mask_documents) {
-        dataset->masking_token = plan->encoding.document_token;
-    }
     return corpus_source_open(plan, &dataset->facts, &dataset->source);
 }
 
 static Status fill(Dataset *dataset, const DataOptions *options) {
-    *dataset = (Dataset){.batch = options->batch, .masking_token = NO_TOKEN};
+    *dataset = (Dataset){.batch = options->batch, .masks_documents = options->mask_documents};
     TRY(inputs_find(options->train, false, &dataset->train_inputs));
     TRY(inputs_find(options->val, false, &dataset->val_inputs));
     SourcePlan plan = {
@@ -53,7 +50,8 @@ static Status fill(Dataset *dataset, const DataOptions *options) {
     plan.token_counts = dataset->token_counts;
     dataset->facts = (DataFacts){.tokenizer = plan.encoding.tokenizer,
                                  .vocab = plan.encoding.vocab,
-                                 .document_token = plan.encoding.document_token,
+                                 .document_token = plan.encoding.edges.end,
+                                 .edges_at_token = plan.encoding.edges.rule == EDGES_TOKEN,
                                  .token_counts = dataset->token_counts};
     return open_source(dataset, &plan);
 }
@@ -92,10 +90,8 @@ static bool is_scored(const Dataset *dataset, int32_t token) {
     return !dataset->source.is_marked || (token & TOKEN_IS_ANSWER) != 0;
 }
 
-// The document token opens the next document, whose first token is thus predicted from nothing of
-// the last.
 static bool is_start(const Dataset *dataset, int32_t token) {
-    return token == dataset->masking_token || (token & TOKEN_IS_FIRST) != 0;
+    return (dataset->masks_documents || dataset->source.is_marked) && (token & TOKEN_IS_FIRST) != 0;
 }
 
 static void fill_row(const Dataset *dataset, Sequence sequence, const Batch *batch, int64_t row) {
@@ -131,11 +127,12 @@ Status dataset_val_batch(Dataset *dataset, int64_t first, const Batch *batch) {
     return STATUS_OK;
 }
 
-// A token that ends a document or an answer is not text, whatever its name spells.
+// A token that starts or ends a document or an answer is not text, whatever its name spells.
 static int64_t text_bytes(const Tokenizer *tokenizer, int32_t id) {
-    const bool ends =
-        id == tokenizer_end_of_text(tokenizer) || id == tokenizer_usage(tokenizer)->end;
-    return ends ? 0 : (int64_t)tokenizer_token(tokenizer, id).size;
+    const TokenizerUsage *usage = tokenizer_usage(tokenizer);
+    const bool is_edge =
+        id == tokenizer_end_of_text(tokenizer) || id == usage->end || id == usage->start;
+    return is_edge ? 0 : (int64_t)tokenizer_token(tokenizer, id).size;
 }
 
 Status dataset_val_bytes(Dataset *dataset, int64_t *bytes) {

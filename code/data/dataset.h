@@ -23,7 +23,8 @@ typedef struct {
     const char *field;      // the JSONL key that holds the text
     int64_t vocab_size;     // 0 for the tokenizer's
     int64_t token_width;    // bits in a headerless file: 16, 32, or 0 to follow the vocabulary
-    int64_t document_token; // separates documents; NO_TOKEN for the tokenizer's end of text
+    int64_t document_token; // ends documents; NO_TOKEN for the tokenizer's end token
+    bool edges_at_token;    // EDGES_TOKEN of data/edges.h
     bool mask_documents;    // mark document starts in batches; otherwise all starts are 0
 
     int64_t length; // predictions per sequence
@@ -39,6 +40,7 @@ typedef struct {
     const Tokenizer *tokenizer; // NULL for token files that came without one
     int64_t vocab;
     int32_t document_token; // or NO_TOKEN
+    bool edges_at_token;    // as asked, or since token files have no other edges
     int64_t train_tokens, val_tokens;
     int64_t epoch_sequences; // no sequence repeats within this many
     int64_t val_windows;     // 0 when there is no validation set

@@ -30,10 +30,21 @@ static Status gather(const InputList *train, const InputList *val, Evidence *evi
     return evidence->bin != NULL ? bin_format(evidence->bin, &evidence->llmc) : STATUS_OK;
 }
 
+// A model that never sees a start token is not to be prompted with one.
+static Status open_shard_tokenizer(const Evidence *evidence, Tokenizer **tokenizer) {
+    TRY(shard_read_tokenizer(evidence->shard->path, &evidence->header, tokenizer));
+    if (!shard_lacks_starts(&evidence->header, *tokenizer)) {
+        return STATUS_OK;
+    }
+    TokenizerUsage usage = *tokenizer_usage(*tokenizer);
+    usage.adds_start = false;
+    return tokenizer_set_usage(*tokenizer, &usage);
+}
+
 static Status open_implied_tokenizer(const DataOptions *options, const Evidence *evidence,
                                      Tokenizer **tokenizer) {
     if (evidence->shard != NULL) {
-        return shard_read_tokenizer(evidence->shard->path, &evidence->header, tokenizer);
+        return open_shard_tokenizer(evidence, tokenizer);
     }
     if (evidence->documents == NULL) {
         return STATUS_OK;
@@ -67,20 +78,28 @@ static Status choose_vocab(const DataOptions *options, const Evidence *evidence,
     return STATUS_OK;
 }
 
-static int32_t implied_document_token(const Evidence *evidence, const Encoding *encoding) {
+// Text beside token files that know no rows gets the edges that those have.
+static Edges choose_edges(const DataOptions *options, const Evidence *evidence,
+                          const Encoding *encoding) {
     const Tokenizer *tokenizer = encoding->tokenizer;
     const LlmcFormat *llmc = evidence->llmc;
+    const bool only_token = options->edges_at_token || evidence->bin != NULL ||
+                            (evidence->shard != NULL && !shard_has_marks(&evidence->header));
+    const Edges edges = edges_choose(tokenizer, only_token, (int32_t)options->document_token);
+    if (options->document_token != NO_TOKEN) {
+        return edges;
+    }
     if (evidence->shard != NULL) {
-        return evidence->header.document_token;
+        return (Edges){edges.rule, evidence->header.document_token};
     }
     // llm.c's choice holds for its own vocabulary, padded or not. For Llama 3 that choice is the
     // start of text, so there it overrules the tokenizer.
     if (llmc != NULL && encoding->vocab >= llmc->vocab &&
         encoding->vocab <= round_up(llmc->vocab, 128) &&
         (tokenizer == NULL || llmc->token_bytes == 4)) {
-        return llmc->document_token;
+        return (Edges){edges.rule, llmc->document_token};
     }
-    return tokenizer != NULL ? tokenizer_end_of_text(tokenizer) : NO_TOKEN;
+    return edges;
 }
 
 Status encoding_choose(const DataOptions *options, const InputList *train, const InputList *val,
@@ -101,13 +120,12 @@ Status encoding_choose(const DataOptions *options, const InputList *train, const
                            .field = options->field,
                            .threads = options->threads};
     TRY(choose_vocab(options, &evidence, encoding));
-    const int64_t token = options->document_token != NO_TOKEN
-                              ? options->document_token
-                              : implied_document_token(&evidence, encoding);
+    encoding->edges = choose_edges(options, &evidence, encoding);
+    const int64_t token =
+        options->document_token != NO_TOKEN ? options->document_token : encoding->edges.end;
     if (token < NO_TOKEN || token >= encoding->vocab) {
         return BAD_INPUT("data.document_token is %lld, outside the vocabulary of %lld",
                          (long long)token, (long long)encoding->vocab);
     }
-    encoding->document_token = (int32_t)token;
     return STATUS_OK;
 }

@@ -1,4 +1,4 @@
-// Settles the tokenizer, the vocabulary and the document token from the options and the files.
+// Settles the tokenizer, the vocabulary and the edges of documents from the options and the files.
 #pragma once
 
 #include "data/corpus.h"

@@ -17,6 +17,12 @@ bool starts_like_shard(Text start) {
            text_starts_with(text_slice(start, place, start.size), text_of(SHARD_SIGNATURE));
 }
 
+bool shard_lacks_starts(const ShardHeader *header, const Tokenizer *tokenizer) {
+    const TokenizerUsage *usage = tokenizer_usage(tokenizer);
+    return !shard_has_marks(header) && usage->adds_start &&
+           header->document_token != usage->prefix.ids[0];
+}
+
 Status shard_check_finished(const char *path) {
     char *folder;
     char *mark = NULL;
@@ -136,8 +142,21 @@ Status shard_read_tokenizer(const char *path, const ShardHeader *header, Tokeniz
 void frame_reader_free(FrameReader *reader) {
     ZSTD_freeDCtx(reader->zstd);
     free(reader->stored.bytes);
+    free(reader->marks.bytes);
     free(reader->packed.bytes);
     *reader = (FrameReader){0};
+}
+
+// They follow the tokens, in a skippable frame that zstd has found sound.
+static Status keep_marks(FrameReader *reader) {
+    const Text stored = buffer_text(&reader->stored);
+    const size_t tokens_end = ZSTD_findFrameCompressedSize(stored.bytes, stored.size);
+    const size_t start =
+        ZSTD_isError(tokens_end) ? stored.size : tokens_end + sizeof(SkippableFrame);
+    reader->marks.size = 0;
+    return start < stored.size
+               ? buffer_append(&reader->marks, text_slice(stored, start, stored.size))
+               : STATUS_OK;
 }
 
 static Status load_frame(const char *path, const ShardHeader *header, FrameReader *reader,
@@ -163,6 +182,7 @@ static Status load_frame(const char *path, const ShardHeader *header, FrameReade
                          path, (long long)frame, (unsigned long long)block.offset, (long long)first,
                          (long long)(first + count - 1));
     }
+    TRY(keep_marks(reader));
     reader->shard = header;
     reader->frame = frame;
     return STATUS_OK;
@@ -170,16 +190,23 @@ static Status load_frame(const char *path, const ShardHeader *header, FrameReade
 
 Status shard_read(const char *path, const ShardHeader *header, FrameReader *reader, int64_t first,
                   int64_t count, int32_t *ids) {
-    for (int64_t done = 0; done < count;) {
-        const int64_t frame = (first + done) / header->frame_tokens;
-        const int64_t skipped = (first + done) % header->frame_tokens;
-        const int64_t taken = min_i64(count - done, header->frame_tokens - skipped);
-        if (reader->shard != header || reader->frame != frame) {
-            TRY(load_frame(path, header, reader, frame));
-        }
-        tokens_unpack(reader->packed.bytes + skipped * header->token_bytes, taken,
-                      (int)header->token_bytes, ids + done);
-        done += taken;
+    const int64_t frame = first / header->frame_tokens;
+    if (reader->shard != header || reader->frame != frame) {
+        TRY(load_frame(path, header, reader, frame));
     }
+    tokens_unpack(reader->packed.bytes + first % header->frame_tokens * header->token_bytes, count,
+                  (int)header->token_bytes, ids);
     return STATUS_OK;
+}
+
+void shard_add_marks(const FrameReader *reader, int64_t first, int64_t count, int32_t *ids) {
+    const int64_t skipped = first % reader->shard->frame_tokens;
+    uint32_t entry;
+    for (size_t at = 0; at + sizeof entry <= reader->marks.size; at += sizeof entry) {
+        memcpy(&entry, reader->marks.bytes + at, sizeof entry);
+        const int64_t place = (int64_t)(entry & TOKEN_ID_MASK) - skipped;
+        if (place >= 0 && place < count) {
+            ids[place] |= (int32_t)(entry & (TOKEN_IS_FIRST | TOKEN_IS_APPENDED));
+        }
+    }
 }

@@ -12,7 +12,7 @@
     "tokenize.unfinished" // a file that lies beside shards until all are written
 
 enum {
-    SHARD_VERSION = 1,
+    SHARD_VERSION = 2, // which adds start tokens, and the marks after each frame
     SHARD_SKIPPABLE_MAGIC = ZSTD_MAGIC_SKIPPABLE_START + 8,
     SHARD_FRAME_TOKENS = 1 << 15,
 };
@@ -46,6 +46,13 @@ typedef struct {
 
 _Static_assert(sizeof(ShardBlock) == 24 && sizeof(ShardHeader) == 104, "stored layouts");
 
+static inline bool shard_has_marks(const ShardHeader *header) {
+    return header->version >= 2;
+}
+
+// Whether the tokenizer starts texts with a token that the shard's documents do not have.
+bool shard_lacks_starts(const ShardHeader *header, const Tokenizer *tokenizer);
+
 bool starts_like_shard(Text start);
 
 // Fails if the folder of `path` holds the mark of an unfinished `octet tokenize`.
@@ -60,12 +67,17 @@ Status shard_read_tokenizer(const char *path, const ShardHeader *header, Tokeniz
 typedef struct {
     ZSTD_DCtx *zstd;
     Buffer stored;
-    Buffer packed;            // the tokens of...
+    Buffer marks;             // the marks and...
+    Buffer packed;            // ...the tokens of...
     const ShardHeader *shard; // ...this shard's...
     int64_t frame;            // ...frame
 } FrameReader;
 
 void frame_reader_free(FrameReader *reader);
 
+// The tokens must lie in one frame.
 Status shard_read(const char *path, const ShardHeader *header, FrameReader *reader, int64_t first,
                   int64_t count, int32_t *ids);
+
+// Marks what shard_read has just given.
+void shard_add_marks(const FrameReader *reader, int64_t first, int64_t count, int32_t *ids);

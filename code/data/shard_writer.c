@@ -27,6 +27,7 @@ struct ShardWriter {
     uint64_t size;
     Buffer index;
     Buffer packed; // the tokens of the frame being filled
+    Buffer marks;  // and its marks, each with its place in the frame for an id
     Buffer stored;
 };
 
@@ -82,6 +83,7 @@ static void destroy(ShardWriter *writer) {
     free(writer->tokenizer.bytes);
     free(writer->index.bytes);
     free(writer->packed.bytes);
+    free(writer->marks.bytes);
     free(writer->stored.bytes);
     free(writer);
 }
@@ -119,6 +121,25 @@ static Status start_shard(ShardWriter *writer) {
     return append(writer, writer->tokenizer.bytes, writer->tokenizer.size);
 }
 
+static Status note_marks(ShardWriter *writer, const int32_t *ids, int64_t count) {
+    const int64_t first = writer->header.tokens % SHARD_FRAME_TOKENS;
+    for (int64_t i = 0; i < count; i++) {
+        if (ids[i] > TOKEN_ID_MASK) {
+            const int32_t entry = (ids[i] & ~TOKEN_ID_MASK) | (int32_t)(first + i);
+            TRY(buffer_append(&writer->marks, (Text){(const char *)&entry, sizeof entry}));
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status store_marks(ShardWriter *writer) {
+    const SkippableFrame frame = {SHARD_SKIPPABLE_MAGIC, (uint32_t)writer->marks.size};
+    TRY(buffer_append(&writer->stored, (Text){(const char *)&frame, sizeof frame}));
+    TRY(buffer_append(&writer->stored, buffer_text(&writer->marks)));
+    writer->marks.size = 0;
+    return STATUS_OK;
+}
+
 static Status finish_frame(ShardWriter *writer) {
     const Text packed = buffer_text(&writer->packed);
     const Buffer *stored = &writer->stored;
@@ -126,6 +147,7 @@ static Status finish_frame(ShardWriter *writer) {
         return STATUS_OK;
     }
     TRY(compress(writer, packed, &writer->stored));
+    TRY(store_marks(writer));
     const uint64_t frame = writer->index.size / sizeof(ShardBlock);
     const ShardBlock block = {writer->size, stored->size,
                               hash_bytes(stored->bytes, stored->size, frame)};
@@ -164,6 +186,7 @@ Status shard_writer_add(ShardWriter *writer, const int32_t *ids, int64_t count) 
         const int64_t shard_room = writer->plan.shard_tokens - header->tokens;
         const int64_t taken = min_i64(count, min_i64(frame_room, shard_room));
         TRY(tokens_pack(ids, taken, (int)header->token_bytes, &writer->packed));
+        TRY(note_marks(writer, ids, taken));
         header->tokens += taken;
         ids += taken;
         count -= taken;

@@ -18,7 +18,7 @@ typedef struct {
 typedef struct ShardWriter ShardWriter;
 
 Status shard_writer_open(const ShardPlan *plan, ShardWriter **writer);
-Status shard_writer_add(ShardWriter *writer, const int32_t *ids, int64_t count);
+Status shard_writer_add(ShardWriter *writer, const int32_t *ids, int64_t count); // with marks
 
 // Finishes the shards if `status`, the outcome of the work so far, is STATUS_OK, and removes them
 // otherwise. Frees the writer, and returns the first failure.

@@ -14,7 +14,7 @@ typedef struct {
 
 typedef struct {
     void *state;
-    bool is_marked; // its tokens carry the marks of data/chat.h
+    bool is_marked; // it has examples, whose marks always count
     Status (*train)(void *state, int64_t position, Sequence *sequence); // in the whole run
     Status (*val)(void *state, int64_t window, Sequence *sequence);     // empty past the last
     void (*close)(void *state);

@@ -3,6 +3,7 @@
 
 #include "data/chat.h"
 #include "data/documents.h"
+#include "data/edges.h"
 
 typedef struct {
     void *context;
@@ -14,8 +15,8 @@ typedef struct {
     int64_t bytes; // of text
 } TokenizeTotals;
 
-// Passes on the ids in order, with `document_token` after every document unless it is NO_TOKEN.
-Status documents_tokenize(const Documents *documents, int32_t document_token, const TokenSink *sink,
+// Passes on the marked tokens of the documents, in order.
+Status documents_tokenize(const Documents *documents, Edges edges, const TokenSink *sink,
                           TokenizeTotals *totals);
 
 // Passes on the marked tokens of whole examples, in order.

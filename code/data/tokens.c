@@ -47,8 +47,11 @@ Status tokens_pack(const int32_t *ids, int64_t count, int token_bytes, Buffer *p
             const uint16_t id = (uint16_t)ids[i];
             memcpy(out + 2 * i, &id, sizeof id);
         }
-    } else if (count > 0) {
-        memcpy(out, ids, size);
+    } else {
+        for (int64_t i = 0; i < count; i++) {
+            const int32_t id = ids[i] & TOKEN_ID_MASK;
+            memcpy(out + 4 * i, &id, sizeof id);
+        }
     }
     return STATUS_OK;
 }

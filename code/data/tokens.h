@@ -10,6 +10,14 @@ enum {
     MAX_VOCAB = 1 << 24,
 };
 
+// Marks that lie above the id, in the tokens of documents and examples.
+enum {
+    TOKEN_ID_MASK = MAX_VOCAB - 1,
+    TOKEN_IS_FIRST = MAX_VOCAB, // it attends to nothing before it
+    TOKEN_IS_ANSWER = 2 * MAX_VOCAB,
+    TOKEN_IS_APPENDED = 4 * MAX_VOCAB, // an end token that only parts a document from the next
+};
+
 // The tokens before or after every text.
 enum { MOST_AFFIX_TOKENS = 8 };
 
@@ -42,5 +50,6 @@ Status tokens_append(TokenList *tokens, const int32_t *ids, int64_t count);
 // The fewest bytes that hold every id of a vocabulary.
 int packed_token_bytes(int64_t vocab);
 
-Status tokens_pack(const int32_t *ids, int64_t count, int token_bytes, Buffer *packed); // appends
+// Appends the ids without their marks.
+Status tokens_pack(const int32_t *ids, int64_t count, int token_bytes, Buffer *packed);
 void tokens_unpack(const char *packed, int64_t count, int token_bytes, int32_t *ids);

@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "base/size.h"
 #include "base/utf8.h"
+#include "data/edges.h"
 
 typedef struct {
     const Generation *generation;
@@ -26,12 +27,7 @@ static Status append(TokenList *tokens, int32_t id) {
 // An empty prompt stands for the start of a document, or else of a line.
 Status generation_encode(const Generation *generation, const char *prompt, TokenList *tokens) {
     const Tokenizer *tokenizer = generation->tokenizer;
-    const TokenizerUsage *usage = tokenizer_usage(tokenizer);
-    const Text start = tokenizer_token(tokenizer, usage->start);
-    if (usage->adds_start && start.size > 0 && strncmp(prompt, start.bytes, start.size) != 0) {
-        TRY(append(tokens, usage->start));
-    }
-    TRY(tokenizer_encode(tokenizer, (Text){prompt, strlen(prompt)}, tokens));
+    TRY(edges_encode_prompt(tokenizer, text_of(prompt), tokens));
     if (tokens->count == 0 && generation->separator != NO_TOKEN) {
         TRY(append(tokens, generation->separator));
     }

@@ -53,17 +53,27 @@ size_t octet_vocab_size(const OctetModel *model) {
     return (size_t)model->loaded.saved.shape.vocab;
 }
 
-OctetStatus octet_tokenize(OctetModel *model, const char *text, size_t size, const int32_t **ids,
-                           size_t *count) {
+static Status tokenize(OctetModel *model, Status (*encode)(const Tokenizer *, Text, TokenList *),
+                       Text text, const int32_t **ids, size_t *count) {
     const SavedModel *saved = &model->loaded.saved;
     model->tokenized.count = 0;
     Status status = saved_model_need_tokenizer(saved);
     if (status == STATUS_OK) {
-        status = tokenizer_encode(saved->tokenizer, (Text){text, size}, &model->tokenized);
+        status = encode(saved->tokenizer, text, &model->tokenized);
     }
     *ids = model->tokenized.ids;
     *count = status == STATUS_OK ? (size_t)model->tokenized.count : 0;
-    return (OctetStatus)status;
+    return status;
+}
+
+OctetStatus octet_tokenize(OctetModel *model, const char *text, size_t size, const int32_t **ids,
+                           size_t *count) {
+    return (OctetStatus)tokenize(model, tokenizer_encode, (Text){text, size}, ids, count);
+}
+
+OctetStatus octet_tokenize_prompt(OctetModel *model, const char *text, size_t size,
+                                  const int32_t **ids, size_t *count) {
+    return (OctetStatus)tokenize(model, edges_encode_prompt, (Text){text, size}, ids, count);
 }
 
 const char *octet_token_bytes(const OctetModel *model, int32_t id, size_t *size) {

@@ -22,6 +22,9 @@ static Status needs_other_moments(const char *key, const Checkpoint *checkpoint)
 Status resume_adopt(const SavedModel *saved, Settings *settings) {
     const Settings *before = &saved->settings;
     const Checkpoint *checkpoint = &saved->checkpoint;
+    if (settings->data.edges == SETTING_AUTO) {
+        settings->data.edges = before->data.edges;
+    }
     if (settings->optimizer.kind == SETTING_AUTO) {
         settings->optimizer.kind = before->optimizer.kind;
     }

@@ -176,6 +176,9 @@ static Status plan(Run *run) {
         log_line("warning: data.train is not set, so this plan leaves the data unchecked");
     } else {
         TRY(blueprint_open_data(&run->blueprint, settings));
+        if (dataset_facts(run->blueprint.dataset)->edges_at_token) {
+            settings->data.edges = EDGES_TOKEN; // so that the model is scored as it was trained
+        }
     }
     TRY(plan_model(run));
     TRY(sample_text_check(run));

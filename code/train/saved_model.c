@@ -45,6 +45,9 @@ static Status read_checkpoint(SavedModel *saved) {
     const CheckpointState *state = &saved->checkpoint.state;
     TRY(text_format(&saved->folder, "%s", saved->checkpoint.folder));
     TRY(read_settings(state->settings, CHECKPOINT_STATE, saved));
+    if (json_object_get(state->settings, "data.edges") == NULL) {
+        saved->settings.data.edges = EDGES_TOKEN; // the only rule before version 0.3
+    }
     TRY(settings_shape(&saved->settings, state->vocab, &saved->shape));
     return open_tokenizer(state->tokenizer, saved);
 }
@@ -196,10 +199,10 @@ int64_t saved_model_context(const SavedModel *saved) {
 
 int32_t saved_model_separator(const SavedModel *saved) {
     const int64_t chosen = saved->settings.data.document_token;
-    if (chosen != SETTING_AUTO && chosen < saved->shape.vocab) {
-        return (int32_t)chosen;
-    }
-    return saved->tokenizer != NULL ? tokenizer_end_of_text(saved->tokenizer) : NO_TOKEN;
+    const bool is_usable = chosen != SETTING_AUTO && chosen < saved->shape.vocab;
+    return edges_choose(saved->tokenizer, saved->settings.data.edges == EDGES_TOKEN,
+                        is_usable ? (int32_t)chosen : NO_TOKEN)
+        .end;
 }
 
 EndTokens saved_model_ends(const SavedModel *saved) {

@@ -150,6 +150,7 @@ DataOptions settings_data(const Settings *settings, const Tokenizer *tokenizer) 
         .vocab_size = max_i64(settings->data.vocab_size, 0),
         .token_width = max_i64(settings->data.token_width, 0),
         .document_token = document_token == SETTING_AUTO ? NO_TOKEN : document_token,
+        .edges_at_token = settings->data.edges == EDGES_TOKEN,
         .mask_documents = settings->data.mask_documents,
         .length = settings->train.length,
         .batch = settings->train.batch,

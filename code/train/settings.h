@@ -3,6 +3,7 @@
 #pragma once
 
 #include "data/dataset.h"
+#include "data/edges.h"
 #include "device/device.h"
 #include "dist/options.h"
 #include "gpt/model.h"
@@ -29,7 +30,7 @@ typedef struct {
         double val_fraction;
         char *tokenizer, *field;
         int64_t vocab_size, document_token;
-        int token_width;
+        int token_width, edges;
         bool mask_documents;
     } data;
     struct {

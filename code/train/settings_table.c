@@ -11,6 +11,7 @@ static const Choice SQUASHES[] = {{"tanh", SQUASH_TANH},
                                   {"hardtanh", SQUASH_HARDTANH},
                                   {0}};
 static const Choice TOKENIZERS[] = {{"bytes", 0}, {0}};
+static const Choice EDGE_RULES[] = {{"rows", EDGES_ROWS}, {"token", EDGES_TOKEN}, {0}};
 static const Choice TOKEN_WIDTHS[] = {{"16", 16}, {"32", 32}, {0}};
 static const Choice OPTIMIZERS[] = {{"tscale", OPTIMIZER_TSCALE}, {"adamw", OPTIMIZER_ADAMW}, {0}};
 static const Choice SCHEDULES[] = {
@@ -117,7 +118,10 @@ const Setting SETTINGS[] = {
     {SETTING(data.token_width, CHOICE, "auto"), .choices = TOKEN_WIDTHS,
      .help = "Bits per token in headerless .bin files; auto follows the vocabulary"},
     {SETTING(data.document_token, COUNT, "auto"), .range = {0, MOST_TOKENS},
-     .help = "The id that separates documents; auto is the tokenizer's end-of-text token"},
+     .help = "The id that ends documents, also inside a text; auto is the tokenizer's end token"},
+    {SETTING(data.edges, CHOICE, "auto"), .choices = EDGE_RULES,
+     .help = "rows makes each row or file one document; token adds no start token, and parts "
+             "documents at every end of text; auto is rows, or what a resumed run had"},
     {SETTING(data.mask_documents, SWITCH, "true"), .choices = BOOLEANS,
      .help = "Keep attention inside each document"},
 

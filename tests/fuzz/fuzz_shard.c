@@ -47,7 +47,7 @@ static void read_tokens(const Corpus *corpus, int64_t vocab) {
             break;
         }
         for (int64_t i = 0; i < count; i++) {
-            REQUIRE(ids[i] >= 0 && ids[i] < vocab);
+            REQUIRE(ids[i] >= 0 && (ids[i] & TOKEN_ID_MASK) < vocab);
         }
     }
     frame_reader_free(&reader);
@@ -64,7 +64,7 @@ static void try_shard(Text file) {
     }
     const Encoding encoding = {.tokenizer = tokenizer,
                                .vocab = tokenizer_vocab(tokenizer),
-                               .document_token = header.document_token};
+                               .edges = {EDGES_ROWS, header.document_token}};
     Corpus *corpus;
     if (accepted(corpus_open(&(InputList){&input, 1, 1}, &encoding, &corpus))) {
         read_tokens(corpus, encoding.vocab);
