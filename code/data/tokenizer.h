@@ -16,8 +16,8 @@ typedef struct Tokenizer Tokenizer;
 // the error names it.
 Status tokenizer_open(const char *name, Tokenizer **tokenizer);
 
-// The same for a tokenizer.json, without the tokens of other files that `vocab` has no room for.
-Status tokenizer_open_for_model(const char *path, int64_t vocab, Tokenizer **tokenizer);
+// The same, without the tokens of other files that `vocab` has no room for.
+Status tokenizer_open_for_model(const char *name, int64_t vocab, Tokenizer **tokenizer);
 
 // What tokenizer_json and tokenizer_config gave: from the path of the first, or from their texts.
 // With neither text, the tokenizer is bytes.

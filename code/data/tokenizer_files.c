@@ -151,8 +151,7 @@ Status tokenizer_open_stored(const char *path, Tokenizer **tokenizer) {
     return status;
 }
 
-Status tokenizer_open_for_model(const char *path, int64_t vocab, Tokenizer **tokenizer) {
-    *tokenizer = NULL;
+static Status open_file(const char *path, int64_t vocab, Tokenizer **tokenizer) {
     Folder folder = {.path = path};
     Status status = read_own_files(&folder);
     if (status == STATUS_OK) {
@@ -166,7 +165,7 @@ Status tokenizer_open_for_model(const char *path, int64_t vocab, Tokenizer **tok
     return status;
 }
 
-Status tokenizer_open(const char *name, Tokenizer **tokenizer) {
+Status tokenizer_open_for_model(const char *name, int64_t vocab, Tokenizer **tokenizer) {
     *tokenizer = NULL;
     if (strcasecmp(name, "bytes") == 0) {
         return tokenizer_parse((TokenizerFiles){0}, "bytes", tokenizer);
@@ -176,11 +175,15 @@ Status tokenizer_open(const char *name, Tokenizer **tokenizer) {
                          name);
     }
     if (!path_is_folder(name)) {
-        return tokenizer_open_for_model(name, MAX_VOCAB, tokenizer);
+        return open_file(name, vocab, tokenizer);
     }
     char *path;
     TRY(path_join(name, TOKENIZER_JSON, &path));
-    const Status status = tokenizer_open_for_model(path, MAX_VOCAB, tokenizer);
+    const Status status = open_file(path, vocab, tokenizer);
     free(path);
     return status;
+}
+
+Status tokenizer_open(const char *name, Tokenizer **tokenizer) {
+    return tokenizer_open_for_model(name, MAX_VOCAB, tokenizer);
 }

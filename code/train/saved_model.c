@@ -146,11 +146,11 @@ void saved_model_close(SavedModel *saved) {
 
 static Status reconcile_tokenizer(SavedModel *saved, const char *name) {
     if (saved->tokenizer == NULL) {
-        TRY(tokenizer_open(name, &saved->tokenizer));
+        TRY(tokenizer_open_for_model(name, saved->shape.vocab, &saved->tokenizer));
         return check_vocab(saved);
     }
     Tokenizer *named;
-    TRY(tokenizer_open(name, &named));
+    TRY(tokenizer_open_for_model(name, saved->shape.vocab, &named));
     const bool same = tokenizer_reads(named, tokenizer_fingerprint(saved->tokenizer)) ||
                       tokenizer_reads(saved->tokenizer, tokenizer_fingerprint(named));
     tokenizer_destroy(named);

@@ -17,6 +17,7 @@ from support import export_samples as samples
 from support import runs
 from support.export_samples import AWKWARD, CPU
 from support.model_files import write_json, write_random_llama
+from support.tokenizer_folders import IDS, ROBERTA, STARTS, write_model
 
 PROMPT = "Round the rugged rock the ragged rascal ran."
 SOCKET = "llama.sock"
@@ -143,3 +144,24 @@ def test_smollm2(octet, serve):
     assert_same_ids(octet, folder, server)
     assert len(ours) == 64
     assert server.greedy("Once upon a time") == ours
+
+
+@pytest.mark.parametrize("processor", [None, STARTS, ROBERTA])
+def test_the_same_tokens_go_around_a_text(octet, serve, processor):
+    write_model("m", processor, bos_token="<turn>", add_bos_token=processor is None)
+    assert_same_ids(octet, "m", serve("m"))
+
+
+def test_sampling_defaults_and_the_template_for_tools_arrive(serve):
+    defaults = {"temperature": 0.5, "top_k": 7, "top_p": 0.75}
+    generation = {"do_sample": True, "eos_token_id": list(IDS.values()), **defaults}
+    turns = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    templates = [{"name": name, "template": name + turns} for name in ["default", "tool_use"]]
+    write_model("m", files={"generation_config.json": generation}, chat_template=templates)
+    server = serve("m")
+    used = server.ask("/completion", prompt="a", n_predict=1)["generation_settings"]
+    assert {key: used[key] for key in defaults} == defaults
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    assert server.ask("/apply-template", **chat)["prompt"] == "defaultHi"
+    assert server.ask("/apply-template", **chat, tools=tools)["prompt"] == "tool_useHi"

@@ -61,7 +61,7 @@ def assert_same_ids(octet, path, text):
     Path("text.txt").write_bytes(text.encode())
     ours = octet.json("tokenize", "text.txt", "--tokenizer", path)["ids"]
     reference = Tokenizer.from_file(str(path))
-    theirs = reference.encode(text, add_special_tokens=False)
+    theirs = reference.encode(text)
     if ours != theirs.ids:
         pairs = enumerate(zip([*ours, None], [*theirs.ids, None], strict=False))
         place = next(i for i, (our, their) in pairs if our != their)
@@ -111,6 +111,7 @@ def test_published_on_long_runs(octet, published):
     assert_same_ids(octet, published, "x".join(runs))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("ignore_merges", [False, True])
 @pytest.mark.parametrize("style", STYLES)
 def test_styles(octet, unsplit, style, ignore_merges):

@@ -4,11 +4,9 @@ import json
 import subprocess
 from pathlib import Path
 
-import lm_eval
 import numpy as np
 import pytest
 import torch
-from lm_eval.tasks import TaskManager
 from support import export_samples as samples
 from support import runs
 from support.export_samples import AWKWARD, CPU
@@ -66,12 +64,14 @@ def train_tscale(octet, config, dims="e128h1d4w24", *settings):
     octet.run("export", "run", "out")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dims", ["e256h2d4w80relu2", "e128h1d1w8", "e128h1d24w70"])
 def test_tscale_logits(octet, tiny, dims):
     train_tscale(octet, tiny, dims, BYTES, "data.vocab_size=259", "train.steps=3")
     assert_same_logits(octet, "run", "out")
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", samples.LLAMAS)
 def test_llama_logits_there_and_back(octet, name):
     write_random_llama("llama", **samples.LLAMAS[name])
@@ -82,6 +82,7 @@ def test_llama_logits_there_and_back(octet, name):
     assert_same_logits(octet, "saved", "saved")
 
 
+@pytest.mark.quick
 def test_the_logits_of_a_llama_trained_here(octet, tiny):
     octet.run("train", tiny, *LLAMA, "train.steps=20")
     octet.run("export", "run", "out")
@@ -133,6 +134,7 @@ def test_tscale_generates_from_a_padded_batch(octet, tiny):
     assert torch.equal(*beams)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("tokenizer", ["bytes", "bpe"])
 def test_exported_tokenizers_give_our_ids(octet, tokenizer):
     write_random_llama("llama", vocab_size=samples.learn_tokenizer(octet, ["<|im_start|>"]))
@@ -144,6 +146,7 @@ def test_exported_tokenizers_give_our_ids(octet, tokenizer):
     assert samples.octet_ids(octet, "out") == ours
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("layout", samples.CHAT_TOKENS)
 def test_a_chat_tuned_export_answers_and_stops(octet, tiny, layout):
     samples.tune_for_chat(octet, tiny, layout)
@@ -160,6 +163,9 @@ def test_a_chat_tuned_export_answers_and_stops(octet, tiny, layout):
 
 @pytest.mark.parametrize("model", [["optimizer.lr=0.05"], runs.LLAMA], ids=["tscale", "llama"])
 def test_lm_evaluation_harness_scores_an_export(octet, tiny, model):
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
     octet.run("train", tiny, *model, "train.steps=80")
     octet.run("export", "run", "out")
     words = ["sells", "nine", "owls", "map"]
