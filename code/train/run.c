@@ -180,6 +180,9 @@ static Status plan(Run *run) {
             settings->data.edges = EDGES_TOKEN; // so that the model is scored as it was trained
         }
     }
+    if (options->team != NULL) {
+        TRY(ranks_check_programs(run));
+    }
     TRY(plan_model(run));
     TRY(sample_text_check(run));
     TRY(plan_for_rank(run->backend, options->team, &settings->distributed, &run->plan));

@@ -70,8 +70,9 @@ static Status fill_and_save(Run *run, const char *path, CheckpointContents *cont
     }
     if (strays > 0) {
         log_line("warning: the weights of %d of the ranks are no longer those of rank 0, which "
-                 "points to a faulty machine; --resume makes them the same again",
+                 "points to a faulty machine; all go on from rank 0's",
                  strays);
+        TRY(trainer_follow_leader(run->trainer));
     }
     TRY(name_weights(model_parameters(trainer_lend_model(run->trainer)), weights,
                      &contents->weights));
@@ -80,9 +81,9 @@ static Status fill_and_save(Run *run, const char *path, CheckpointContents *cont
     }
     TRY(config_to_json(run->settings, &contents->state.settings));
     const ModelPlan *plan = &run->plan.model;
-    if (plan->outliers != NULL && precision_rotates(&plan->precision)) {
-        TRY(outliers_to_json(&plan->shape, &run->blueprint.origin.parameters, plan->outliers,
-                             &contents->state.outliers));
+    if (precision_rotates(&plan->precision)) {
+        TRY(outliers_to_json(&plan->shape, model_parameters(trainer_lend_model(run->trainer)),
+                             plan->outliers, &contents->state.outliers));
     }
     TRY(checkpoint_save(path, contents));
     log_line("saved %s", path);

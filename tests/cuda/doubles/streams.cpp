@@ -27,6 +27,7 @@ struct Event {
 
 struct Stream {
     std::shared_ptr<Timeline> timeline = std::make_shared<Timeline>();
+    int card = current_card;
 
     Event end() const {
         return {timeline, timeline->started + timeline->waiting.size()};
@@ -91,6 +92,8 @@ void submit_kernel(EmulatorLaunch *launch, cudaStream_t stream) {
         report(cudaErrorInvalidValue);
         return;
     }
+    // Elsewhere mma.sync sums fp8 in fp32: Hopper widens it to fp16, and Blackwell keeps 25 bits.
+    emulator_settings.short_fp8_sums = pretend_machine.capability == 89;
     submit(stream, [owned] { emulator_run(owned.get()); });
 }
 
@@ -98,6 +101,10 @@ void submit_kernel(EmulatorLaunch *launch, cudaStream_t stream) {
 
 void enqueue(cudaStream_t stream, Work work) {
     Timeline &timeline = *streams[stream].timeline; // the default stream is refused too
+    if (streams[stream].card != current_card) {
+        fault("work for card %d comes from a thread whose device is %d", streams[stream].card,
+              current_card);
+    }
     if (stream == capture.stream) {
         capture.graph.push_back(std::move(work));
     } else {
