@@ -56,10 +56,7 @@ static Status score_dataset(LoadedModel *loaded, Dataset *dataset, int64_t lengt
 
 static Status evaluate(LoadedModel *loaded, Invocation *call) {
     Settings *settings = &loaded->saved.settings;
-    TRY(settings_set(settings, "data.val", call->flags[DATA].text));
-    if (settings->data.val.count == 0) {
-        return BAD_INPUT("--data names no file");
-    }
+    TRY(settings_replace_data(settings, "data.val", call->flags[DATA].text, call->overrides));
     DataOptions options = settings_data(settings, NULL);
     options.train = (Paths){0};
     options.val_fraction = SETTING_AUTO;

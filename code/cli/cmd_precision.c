@@ -74,10 +74,7 @@ static Status open_data(Job *job, const Probe *probe) {
     Settings *settings = job->settings;
     const FlagValue *data = &job->call->flags[DATA];
     if (data->given) {
-        TRY(settings_set(settings, "data.train", data->text));
-        if (settings->data.train.count == 0) {
-            return BAD_INPUT("--data names no file");
-        }
+        TRY(settings_replace_data(settings, "data.train", data->text, job->call->overrides));
     }
     if (settings->data.train.count == 0) {
         return STATUS_OK;

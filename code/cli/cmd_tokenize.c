@@ -2,10 +2,21 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "cli/document_flags.h"
+#include "data/selection.h"
 #include "data/shard_writer.h"
 #include "data/tokenize.h"
 
-enum { TOKENIZER, OUT, FIELD, DOCUMENT_TOKEN, SHARD_TOKENS, THREADS };
+enum {
+    TOKENIZER,
+    OUT,
+    FIELD,
+    PROMPT_FIELD,
+    COMPLETION_FIELD,
+    ENCODING,
+    DOCUMENT_TOKEN,
+    SHARD_TOKENS,
+    THREADS
+};
 
 typedef struct {
     json_t *ids;
@@ -91,6 +102,13 @@ static Status write_shards(Invocation *call, const Documents *documents, int32_t
     return result_number(call, "seconds", seconds);
 }
 
+static RowFields row_fields(const Invocation *call) {
+    return (RowFields){.text = call->flags[FIELD].text,
+                       .prompt = call->flags[PROMPT_FIELD].text,
+                       .completion = call->flags[COMPLETION_FIELD].text,
+                       .encoding = call->flags[ENCODING].text};
+}
+
 static Status tokenize(Invocation *call, const InputList *inputs, const Tokenizer *tokenizer) {
     const FlagValue *flags = call->flags;
     const int64_t token = flags[DOCUMENT_TOKEN].given ? flags[DOCUMENT_TOKEN].count
@@ -99,7 +117,7 @@ static Status tokenize(Invocation *call, const InputList *inputs, const Tokenize
         return BAD_INPUT("--document-token %lld is outside the vocabulary of %lld",
                          (long long)token, (long long)tokenizer_vocab(tokenizer));
     }
-    const Documents documents = {inputs->items, inputs->count, flags[FIELD].text, tokenizer,
+    const Documents documents = {inputs->items, inputs->count, row_fields(call), tokenizer,
                                  (int)flags[THREADS].count};
     return flags[OUT].given ? write_shards(call, &documents, (int32_t)token)
                             : give_ids(call, &documents, (int32_t)token);
@@ -112,7 +130,9 @@ static Status run(Invocation *call) {
     Tokenizer *tokenizer;
     TRY(tokenizer_open(call->flags[TOKENIZER].text, &tokenizer));
     InputList inputs = {0};
-    Status status = inputs_find((Paths){call->operands, call->operand_count}, true, &inputs);
+    const RowFields fields = row_fields(call);
+    Status status =
+        inputs_select((Paths){call->operands, call->operand_count}, &fields, true, &inputs);
     if (status == STATUS_OK) {
         status = tokenize(call, &inputs, tokenizer);
     }
@@ -143,6 +163,15 @@ const Command tokenize_command = {
                      .placeholder = "DIR",
                      .help = "the folder for the shards"},
             [FIELD] = FIELD_FLAG,
+            [PROMPT_FIELD] = {.name = "prompt-field",
+                              .kind = FLAG_TEXT,
+                              .placeholder = "KEY",
+                              .help = "the column that holds each example's prompt"},
+            [COMPLETION_FIELD] = {.name = "completion-field",
+                                  .kind = FLAG_TEXT,
+                                  .placeholder = "KEY",
+                                  .help = "the column that holds its answer"},
+            [ENCODING] = ENCODING_FLAG,
             [DOCUMENT_TOKEN] = {.name = "document-token",
                                 .kind = FLAG_COUNT,
                                 .placeholder = "ID",

@@ -2,11 +2,12 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "cli/document_flags.h"
+#include "data/selection.h"
 #include "data/vocab.h"
 
 #include <sys/stat.h>
 
-enum { SIZE, OUT, CHAT, FIELD, THREADS };
+enum { SIZE, OUT, CHAT, FIELD, ENCODING, THREADS };
 
 static bool same_file(const char *a, const char *b) {
     struct stat first;
@@ -37,12 +38,18 @@ static Status save(const char *out, const char *json) {
     return file_write(out, json, strlen(json));
 }
 
+static RowFields row_fields(const Invocation *call) {
+    return (RowFields){.text = call->flags[FIELD].text,
+                       .prefers_text = true,
+                       .encoding = call->flags[ENCODING].text};
+}
+
 static Status learn(Invocation *call, const InputList *inputs) {
     const FlagValue *flags = call->flags;
     TRY(check_out(flags[OUT].text, inputs));
     const Documents documents = {.inputs = inputs->items,
                                  .input_count = inputs->count,
-                                 .field = flags[FIELD].text,
+                                 .fields = row_fields(call),
                                  .threads = (int)flags[THREADS].count};
     VocabPlan plan = {flags[SIZE].count, flags[CHAT].given};
     char *json;
@@ -59,7 +66,9 @@ static Status learn(Invocation *call, const InputList *inputs) {
 
 static Status run(Invocation *call) {
     InputList inputs = {0};
-    Status status = inputs_find((Paths){call->operands, call->operand_count}, true, &inputs);
+    const RowFields fields = row_fields(call);
+    Status status =
+        inputs_select((Paths){call->operands, call->operand_count}, &fields, true, &inputs);
     if (status == STATUS_OK) {
         status = learn(call, &inputs);
     }
@@ -93,6 +102,7 @@ const Command vocab_command = {
                       .kind = FLAG_SWITCH,
                       .help = "add <|im_start|> and <|im_end|>, for chat"},
             [FIELD] = FIELD_FLAG,
+            [ENCODING] = ENCODING_FLAG,
             [THREADS] = THREADS_FLAG,
         },
     .run = run,

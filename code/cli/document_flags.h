@@ -6,7 +6,13 @@
 #define FIELD_FLAG                                                                                 \
     {                                                                                              \
         .name = "field", .kind = FLAG_TEXT, .placeholder = "KEY",                                  \
-        .help = "the JSONL key that holds the text", .fallback = "text"                            \
+        .help = "the column that holds the text", .fallback = "text"                               \
+    }
+
+#define ENCODING_FLAG                                                                              \
+    {                                                                                              \
+        .name = "encoding", .kind = FLAG_TEXT, .placeholder = "NAME",                              \
+        .help = "the text's encoding, such as cp1251, if it is not UTF-8"                          \
     }
 
 #define THREADS_FLAG                                                                               \
@@ -16,5 +22,6 @@
     }
 
 #define INPUT_HELP                                                                                 \
-    "An INPUT is a text file, a JSONL file, a folder, a glob, or - for JSONL on standard\n"        \
-    "input; any of them may be packed with zstd. A file is a document, and so is a JSONL line.\n"
+    "An INPUT is a file of text, JSON, JSONL, CSV, TSV or Parquet, a folder, a glob, or - for\n"   \
+    "JSON on standard input; any may be packed with gzip, xz, bzip2 or zstd. A text file is a\n"   \
+    "document, and so is a row.\n"

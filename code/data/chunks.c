@@ -1,89 +1,23 @@
 #include "data/chunks.h"
 
-#include "base/file.h"
-#include "base/size.h"
-#include "data/jsonl.h"
-
 #include <stdlib.h>
 
-enum {
-    CUT_REACH = 4096,            // text is cut this near the end of what has been read, if possible
-    MOST_LINE_BYTES = 256 << 20, // in JSONL
-};
+enum { CUT_REACH = 4096 }; // text is cut this near the end of what has been read, if possible
 
-#define MAGIC(bytes)                                                                               \
-    { bytes, sizeof(bytes) - 1 }
-
-// Files that would train as gibberish if read as text. Longer marks come before their prefixes.
-static const struct {
-    Text magic;
-    const char *what;
-} NOT_TEXT[] = {
-    {MAGIC("\xff\xfe\0\0"), "UTF-32; convert it with `iconv -f UTF-32 -t UTF-8`"},
-    {MAGIC("\0\0\xfe\xff"), "UTF-32; convert it with `iconv -f UTF-32 -t UTF-8`"},
-    {MAGIC("\xff\xfe"), "UTF-16; convert it with `iconv -f UTF-16 -t UTF-8`"},
-    {MAGIC("\xfe\xff"), "UTF-16; convert it with `iconv -f UTF-16 -t UTF-8`"},
-    {MAGIC("\x1f\x8b\x08"), "packed with gzip; unpack it, or repack it with zstd"},
-    {MAGIC("\xfd\x37zXZ\0"), "packed with xz; unpack it, or repack it with zstd"},
-    {MAGIC("BZh91AY&SY"), "packed with bzip2; unpack it, or repack it with zstd"},
-    {MAGIC("PK\x03\x04"), "a zip archive; unpack it"},
-    {MAGIC("PAR1\x15"), "Parquet; convert it to JSONL, as doc/data.md shows"},
-    {MAGIC("\x93NUMPY"), "a NumPy .npy file; write the array to a .bin file with tofile()"},
-    {MAGIC("%PDF-"), "a PDF; extract its text"},
-};
-
-// Without a byte-order mark, UTF-16 in a Latin script shows as a zero in every second byte.
-static bool alternates_with_zeros(Text start) {
-    const size_t size = (start.size < 32 ? start.size : 32) & ~(size_t)1;
-    for (size_t i = 1; i < size; i++) {
-        if ((start.bytes[i] == 0) == (start.bytes[i - 1] == 0)) {
-            return false;
-        }
-    }
-    return size >= 8;
-}
-
-static Status check_is_text(Text start, const char *name) {
-    for (int64_t i = 0; i < COUNT_OF(NOT_TEXT); i++) {
-        if (text_starts_with(start, NOT_TEXT[i].magic)) {
-            return BAD_INPUT("%s is %s", name, NOT_TEXT[i].what);
-        }
-    }
-    if (alternates_with_zeros(start)) {
-        return BAD_INPUT("%s is UTF-16, or 16-bit tokens; convert text to UTF-8, and give token "
-                         "files names that end in .bin",
-                         name);
-    }
+static Status open_next(Chunker *chunker) {
+    TRY(reader_open(chunker->inputs[chunker->opened++].path, chunker->fields, &chunker->reader));
+    chunker->origin = (Origin){reader_name(chunker->reader), reader_container(chunker->reader), 1};
     return STATUS_OK;
 }
 
-static bool named_as_jsonl(const char *path) {
-    return is_standard_input(path) || path_has_suffix(path, ".jsonl") ||
-           path_has_suffix(path, ".jsonl.zst") || path_has_suffix(path, ".ndjson") ||
-           path_has_suffix(path, ".ndjson.zst");
-}
-
-static Status open_next(Chunker *chunker) {
-    const char *path = chunker->inputs[chunker->opened++].path;
-    Buffer *pending = &chunker->pending;
-    TRY(stream_open(path, &chunker->stream));
-    TRY(stream_read(chunker->stream, CHUNK_BYTES, pending));
-    TRY(check_is_text(buffer_text(pending), stream_name(chunker->stream)));
-    const Text start = text_without_byte_order_mark(buffer_text(pending));
-    memmove(pending->bytes, start.bytes, start.size);
-    pending->size = start.size;
-    chunker->line = 1;
-    chunker->is_jsonl = named_as_jsonl(path);
-    if (chunker->is_jsonl || path_has_suffix(path, ".txt") || path_has_suffix(path, ".txt.zst")) {
-        return STATUS_OK;
-    }
-    return starts_like_jsonl(buffer_text(pending), chunker->field, &chunker->is_jsonl);
+static bool reads_rows(const Chunker *chunker) {
+    return chunker->origin.container != CONTAINER_TEXT;
 }
 
 // A cut after `from` that leaves something behind it, or 0.
 static Status find_cut(const Chunker *chunker, size_t from, size_t *cut) {
     const Text text = buffer_text(&chunker->pending);
-    if (chunker->is_jsonl) {
+    if (reads_rows(chunker)) {
         const char *newline = memrchr(text.bytes + from, '\n', text.size - 1 - from);
         *cut = newline != NULL ? (size_t)(newline - text.bytes) + 1 : 0;
         return STATUS_OK;
@@ -103,17 +37,19 @@ static Status read_to_cut(Chunker *chunker, size_t *cut) {
     for (*cut = 0; *cut == 0; searched = pending->size - 1) {
         if (pending->size < searched + CHUNK_BYTES / 2) {
             const size_t wanted = pending->size + CHUNK_BYTES;
-            TRY(stream_read(chunker->stream, CHUNK_BYTES, pending));
+            TRY(reader_read(chunker->reader, CHUNK_BYTES, pending));
             if (pending->size < wanted) {
                 *cut = pending->size;
                 break;
             }
         }
         TRY(find_cut(chunker, searched, cut));
-        if (*cut == 0 && chunker->is_jsonl && pending->size > MOST_LINE_BYTES) {
-            return BAD_INPUT("%s:%lld: the line is over the limit of %d MiB",
-                             stream_name(chunker->stream), (long long)chunker->line,
-                             MOST_LINE_BYTES >> 20);
+        if (*cut == 0 && reads_rows(chunker) && pending->size > MOST_ROW_BYTES) {
+            error_set("the %s is over the limit of %d MiB",
+                      chunker->origin.container == CONTAINER_JSONL ? "line" : "row",
+                      MOST_ROW_BYTES >> 20);
+            origin_blame(chunker->origin);
+            return STATUS_BAD_INPUT;
         }
     }
     return STATUS_OK;
@@ -131,22 +67,19 @@ static int64_t count_newlines(Text text) {
 static Status hand_over(Chunker *chunker, size_t cut, Chunk *chunk) {
     const Buffer spare = chunk->text;
     const Text read = buffer_text(&chunker->pending);
-    *chunk = (Chunk){.text = chunker->pending,
-                     .name = stream_name(chunker->stream),
-                     .is_jsonl = chunker->is_jsonl,
-                     .first_line = chunker->line,
-                     .ends_file = cut == read.size};
+    *chunk =
+        (Chunk){.text = chunker->pending, .origin = chunker->origin, .ends_file = cut == read.size};
     chunk->text.size = cut;
     chunker->pending = spare;
-    chunker->line += chunk->is_jsonl ? count_newlines(buffer_text(&chunk->text)) : 0;
+    chunker->origin.line += reads_rows(chunker) ? count_newlines(buffer_text(&chunk->text)) : 0;
     return buffer_append(&chunker->pending, text_slice(read, cut, read.size));
 }
 
 Status chunker_next(Chunker *chunker, Chunk *chunk) {
     chunk->text.size = 0;
     while (chunk->text.size == 0 &&
-           (chunker->stream != NULL || chunker->opened < chunker->input_count)) {
-        if (chunker->stream == NULL) {
+           (chunker->reader != NULL || chunker->opened < chunker->input_count)) {
+        if (chunker->reader == NULL) {
             TRY(open_next(chunker));
         }
         size_t cut;
@@ -154,8 +87,8 @@ Status chunker_next(Chunker *chunker, Chunk *chunk) {
         TRY(hand_over(chunker, cut, chunk));
         if (chunk->ends_file) {
             chunker->finished_bytes = chunker_position(chunker);
-            stream_close(chunker->stream);
-            chunker->stream = NULL;
+            reader_close(chunker->reader);
+            chunker->reader = NULL;
         }
     }
     return STATUS_OK;
@@ -163,10 +96,43 @@ Status chunker_next(Chunker *chunker, Chunk *chunk) {
 
 int64_t chunker_position(const Chunker *chunker) {
     return chunker->finished_bytes +
-           (chunker->stream != NULL ? stream_position(chunker->stream) : 0);
+           (chunker->reader != NULL ? reader_position(chunker->reader) : 0);
 }
 
 void chunker_free(Chunker *chunker) {
-    stream_close(chunker->stream);
+    reader_close(chunker->reader);
     free(chunker->pending.bytes);
+}
+
+typedef struct {
+    const RowFields *fields;
+    int64_t rows;
+    LineKind first_kind;
+} Tally;
+
+static Status tally_row(void *context, json_t *row) {
+    Tally *tally = context;
+    if (tally->rows++ == 0) {
+        tally->first_kind = row_kind(row, tally->fields);
+    }
+    return STATUS_OK;
+}
+
+Status rows_look_ahead(const Input *inputs, int64_t count, const RowFields *fields,
+                       RowsAhead *ahead) {
+    Chunker chunker = {.inputs = inputs, .input_count = count, .fields = fields};
+    Chunk chunk = {0};
+    Tally tally = {.fields = fields};
+    Status status;
+    do {
+        status = chunker_next(&chunker, &chunk);
+        if (status != STATUS_OK || chunk.text.size == 0 || !chunk_has_rows(&chunk)) {
+            break;
+        }
+        status = jsonl_read(buffer_text(&chunk.text), chunk.origin, &(LineSink){&tally, tally_row});
+    } while (status == STATUS_OK && tally.rows == 0);
+    *ahead = (RowsAhead){tally.first_kind, tally.rows == 1 && chunk.ends_file};
+    free(chunk.text.bytes);
+    chunker_free(&chunker);
+    return status;
 }

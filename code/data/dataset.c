@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "data/chat.h"
 #include "data/encoding.h"
+#include "data/selection.h"
 #include "data/source.h"
 
 struct Dataset {
@@ -42,10 +43,15 @@ static Status open_source(Dataset *dataset, const SourcePlan *plan) {
     return corpus_source_open(plan, &dataset->facts, &dataset->source);
 }
 
+Status data_find_inputs(const DataOptions *options, InputList *train, InputList *val) {
+    TRY(inputs_select(options->train, &options->fields, false, train));
+    TRY(inputs_select(options->val, &options->fields, false, val));
+    return inputs_keep_apart(train, val);
+}
+
 static Status fill(Dataset *dataset, const DataOptions *options) {
     *dataset = (Dataset){.batch = options->batch, .masking_token = NO_TOKEN};
-    TRY(inputs_find(options->train, false, &dataset->train_inputs));
-    TRY(inputs_find(options->val, false, &dataset->val_inputs));
+    TRY(data_find_inputs(options, &dataset->train_inputs, &dataset->val_inputs));
     SourcePlan plan = {
         .options = options, .train = &dataset->train_inputs, .val = &dataset->val_inputs};
     TRY(encoding_choose(options, plan.train, plan.val, &plan.encoding, &dataset->own_tokenizer));

@@ -98,7 +98,7 @@ static Status take_line(void *context, json_t *line) {
         return sink->take_line(sink->context, worker->index, line);
     }
     Text text;
-    TRY(jsonl_text(line, worker->team->documents->field, &text));
+    TRY(row_text(line, &worker->team->documents->fields, &text));
     return text.size > 0 ? sink->take(sink->context, worker->index, text, true) : STATUS_OK;
 }
 
@@ -106,11 +106,11 @@ static Status work_on_chunk(Worker *worker) {
     const Chunk *chunk = &worker->chunk;
     const DocumentSink *sink = worker->team->sink;
     const Text text = buffer_text(&chunk->text);
-    if (chunk->is_jsonl) {
-        return jsonl_read(text, chunk->name, chunk->first_line, &(LineSink){worker, take_line});
+    if (chunk_has_rows(chunk)) {
+        return jsonl_read(text, chunk->origin, &(LineSink){worker, take_line});
     }
     if (sink->take_line != NULL) {
-        return BAD_INPUT("%s is text, which cannot be mixed with examples", chunk->name);
+        return BAD_INPUT("%s is text, which cannot be mixed with examples", chunk->origin.name);
     }
     return sink->take(sink->context, worker->index, text, chunk->ends_file);
 }
@@ -156,7 +156,7 @@ Status documents_read(const Documents *documents, const DocumentSink *sink) {
         .reading = PTHREAD_MUTEX_INITIALIZER,
         .chunker = {.inputs = documents->inputs,
                     .input_count = documents->input_count,
-                    .field = documents->field,
+                    .fields = &documents->fields,
                     .splitter = tokenizer_rules(documents->tokenizer)->splitter},
         .committing = PTHREAD_MUTEX_INITIALIZER,
         .turn_changed = PTHREAD_COND_INITIALIZER,
@@ -174,20 +174,14 @@ Status documents_read(const Documents *documents, const DocumentSink *sink) {
 }
 
 Status documents_first_kind(const Documents *documents, LineKind *kind) {
-    const char *field = documents->field;
-    Chunker chunker = {.inputs = documents->inputs, .field = field};
-    for (const Input *input = documents->inputs; chunker.input_count < documents->input_count &&
-                                                 input->kind == INPUT_DOCUMENTS && input->size >= 0;
-         input++) {
-        chunker.input_count++;
+    const Input *inputs = documents->inputs;
+    int64_t count = 0;
+    while (count < documents->input_count && inputs[count].kind == INPUT_DOCUMENTS &&
+           inputs[count].size >= 0) {
+        count++;
     }
-    Chunk chunk = {0};
-    *kind = LINE_OTHER;
-    Status status = chunker_next(&chunker, &chunk);
-    if (status == STATUS_OK && chunk.is_jsonl) {
-        status = jsonl_first_kind(buffer_text(&chunk.text), field, kind);
-    }
-    free(chunk.text.bytes);
-    chunker_free(&chunker);
+    RowsAhead ahead;
+    const Status status = rows_look_ahead(inputs, count, &documents->fields, &ahead);
+    *kind = ahead.kind;
     return status;
 }

@@ -1,4 +1,4 @@
-// Streams the documents of text and JSONL files through a team of threads, with a progress bar.
+// Streams the documents of files of text or rows through a team of threads, with a progress bar.
 #pragma once
 
 #include "data/inputs.h"
@@ -8,7 +8,7 @@
 typedef struct {
     const Input *inputs;
     int64_t input_count;
-    const char *field;          // of JSONL
+    RowFields fields;
     const Tokenizer *tokenizer; // decides where a long text may be cut
     int threads;                // 0 for all cores
 } Documents;
@@ -33,5 +33,5 @@ typedef struct {
 // Leaves out empty documents. The error is the earliest in the input, for any number of threads.
 Status documents_read(const Documents *documents, const DocumentSink *sink);
 
-// The kind of the very first line, if that is JSONL in a file that can be read twice.
+// The kind of the very first row, if the data starts with rows in a file that can be read twice.
 Status documents_first_kind(const Documents *documents, LineKind *kind);

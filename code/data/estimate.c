@@ -26,7 +26,7 @@ static Status count_text(Sample *sample, Text text) {
 static Status count_line(void *context, json_t *line) {
     Sample *sample = context;
     Text text;
-    TRY(jsonl_text(line, sample->encoding->field, &text));
+    TRY(row_text(line, &sample->encoding->fields, &text));
     return count_text(sample, text);
 }
 
@@ -38,8 +38,8 @@ static Status count_chunks(Sample *sample, Chunker *chunker, Chunk *chunk) {
             break;
         }
         sample->bytes += (int64_t)text.size;
-        if (chunk->is_jsonl && !sample->is_examples) {
-            TRY(jsonl_read(text, chunk->name, chunk->first_line, &(LineSink){sample, count_line}));
+        if (chunk_has_rows(chunk) && !sample->is_examples) {
+            TRY(jsonl_read(text, chunk->origin, &(LineSink){sample, count_line}));
         } else {
             TRY(count_text(sample, text));
         }
@@ -48,7 +48,7 @@ static Status count_chunks(Sample *sample, Chunker *chunker, Chunk *chunk) {
 }
 
 static Status sample_documents(Sample *sample, const Input *input) {
-    Chunker chunker = {.inputs = input, .input_count = 1, .field = sample->encoding->field};
+    Chunker chunker = {.inputs = input, .input_count = 1, .fields = &sample->encoding->fields};
     Chunk chunk = {0};
     const Status status = count_chunks(sample, &chunker, &chunk);
     sample->stored_bytes += chunker_position(&chunker);
@@ -99,10 +99,11 @@ static Status count_inputs(const InputList *inputs, const Encoding *encoding,
 }
 
 Status data_estimate(const DataOptions *options, DataEstimate *estimate) {
-    InputList inputs = {0};
+    InputList inputs = {.quiet = true};
+    InputList val = {.quiet = true};
     Tokenizer *own_tokenizer = NULL;
     Encoding encoding;
-    Status status = inputs_find(options->train, false, &inputs);
+    Status status = data_find_inputs(options, &inputs, &val);
     if (status == STATUS_OK) {
         status = encoding_choose(options, &inputs, &(InputList){0}, &encoding, &own_tokenizer);
     }
@@ -111,5 +112,6 @@ Status data_estimate(const DataOptions *options, DataEstimate *estimate) {
     }
     tokenizer_destroy(own_tokenizer);
     inputs_free(&inputs);
+    inputs_free(&val);
     return status;
 }

@@ -9,6 +9,7 @@
 
 #include <fts.h>
 #include <glob.h>
+#include <search.h>
 #include <sys/stat.h>
 
 enum { MAX_GLOB_DEPTH = 32 }; // which ends a loop of links under **
@@ -43,9 +44,12 @@ static Status classify(const char *path, int64_t size, InputKind *kind) {
     return from_tokenize ? shard_check_finished(path) : STATUS_OK;
 }
 
-static Status add_file(InputList *list, const char *path, int64_t size) {
-    Input input = {.size = size};
-    TRY(classify(path, size, &input.kind));
+static Status add_file(InputList *list, const char *path, const struct stat *info) {
+    Input input = {.size = -1};
+    if (info != NULL && S_ISREG(info->st_mode)) {
+        input = (Input){.size = info->st_size, .device = info->st_dev, .inode = info->st_ino};
+    }
+    TRY(classify(path, input.size, &input.kind));
     TRY(RESERVE(&list->items, &list->capacity, list->count + 1));
     TRY(text_format(&input.path, "%s", path));
     list->items[list->count++] = input;
@@ -62,7 +66,7 @@ static Status add_walked(InputList *list, FTS *walk) {
         if (entry->fts_level > FTS_ROOTLEVEL && entry->fts_name[0] == '.') {
             fts_set(walk, entry, FTS_SKIP);
         } else if (info == FTS_F) {
-            TRY(add_file(list, entry->fts_path, entry->fts_statp->st_size));
+            TRY(add_file(list, entry->fts_path, entry->fts_statp));
         } else if (info == FTS_DNR || info == FTS_ERR || info == FTS_NS || info == FTS_SLNONE) {
             errno = info == FTS_SLNONE ? ENOENT : entry->fts_errno;
             return path_unreadable(entry->fts_path);
@@ -84,15 +88,9 @@ static void keep_one_sort(InputList *list, int64_t first, const char *folder, bo
     log_line("%s: reading its %lld %s and leaving out %lld other%s", folder, (long long)wanted,
              documents ? "text file(s)" : "token file(s)", (long long)others,
              others > 1 ? "s" : "");
-    int64_t kept = first;
     for (int64_t i = first; i < list->count; i++) {
-        if ((list->items[i].kind == INPUT_DOCUMENTS) == documents) {
-            list->items[kept++] = list->items[i];
-        } else {
-            free(list->items[i].path);
-        }
+        list->items[i].is_left_out = (list->items[i].kind == INPUT_DOCUMENTS) != documents;
     }
-    list->count = kept;
 }
 
 static Status add_path(InputList *list, const char *path, bool documents_only) {
@@ -101,7 +99,7 @@ static Status add_path(InputList *list, const char *path, bool documents_only) {
         return path_unreadable(path);
     }
     if (!S_ISDIR(info.st_mode)) {
-        return add_file(list, path, S_ISREG(info.st_mode) ? info.st_size : -1);
+        return add_file(list, path, &info);
     }
     FTS *walk = fts_open((char *[]){(char *)path, NULL}, FTS_LOGICAL | FTS_NOCHDIR, by_name);
     if (walk == NULL) {
@@ -148,23 +146,72 @@ static Status add_glob(InputList *list, const char *pattern, bool documents_only
 static Status add_named(InputList *list, const char *name, bool documents_only) {
     const int64_t first = list->count;
     if (is_standard_input(name)) {
-        return add_file(list, name, -1);
+        return add_file(list, name, NULL);
     }
     if (path_exists(name) || (strpbrk(name, "*?[{") == NULL && name[0] != '~')) {
         TRY(add_path(list, name, documents_only));
+        if (list->count > first && strcmp(list->items[first].path, name) == 0) {
+            list->items[first].is_named = true;
+        }
         return list->count > first ? STATUS_OK : BAD_INPUT("the folder %s holds no files", name);
     }
     TRY(add_glob(list, name, documents_only));
     return list->count > first ? STATUS_OK : BAD_INPUT("no file matches %s", name);
 }
 
+void inputs_remove_left_out(InputList *list) {
+    int64_t kept = 0;
+    for (int64_t i = 0; i < list->count; i++) {
+        if (list->items[i].is_left_out) {
+            free(list->items[i].path);
+        } else {
+            list->items[kept++] = list->items[i];
+        }
+    }
+    list->count = kept;
+}
+
+static int by_identity(const void *first, const void *second) {
+    const Input *a = first;
+    const Input *b = second;
+    if (a->device != b->device) {
+        return a->device < b->device ? -1 : 1;
+    }
+    return (a->inode > b->inode) - (a->inode < b->inode);
+}
+
+static void keep_input(void *input) {
+    (void)input;
+}
+
+Status inputs_mark_repeats(InputList *earlier, InputList *list) {
+    void *seen = NULL;
+    bool has_memory = true;
+    for (int64_t i = 0; i < earlier->count && has_memory; i++) {
+        has_memory = tsearch(&earlier->items[i], &seen, by_identity) != NULL;
+    }
+    for (int64_t i = 0; i < list->count && has_memory; i++) {
+        Input *input = &list->items[i];
+        Input **first = input->inode != 0 ? tfind(input, &seen, by_identity) : NULL;
+        if (first != NULL && *first != input) {
+            input->is_left_out = true;
+            (*first)->is_named |= input->is_named;
+        }
+    }
+    tdestroy(seen, keep_input);
+    return has_memory ? STATUS_OK : FAILED("out of memory");
+}
+
 Status inputs_find(Paths paths, bool documents_only, InputList *list) {
     for (int64_t i = 0; i < paths.count; i++) {
         TRY(add_named(list, paths.items[i], documents_only));
     }
+    inputs_remove_left_out(list);
+    TRY(inputs_mark_repeats(list, list));
+    inputs_remove_left_out(list);
     for (int64_t i = 0; documents_only && i < list->count; i++) {
         if (list->items[i].kind != INPUT_DOCUMENTS) {
-            return BAD_INPUT("%s holds tokens, where text or JSONL is needed", list->items[i].path);
+            return BAD_INPUT("%s holds tokens, where text or rows are needed", list->items[i].path);
         }
     }
     return STATUS_OK;

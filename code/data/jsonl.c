@@ -2,131 +2,125 @@
 
 #include "base/json.h"
 
-#include <stdio.h>
+#include <ctype.h>
+#include <stdlib.h>
 
-// Other fields may hold integers of any size, such as 64-bit hashes.
-static Status parse(Text line, json_t **value) {
-    return json_parse(line.bytes, line.size, JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL,
-                      JSON_MOST_DATA_VALUES, "the line", value);
+void origin_blame(Origin origin) {
+    error_prefix(origin.container == CONTAINER_JSONL ? "%s:%lld" : "%s: row %lld", origin.name,
+                 (long long)origin.line);
+}
+
+// A whole string, a whole number or word, or else one character.
+static Text first_token(Text text) {
+    size_t size = 1;
+    if (text.bytes[0] == '"') {
+        while (size < text.size && text.bytes[size] != '"') {
+            size += text.bytes[size] == '\\' ? 2 : 1;
+        }
+        return text_head(text, size + 1);
+    }
+    const bool is_word = isalnum((uint8_t)text.bytes[0]) || text.bytes[0] == '-';
+    while (is_word && size < text.size && strchr(",]} \t\r", text.bytes[size]) == NULL) {
+        size++;
+    }
+    return text_head(text, size);
+}
+
+static bool is_huge_integer(Text token) {
+    const bool is_negative = token.bytes[0] == '-';
+    const Text digits = text_slice(token, is_negative, token.size);
+    const Text most = text_of(is_negative ? "9223372036854775808" : "9223372036854775807");
+    for (size_t i = 0; i < digits.size; i++) {
+        if (!isdigit((uint8_t)digits.bytes[i])) {
+            return false;
+        }
+    }
+    return digits.size > most.size ||
+           (digits.size == most.size && memcmp(digits.bytes, most.bytes, most.size) > 0);
+}
+
+// Spells the numbers that Python writes and Jansson refuses in ways that it takes.
+static Status respell_numbers(Text line, Buffer *respelt) {
+    while (line.size > 0) {
+        const Text token = first_token(line);
+        const bool is_null = text_equal(token, text_of("NaN")) ||
+                             text_equal(token, text_of("Infinity")) ||
+                             text_equal(token, text_of("-Infinity"));
+        TRY(buffer_append(respelt, is_null ? text_of("null") : token));
+        TRY(is_huge_integer(token) ? buffer_append(respelt, text_of(".0")) : STATUS_OK);
+        line = text_slice(line, token.size, line.size);
+    }
+    return STATUS_OK;
+}
+
+static Status parse_strictly(Text line, const char *name, json_t **value) {
+    return json_parse(line.bytes, line.size, JSON_ALLOW_NUL, JSON_MOST_DATA_VALUES, name, value);
+}
+
+static Status parse(Text line, const char *name, json_t **value) {
+    const Status strict = parse_strictly(line, name, value);
+    if (strict != STATUS_BAD_INPUT) {
+        return strict;
+    }
+    Buffer respelt = {0};
+    Status status = respell_numbers(line, &respelt);
+    if (status == STATUS_OK) {
+        const Text text = buffer_text(&respelt);
+        status = text_equal(text, line) ? strict : parse_strictly(text, name, value);
+    }
+    free(respelt.bytes);
+    return status;
+}
+
+// In Parquet all objects of a column have the same members, with null for those that one lacked.
+// NOLINTNEXTLINE(misc-no-recursion): Jansson has limited the depth
+static void drop_nulls_within(json_t *value, bool is_row) {
+    for (size_t i = 0; i < json_array_size(value); i++) {
+        drop_nulls_within(json_array_get(value, i), false);
+    }
+    for (void *at = json_object_iter(value), *next; at != NULL; at = next) {
+        next = json_object_iter_next(value, at);
+        if (json_is_null(json_object_iter_value(at)) && !is_row) {
+            json_object_deln(value, json_object_iter_key(at), json_object_iter_key_len(at));
+        } else {
+            drop_nulls_within(json_object_iter_value(at), false);
+        }
+    }
+}
+
+static Status read_line(Text line, Container container, const LineSink *sink) {
+    json_t *row;
+    TRY(parse(line, container == CONTAINER_JSONL ? "the line" : "the row", &row));
+    if (container == CONTAINER_PARQUET) {
+        drop_nulls_within(row, true);
+    }
+    if (!json_is_object(row)) {
+        json_decref(row);
+        return BAD_INPUT("the line is a JSON array, among lines that are objects");
+    }
+    const Status status = sink->take(sink->context, row);
+    json_decref(row);
+    return status;
 }
 
 // Takes the first line off the text. A byte-order mark may start any line of files joined by `cat`.
 static Text take_line(Text *lines) {
     const char *newline = memchr(lines->bytes, '\n', lines->size);
     const size_t size = newline != NULL ? (size_t)(newline - lines->bytes) : lines->size;
-    const Text line = text_slice(*lines, 0, size);
+    const Text line = text_head(*lines, size);
     *lines = text_slice(*lines, size + (newline != NULL), lines->size);
     return text_without_byte_order_mark(line);
 }
 
-// The first character that is not white space, or EOF.
-static int first_mark(Text line) {
-    for (size_t i = 0; i < line.size; i++) {
-        if (line.bytes[i] != ' ' && line.bytes[i] != '\t' && line.bytes[i] != '\r') {
-            return (uint8_t)line.bytes[i];
-        }
-    }
-    return EOF;
-}
-
-static bool is_blank(Text line) {
-    return first_mark(line) == EOF;
-}
-
-static Status missing_field(json_t *object, const char *field) {
-    char keys[200] = "";
-    for (void *at = json_object_iter(object); at != NULL; at = json_object_iter_next(object, at)) {
-        const size_t used = strlen(keys);
-        snprintf(keys + used, sizeof keys - used, "%s%s", used > 0 ? ", " : "",
-                 json_object_iter_key(at));
-    }
-    return BAD_INPUT("there is no field \"%s\" among {%s}; choose one with data.field or --field",
-                     field, keys);
-}
-
-static LineKind line_kind(const json_t *object, const char *field) {
-    const json_t *prompt = json_object_get(object, "prompt");
-    const json_t *completion = json_object_get(object, "completion");
-    if (json_is_string(json_object_get(object, field))) {
-        return LINE_DOCUMENT;
-    }
-    if (json_is_array(json_object_get(object, "messages")) ||
-        (json_is_array(prompt) && json_is_array(completion))) {
-        return LINE_CONVERSATION;
-    }
-    return json_is_string(prompt) && json_is_string(completion) ? LINE_COMPLETION : LINE_OTHER;
-}
-
-Status jsonl_text(json_t *object, const char *field, Text *text) {
-    const json_t *value = json_object_get(object, field);
-    if (is_example(line_kind(object, field))) {
-        return BAD_INPUT(
-            "this is an example for fine-tuning; examples are read straight from JSONL "
-            "files, and cannot be mixed with other data or kept in shards");
-    }
-    if (value == NULL) {
-        return missing_field(object, field);
-    }
-    if (!json_is_string(value)) {
-        return BAD_INPUT("the field \"%s\" is not a string", field);
-    }
-    *text = (Text){json_string_value(value), json_string_length(value)};
-    return STATUS_OK;
-}
-
-static Status read_line(Text line, const LineSink *sink) {
-    if (first_mark(line) == '[') {
-        return BAD_INPUT("the line is a JSON array, or starts one; each line must be one object, "
-                         "as `jq -c '.[]'` writes them");
-    }
-    json_t *object;
-    Status status = parse(line, &object);
-    if (status == STATUS_BAD_INPUT && memmem(line.bytes, line.size, "}\r{", 3) != NULL) {
-        return BAD_INPUT("the lines end in carriage returns; convert them with `tr '\\r' '\\n'`");
-    }
-    if (status == STATUS_OK) {
-        status = sink->take(sink->context, object);
-    }
-    json_decref(object);
-    return status;
-}
-
-Status jsonl_read(Text lines, const char *name, int64_t first_line, const LineSink *sink) {
-    for (int64_t number = first_line; lines.size > 0; number++) {
+Status jsonl_read(Text lines, Origin origin, const LineSink *sink) {
+    for (; lines.size > 0; origin.line++) {
         const Text line = take_line(&lines);
-        const Status status = is_blank(line) ? STATUS_OK : read_line(line, sink);
+        const bool is_blank = text_after_spaces(line).size == 0;
+        const Status status = is_blank ? STATUS_OK : read_line(line, origin.container, sink);
         if (status != STATUS_OK) {
-            error_prefix("%s:%lld", name, (long long)number);
+            origin_blame(origin);
             return status;
         }
     }
     return STATUS_OK;
-}
-
-// Takes the first line that is not blank. The value is NULL if that is not JSON.
-static Status take_value(Text *lines, json_t **value) {
-    Text line = take_line(lines);
-    while (is_blank(line) && lines->size > 0) {
-        line = take_line(lines);
-    }
-    return parse(line, value) == STATUS_FAILED ? STATUS_FAILED : STATUS_OK;
-}
-
-Status jsonl_first_kind(Text lines, const char *field, LineKind *kind) {
-    json_t *object;
-    TRY(take_value(&lines, &object));
-    *kind = line_kind(object, field);
-    json_decref(object);
-    return STATUS_OK;
-}
-
-Status starts_like_jsonl(Text start, const char *field, bool *alike) {
-    json_t *first;
-    json_t *second = NULL;
-    TRY(take_value(&start, &first));
-    const Status status = json_is_object(first) ? take_value(&start, &second) : STATUS_OK;
-    *alike = line_kind(first, field) != LINE_OTHER || json_is_object(second);
-    json_decref(first);
-    json_decref(second);
-    return status;
 }

@@ -12,19 +12,18 @@ static const char *temporary_folder(void) {
     return folder != NULL && folder[0] != '\0' ? folder : "/var/tmp";
 }
 
-static Status cannot_spool(void) {
-    return FAILED(
-        "cannot keep the text's tokens in %s: %s; set TMPDIR, or train from the shards of "
-        "`octet tokenize`",
-        temporary_folder(), strerror(errno));
+Status temporary_file_failure(void) {
+    return FAILED("cannot keep a temporary file in %s: %s; set TMPDIR, or train from the shards of "
+                  "`octet tokenize`",
+                  temporary_folder(), strerror(errno));
 }
 
-static Status open_file(Spool *spool) {
+Status temporary_file_open(FILE **file) {
     char *path;
     TRY(text_format(&path, "%s/octet-XXXXXX", temporary_folder()));
     const int descriptor = mkstemp(path);
-    spool->file = descriptor >= 0 ? fdopen(descriptor, "w+b") : NULL;
-    const Status status = spool->file != NULL ? STATUS_OK : cannot_spool();
+    *file = descriptor >= 0 ? fdopen(descriptor, "w+b") : NULL;
+    const Status status = *file != NULL ? STATUS_OK : temporary_file_failure();
     if (descriptor >= 0) {
         unlink(path);
     }
@@ -36,10 +35,10 @@ Status spool_append(Spool *spool, Text bytes) {
     Buffer *tail = &spool->tail;
     if (tail->size >= SPOOL_MEMORY_BYTES) {
         if (spool->file == NULL) {
-            TRY(open_file(spool));
+            TRY(temporary_file_open(&spool->file));
         }
         if (fwrite(tail->bytes, tail->size, 1, spool->file) != 1 || fflush(spool->file) != 0) {
-            return cannot_spool();
+            return temporary_file_failure();
         }
         spool->file_bytes += (int64_t)tail->size;
         tail->size = 0;

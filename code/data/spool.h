@@ -18,3 +18,7 @@ typedef struct {
 Status spool_append(Spool *spool, Text bytes);
 Status spool_read(const Spool *spool, int64_t offset, size_t size, char *bytes); // on any thread
 void spool_free(Spool *spool);
+
+// Such a file by itself, and the error that errno holds after a failure to write it.
+Status temporary_file_open(FILE **file);
+Status temporary_file_failure(void);

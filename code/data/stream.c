@@ -2,57 +2,82 @@
 
 #include "base/file.h"
 #include "base/memory.h"
-#include "data/disk.h"
+#include "base/size.h"
+#include "data/codec.h"
 #include "data/inputs.h"
 
-#include <stdio.h>
-#include <zstd.h>
-
-enum { STORED_BYTES = 1 << 16 };
+#include <sys/stat.h>
 
 struct Stream {
-    const char *name;
-    FILE *file;
-    int64_t position;
-    ZSTD_inBuffer unread; // of `stored`
-    ZSTD_DCtx *zstd;      // NULL for a plain file
-    bool inside_frame;
-    char stored[STORED_BYTES];
+    const Codec *codec;
+    void *state;
+    bool ended;
+    StoredFile stored;
 };
 
-static Status refill(Stream *stream) {
-    const size_t size = fread(stream->stored, 1, sizeof stream->stored, stream->file);
-    stream->unread = (ZSTD_inBuffer){stream->stored, size, 0};
-    stream->position += (int64_t)size;
-    return ferror(stream->file) ? path_unreadable(stream->name) : STATUS_OK;
+static Status read_plain(void *state, StoredFile *stored, size_t size, Buffer *out) {
+    (void)state;
+    TRY(stored_refill(stored));
+    const Text part = text_head(stored->unread, size);
+    stored_consume(stored, part.size);
+    return buffer_append(out, part);
 }
 
+static const Codec PLAIN = {.read = read_plain};
+
+// A '?' in a magic number stands for any byte.
+static const struct {
+    const char *suffix, *magic;
+    const Codec *codec;
+} PACKINGS[] = {
+    {".gz", "\x1f\x8b", &GZIP_CODEC},
+    {".xz", "\xfd\x37zXZ", &LIBARCHIVE_CODEC},
+    {".bz2", "BZh?1AY&SY", &LIBARCHIVE_CODEC},
+    {".bz2", "BZh?\x17rE8P\x90", &LIBARCHIVE_CODEC}, // of an empty file
+    {".zst", "\x28\xb5\x2f\xfd", &ZSTD_CODEC},
+    {".zstd", "?\x2a\x4d\x18", &ZSTD_CODEC}, // a skippable frame, as pzstd writes first
+};
+
+static bool has_magic(Text start, const char *magic) {
+    for (size_t i = 0; magic[i] != '\0'; i++) {
+        if (i == start.size || (magic[i] != '?' && magic[i] != start.bytes[i])) {
+            return false;
+        }
+    }
+    return true;
+}
+
+size_t unpacked_name_length(const char *path) {
+    for (int64_t i = 0; i < COUNT_OF(PACKINGS); i++) {
+        if (path_has_suffix(path, PACKINGS[i].suffix)) {
+            return strlen(path) - strlen(PACKINGS[i].suffix);
+        }
+    }
+    return strlen(path);
+}
+
+// By content alone: browsers unpack a download and leave its name.
 static Status start(Stream *stream) {
-    if (stream->file == NULL) {
-        return path_unreadable(stream->name);
+    StoredFile *stored = &stream->stored;
+    if (stored->file == NULL) {
+        return path_unreadable(stored->name);
     }
-    TRY(refill(stream));
-    uint32_t magic;
-    memcpy(&magic, stream->stored, sizeof magic);
-    if (magic != ZSTD_MAGICNUMBER &&
-        (magic & ZSTD_MAGIC_SKIPPABLE_MASK) != ZSTD_MAGIC_SKIPPABLE_START) {
-        const bool misnamed = stream->position > 0 && path_has_suffix(stream->name, ".zst");
-        return misnamed ? BAD_INPUT("%s is not a zstd file", stream->name) : STATUS_OK;
+    TRY(stored_refill(stored));
+    for (int64_t i = 0; i < COUNT_OF(PACKINGS); i++) {
+        if (has_magic(stored->unread, PACKINGS[i].magic)) {
+            stream->codec = PACKINGS[i].codec;
+            return stream->codec->open(stored, &stream->state);
+        }
     }
-    stream->zstd = ZSTD_createDCtx();
-    if (stream->zstd == NULL) {
-        return FAILED("out of memory");
-    }
-    // Public dumps are often packed with `zstd --long=31`.
-    ZSTD_DCtx_setParameter(stream->zstd, ZSTD_d_windowLogMax,
-                           ZSTD_dParam_getBounds(ZSTD_d_windowLogMax).upperBound);
-    return STATUS_OK;
+    stream->codec = &PLAIN;
+    const bool misnamed = stored->position > 0 && path_has_suffix(stored->name, ".zst");
+    return misnamed ? BAD_INPUT("%s is not a zstd file", stored->name) : STATUS_OK;
 }
 
 Status stream_open(const char *path, Stream **stream) {
     TRY(ALLOCATE(stream, 1));
-    (*stream)->name = is_standard_input(path) ? "standard input" : path;
-    (*stream)->file = is_standard_input(path) ? stdin : fopen(path, "rbe");
+    (*stream)->stored.name = is_standard_input(path) ? "standard input" : path;
+    (*stream)->stored.file = is_standard_input(path) ? stdin : fopen(path, "rbe");
     const Status status = start(*stream);
     if (status != STATUS_OK) {
         stream_close(*stream);
@@ -65,59 +90,36 @@ void stream_close(Stream *stream) {
     if (stream == NULL) {
         return;
     }
-    if (stream->file != NULL && stream->file != stdin) {
-        fclose(stream->file);
+    if (stream->state != NULL) {
+        stream->codec->close(stream->state);
     }
-    ZSTD_freeDCtx(stream->zstd);
+    if (stream->stored.file != NULL && stream->stored.file != stdin) {
+        fclose(stream->stored.file);
+    }
     free(stream);
-}
-
-// Moves what it can from the unread bytes to the output.
-static Status convert(Stream *stream, ZSTD_outBuffer *out) {
-    ZSTD_inBuffer *in = &stream->unread;
-    if (stream->zstd == NULL) {
-        const size_t left = in->size - in->pos;
-        const size_t size = left < out->size - out->pos ? left : out->size - out->pos;
-        memcpy((char *)out->dst + out->pos, stream->stored + in->pos, size);
-        in->pos += size;
-        out->pos += size;
-        return STATUS_OK;
-    }
-    const size_t result = ZSTD_decompressStream(stream->zstd, out, in);
-    if (ZSTD_isError(result)) {
-        return BAD_INPUT("%s is corrupt before byte %lld: %s", stream->name,
-                         (long long)stream->position, ZSTD_getErrorName(result));
-    }
-    stream->inside_frame = result != 0;
-    return STATUS_OK;
 }
 
 Status stream_read(Stream *stream, size_t size, Buffer *buffer) {
     TRY(buffer_reserve(buffer, size));
-    ZSTD_outBuffer out = {buffer->bytes + buffer->size, size, 0};
-    while (out.pos < size) {
-        if (stream->unread.pos == stream->unread.size) {
-            TRY(refill(stream));
-        }
-        const bool at_end = stream->unread.size == 0;
-        if (at_end && !stream->inside_frame) {
-            break;
-        }
-        const size_t before = out.pos;
-        TRY(convert(stream, &out));
-        if (at_end && stream->inside_frame && out.pos == before) {
-            return BAD_INPUT("%s is truncated: it ends at byte %lld, inside a zstd frame",
-                             stream->name, (long long)stream->position);
-        }
+    for (const size_t end = buffer->size + size; buffer->size < end && !stream->ended;) {
+        const size_t before = buffer->size;
+        TRY(stream->codec->read(stream->state, &stream->stored, end - before, buffer));
+        stream->ended = buffer->size == before;
     }
-    buffer->size += out.pos;
     return STATUS_OK;
 }
 
 const char *stream_name(const Stream *stream) {
-    return stream->name;
+    return stream->stored.name;
 }
 
 int64_t stream_position(const Stream *stream) {
-    return stream->position;
+    return stream->stored.position - (int64_t)stream->stored.unread.size;
+}
+
+int stream_plain_file(const Stream *stream) {
+    const int descriptor = fileno(stream->stored.file);
+    struct stat info;
+    const bool is_regular = fstat(descriptor, &info) == 0 && S_ISREG(info.st_mode);
+    return stream->codec == &PLAIN && is_regular ? descriptor : -1;
 }

@@ -3,18 +3,18 @@
 #include "base/memory.h"
 #include "base/size.h"
 
+#include <utf8proc.h>
+
 size_t utf8_decode(Text text, uint32_t *code_point) {
     const uint8_t *bytes = (const uint8_t *)text.bytes;
     if (bytes[0] < 0x80) {
         *code_point = bytes[0];
         return 1;
     }
-    const size_t size = utf8_character_size(text.bytes, text.size);
-    *code_point = bytes[0] & (0x7fU >> size);
-    for (size_t i = 1; i < size; i++) {
-        *code_point = *code_point << 6 | (bytes[i] & 0x3fU);
-    }
-    return size;
+    utf8proc_int32_t decoded;
+    const utf8proc_ssize_t size = utf8proc_iterate(bytes, (utf8proc_ssize_t)text.size, &decoded);
+    *code_point = size > 0 ? (uint32_t)decoded : bytes[0];
+    return size > 0 ? (size_t)size : 0;
 }
 
 static bool starts_with_ascii_word(Text text) {
@@ -41,9 +41,9 @@ size_t utf8_valid_size(Text text) {
 size_t white_space_at(Text text, size_t place) {
     uint32_t c = 0;
     const size_t size = place < text.size ? utf8_decode(text_slice(text, place, text.size), &c) : 0;
-    const bool white = (c >= '\t' && c <= '\r') || c == ' ' || c == 0x85 || c == 0xa0 ||
-                       c == 0x1680 || (c >= 0x2000 && c <= 0x200a) || c == 0x2028 || c == 0x2029 ||
-                       c == 0x202f || c == 0x205f || c == 0x3000;
+    const utf8proc_category_t category = utf8proc_category((utf8proc_int32_t)c);
+    const bool white = (c >= '\t' && c <= '\r') || c == 0x85 || category == UTF8PROC_CATEGORY_ZS ||
+                       category == UTF8PROC_CATEGORY_ZL || category == UTF8PROC_CATEGORY_ZP;
     return white ? size : 0;
 }
 
@@ -57,4 +57,11 @@ Status buffer_append(Buffer *buffer, Text text) {
     memcpy(buffer->bytes + buffer->size, text.bytes, text.size);
     buffer->size += text.size;
     return STATUS_OK;
+}
+
+void buffer_remove(Buffer *buffer, size_t start, size_t size) {
+    if (size > 0) {
+        buffer->size -= size;
+        memmove(buffer->bytes + start, buffer->bytes + start + size, buffer->size - start);
+    }
 }

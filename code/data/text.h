@@ -22,6 +22,23 @@ static inline Text text_slice(Text text, size_t start, size_t end) {
     return (Text){text.bytes + start, end - start};
 }
 
+// At most the first `size` bytes.
+static inline Text text_head(Text text, size_t size) {
+    return (Text){text.bytes, size < text.size ? size : text.size};
+}
+
+static inline bool is_ascii_space(char c) {
+    return c == ' ' || c == '\t' || c == '\r' || c == '\n';
+}
+
+static inline Text text_after_spaces(Text text) {
+    size_t start = 0;
+    while (start < text.size && is_ascii_space(text.bytes[start])) {
+        start++;
+    }
+    return text_slice(text, start, text.size);
+}
+
 static inline bool text_starts_with(Text text, Text prefix) {
     return text.size >= prefix.size && memcmp(text.bytes, prefix.bytes, prefix.size) == 0;
 }
@@ -57,3 +74,4 @@ static inline Text buffer_text(const Buffer *buffer) {
 
 Status buffer_reserve(Buffer *buffer, size_t more); // makes room after the `size` bytes in use
 Status buffer_append(Buffer *buffer, Text text);
+void buffer_remove(Buffer *buffer, size_t start, size_t size);

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "data/charset.h"
 #include "train/settings_table.h"
 
 #include <inttypes.h>
@@ -34,6 +35,11 @@ Status resume_adopt(const SavedModel *saved, Settings *settings) {
     if (settings->run.seconds == 0 && settings->train.steps < checkpoint->state.step) {
         return BAD_INPUT("train.steps is %" PRId64 ", and %s is already past that; raise it",
                          settings->train.steps, checkpoint->folder);
+    }
+    // Before there was a data.encoding, files were taken as they are.
+    if (settings->data.encoding == NULL &&
+        json_text_at(checkpoint->state.settings, "data.encoding") == NULL) {
+        TRY(settings_set(settings, "data.encoding", RAW_BYTES));
     }
     precision_inherit(&settings->precision, &before->precision);
     return STATUS_OK;

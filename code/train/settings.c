@@ -146,7 +146,10 @@ DataOptions settings_data(const Settings *settings, const Tokenizer *tokenizer) 
         .val = borrow(settings->data.val),
         .val_fraction = settings->data.val_fraction,
         .tokenizer = tokenizer,
-        .field = settings->data.field,
+        .fields = {.text = settings->data.field,
+                   .prompt = settings->data.prompt_field,
+                   .completion = settings->data.completion_field,
+                   .encoding = settings->data.encoding},
         .vocab_size = max_i64(settings->data.vocab_size, 0),
         .token_width = max_i64(settings->data.token_width, 0),
         .document_token = document_token == SETTING_AUTO ? NO_TOKEN : document_token,
@@ -161,4 +164,35 @@ DataOptions settings_data(const Settings *settings, const Tokenizer *tokenizer) 
 double settings_progress(const Settings *settings, int64_t steps, double seconds) {
     const double budget = settings->run.seconds;
     return fmin(1, budget > 0 ? seconds / budget : (double)steps / (double)settings->train.steps);
+}
+
+static bool lists_path(PathList list, const char *path) {
+    bool found = false;
+    for (int64_t i = 0; i < list.count; i++) {
+        found |= strcmp(list.items[i], path) == 0;
+    }
+    return found;
+}
+
+Status settings_replace_data(Settings *settings, const char *key, const char *paths,
+                             const char *const *overrides) {
+    Settings other;
+    Status status = settings_load(NULL, overrides, &other);
+    if (status == STATUS_OK) {
+        status = settings_set(&other, "data.train", paths);
+    }
+    bool keeps_encoding = true;
+    for (int64_t i = 0; i < other.data.train.count && other.data.encoding == NULL; i++) {
+        const char *path = other.data.train.items[i];
+        keeps_encoding &=
+            lists_path(settings->data.train, path) || lists_path(settings->data.val, path);
+    }
+    const bool is_empty = other.data.train.count == 0;
+    settings_destroy(&other);
+    TRY(status);
+    if (is_empty) {
+        return BAD_INPUT("--data names no file");
+    }
+    TRY(keeps_encoding ? STATUS_OK : settings_set(settings, "data.encoding", ""));
+    return settings_set(settings, key, paths);
 }

@@ -28,7 +28,9 @@ typedef struct {
         PathList train, val;
         double val_fraction;
         char *tokenizer, *field;
+        char *prompt_field, *completion_field;
         int64_t vocab_size, document_token;
+        char *encoding;
         int token_width;
         bool mask_documents;
     } data;
@@ -62,6 +64,11 @@ void settings_destroy(Settings *settings); // accepts zeroed settings
 // Sets a key, such as "train.batch", as if it were typed on the command line.
 Status settings_set(Settings *settings, const char *key, const char *value);
 Status settings_override(Settings *settings, const char *const *overrides);
+
+// Sets data.train or data.val to the files of --data. The encoding of the files that were there is
+// not that of others, so for those only `overrides` can name one.
+Status settings_replace_data(Settings *settings, const char *key, const char *paths,
+                             const char *const *overrides);
 
 // Writes down a model's shape, and chooses the settings that follow from it and are left to the
 // program. Refuses those that do not go with it.

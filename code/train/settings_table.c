@@ -1,5 +1,7 @@
 #include "train/settings_table.h"
 
+#include "data/charset.h"
+
 static const Choice BOOLEANS[] = {{"true", true}, {"false", false}, {"yes", true},
                                   {"no", false},  {"on", true},     {"off", false},
                                   {"1", true},    {"0", false},     {0}};
@@ -102,8 +104,8 @@ const Setting SETTINGS[] = {
      .help = "A model to start from: its weights, shape and tokenizer, with a fresh optimizer"},
 
     {SETTING(data.train, INPUTS, ""),
-     .help = "Training data: text, JSONL, shards or .bin files; files, folders or globs, "
-             "comma-separated"},
+     .help = "Training data: text, JSON, JSONL, CSV, TSV, Parquet, shards or .bin files; files, "
+             "folders or globs, comma-separated"},
     {SETTING(data.val, INPUTS, ""), .help = "Validation data, in place of val_fraction"},
     {SETTING(data.val_fraction, NUMBER, "auto"), .range = {0, 0.99},
      .help = "The part at the end that is held out for validation; auto is a twentieth, at most "
@@ -111,7 +113,13 @@ const Setting SETTINGS[] = {
     {SETTING(data.tokenizer, INPUT, "auto"), .choices = TOKENIZERS,
      .help = "bytes, or a tokenizer.json or its folder; auto is that of init or of the shards, or "
              "bytes for text"},
-    {SETTING(data.field, TEXT, "text"), .help = "The JSONL key that holds each document's text"},
+    {SETTING(data.field, TEXT, "text"), .help = "The column that holds each document's text"},
+    {SETTING(data.prompt_field, TEXT, ""),
+     .help = "The column that holds each example's prompt, if its form is not a usual one"},
+    {SETTING(data.completion_field, TEXT, ""), .help = "The column that holds its answer"},
+    {SETTING(data.encoding, WORD, ""), .check = charset_check,
+     .help = "The text's encoding, such as cp1251 or utf-16, if it is not UTF-8; bytes takes "
+             "files as they are, whatever they hold"},
     {SETTING(data.vocab_size, COUNT, "auto"), .range = {1, MOST_TOKENS},
      .help = "The vocabulary of token files that come without a tokenizer"},
     {SETTING(data.token_width, CHOICE, "auto"), .choices = TOKEN_WIDTHS,

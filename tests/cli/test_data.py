@@ -1,6 +1,5 @@
 """octet tokenize and octet vocab, and the ways in which documents may be spelt."""
 
-import gzip
 import json
 import resource
 import signal
@@ -10,33 +9,12 @@ import time
 from pathlib import Path
 
 import pytest
+from support.documents import BOM, documents, refusal, write, zstd
 
 END = 279  # <|endoftext|> in the sample tokenizer
 TEXTS = ["The tide\nrose.", "naïve 你好 🙂", "a\0b"]
 LINES = [json.dumps({"id": 2**70, "text": text}, ensure_ascii=False).encode() for text in TEXTS]
 JSONL = b"\n".join(LINES) + b"\n"
-BOM = "\ufeff".encode()
-
-
-def zstd(data, *options):
-    return subprocess.check_output(["zstd", "-qc", *options], input=data)
-
-
-def write(path, data):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(data)
-    return path
-
-
-def documents(octet, *arguments, **options):
-    """The documents that octet finds, by way of the byte tokenizer."""
-    flags = ["--tokenizer=bytes", "--document-token=255"]
-    ids = octet.json("tokenize", *arguments, *flags, **options)["ids"]
-    return bytes(ids).split(b"\xff")
-
-
-def refusal(octet, *arguments, **options):
-    return octet.refuses("tokenize", *arguments, "--tokenizer=bytes", "--out=shards", **options)
 
 
 @pytest.fixture
@@ -53,7 +31,9 @@ SPELLINGS = {
     "unended.jsonl": lambda: JSONL[:-1],
     "escaped.ndjson": lambda: "\n".join(json.dumps({"text": text}) for text in TEXTS).encode(),
     "mes données [1]/été 2.JSONL": lambda: JSONL,
+    "returns.jsonl": lambda: JSONL.replace(b"\n", b"\r"),
     "dump.json": lambda: JSONL,
+    "dump": lambda: JSONL,
     "packed.jsonl.zst": lambda: zstd(BOM + JSONL),
     "frames.jsonl.zst": lambda: zstd(JSONL[:9]) + zstd(JSONL[9:], "--long=31"),
 }
@@ -71,7 +51,7 @@ def test_standard_input_and_another_field(octet):
 
 
 def test_text_is_kept_as_it_is_but_for_a_byte_order_mark(octet):
-    text = b'{"text": "a"}\r\n\r\n\xe9t\xe9\0 '
+    text = '{"text": "a"}\r\n\r\nété\0 '.encode()
     names = [write("a.txt", BOM + text), write("b.txt.zst", zstd(text))]
     assert documents(octet, *names) == [text, text]
 
@@ -91,17 +71,15 @@ def test_folders_and_globs_are_read_in_the_order_of_names(octet):
 
 
 FAULTS = [
-    ("a.jsonl", b'[\n  {"text": "x"}\n]\n', "a.jsonl:1: the line is a JSON array, or starts"),
-    ("a.jsonl", b'{"text": "x"}\r{"text": "y"}\r', "a.jsonl:1: the lines end in carriage"),
     ("a.jsonl", JSONL + b'\n{"text": "x\n', "a.jsonl:5: the line is not valid JSON: column"),
     ("a.jsonl", b'{"id": 1, "body": "x"}', 'a.jsonl:1: there is no field "text" among {id, body}'),
     ("a.json", b'{"body": "x"}\n{"body": "y"}', 'a.json:1: there is no field "text"'),
     ("a.jsonl", b'{"text": null}', 'a.jsonl:1: the field "text" is not a string'),
-    ("a.jsonl", b'[{"text": "x"}]', "a.jsonl:1: the line is a JSON array"),
-    ("a.jsonl", JSONL.decode().encode("utf-16"), "a.jsonl is UTF-16"),
-    ("a.txt", "The tide".encode("utf-16-be"), "a.txt is UTF-16"),
-    ("a.txt", "The tide".encode("utf-32"), "a.txt is UTF-32"),
-    ("a.jsonl.gz", gzip.compress(JSONL), "a.jsonl.gz is packed with gzip"),
+    ("a.jsonl", JSONL + b'[{"text": "x"}]', "a.jsonl:4: the line is a JSON array"),
+    ("a.jsonl", JSONL.decode().encode("utf-16"), "a.jsonl is not UTF-8: it starts as UTF-16"),
+    ("a.jsonl", JSONL.decode().encode("utf-16-le"), "a.jsonl is not UTF-8: it starts with a zero"),
+    ("a.txt", "The tide".encode("utf-16-be"), "UTF-16 needs data.encoding"),
+    ("a.txt", "The tide".encode("utf-32"), "a.txt is not UTF-8: it starts as UTF-16 or UTF-32"),
     ("a.txt.zst", b"plain", "a.txt.zst is not a zstd file"),
     ("a.bin", b"\1\0", "a.bin holds tokens"),
 ]
