@@ -5,7 +5,7 @@
 #include "data/shard_writer.h"
 #include "data/tokenize.h"
 
-enum { TOKENIZER, OUT, FIELD, DOCUMENT_TOKEN, SHARD_TOKENS, THREADS };
+enum { TOKENIZER, OUT, FIELD, PROMPT_FIELD, COMPLETION_FIELD, DOCUMENT_TOKEN, SHARD_TOKENS, THREADS };
 
 typedef struct {
     json_t *ids;
@@ -99,7 +99,10 @@ static Status tokenize(Invocation *call, const InputList *inputs, const Tokenize
         return BAD_INPUT("--document-token %lld is outside the vocabulary of %lld",
                          (long long)token, (long long)tokenizer_vocab(tokenizer));
     }
-    const Documents documents = {inputs->items, inputs->count, flags[FIELD].text, tokenizer,
+    const RowFields fields = {.text = flags[FIELD].text,
+                              .prompt = flags[PROMPT_FIELD].text,
+                              .completion = flags[COMPLETION_FIELD].text};
+    const Documents documents = {inputs->items, inputs->count, fields, tokenizer,
                                  (int)flags[THREADS].count};
     return flags[OUT].given ? write_shards(call, &documents, (int32_t)token)
                             : give_ids(call, &documents, (int32_t)token);
@@ -143,6 +146,14 @@ const Command tokenize_command = {
                      .placeholder = "DIR",
                      .help = "the folder for the shards"},
             [FIELD] = FIELD_FLAG,
+            [PROMPT_FIELD] = {.name = "prompt-field",
+                              .kind = FLAG_TEXT,
+                              .placeholder = "KEY",
+                              .help = "the column that holds each example's prompt"},
+            [COMPLETION_FIELD] = {.name = "completion-field",
+                                  .kind = FLAG_TEXT,
+                                  .placeholder = "KEY",
+                                  .help = "the column that holds its answer"},
             [DOCUMENT_TOKEN] = {.name = "document-token",
                                 .kind = FLAG_COUNT,
                                 .placeholder = "ID",

@@ -42,7 +42,7 @@ static Status learn(Invocation *call, const InputList *inputs) {
     TRY(check_out(flags[OUT].text, inputs));
     const Documents documents = {.inputs = inputs->items,
                                  .input_count = inputs->count,
-                                 .field = flags[FIELD].text,
+                                 .fields = {.text = flags[FIELD].text, .prefers_text = true},
                                  .threads = (int)flags[THREADS].count};
     VocabPlan plan = {flags[SIZE].count, flags[CHAT].given};
     char *json;

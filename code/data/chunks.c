@@ -77,7 +77,7 @@ static Status open_next(Chunker *chunker) {
     if (chunker->is_jsonl || path_has_suffix(path, ".txt") || path_has_suffix(path, ".txt.zst")) {
         return STATUS_OK;
     }
-    return starts_like_jsonl(buffer_text(pending), chunker->field, &chunker->is_jsonl);
+    return starts_like_jsonl(buffer_text(pending), chunker->fields, &chunker->is_jsonl);
 }
 
 // A cut after `from` that leaves something behind it, or 0.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "data/inputs.h"
+#include "data/row_form.h"
 #include "data/splitter.h"
 #include "data/stream.h"
 
@@ -21,7 +22,7 @@ typedef struct {
 typedef struct {
     const Input *inputs;
     int64_t input_count;
-    const char *field;
+    const RowFields *fields;
     const Splitter *splitter; // NULL to cut text anywhere
 
     int64_t opened; // inputs

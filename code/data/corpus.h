@@ -10,13 +10,13 @@ typedef struct {
     int64_t vocab;
     int32_t document_token;
     int64_t token_bits; // of headerless files; 0 to follow the vocabulary
-    const char *field;
+    RowFields fields;
     int threads;
 } Encoding;
 
 static inline Documents encoding_documents(const Encoding *encoding, const Input *inputs,
                                            int64_t count) {
-    return (Documents){inputs, count, encoding->field, encoding->tokenizer, encoding->threads};
+    return (Documents){inputs, count, encoding->fields, encoding->tokenizer, encoding->threads};
 }
 
 typedef struct Corpus Corpus;

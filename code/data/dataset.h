@@ -4,6 +4,7 @@
 #pragma once
 
 #include "data/inputs.h"
+#include "data/row_form.h"
 #include "data/tokenizer.h"
 #include "ops/batch.h"
 
@@ -20,7 +21,7 @@ typedef struct {
     // NULL to follow the data: shards bring their own, text gets bytes, and .bin files have none.
     const Tokenizer *tokenizer;
 
-    const char *field;      // the JSONL key that holds the text
+    RowFields fields;
     int64_t vocab_size;     // 0 for the tokenizer's
     int64_t token_width;    // bits in a headerless file: 16, 32, or 0 to follow the vocabulary
     int64_t document_token; // separates documents; NO_TOKEN for the tokenizer's end of text
@@ -33,7 +34,7 @@ typedef struct {
 } DataOptions;
 
 #define DATA_DEFAULTS                                                                              \
-    ((DataOptions){.val_fraction = -1, .field = "text", .document_token = NO_TOKEN, .batch = 1})
+    ((DataOptions){.val_fraction = -1, .fields.text = "text", .document_token = NO_TOKEN, .batch = 1})
 
 typedef struct {
     const Tokenizer *tokenizer; // NULL for token files that came without one

@@ -98,7 +98,7 @@ static Status take_line(void *context, json_t *line) {
         return sink->take_line(sink->context, worker->index, line);
     }
     Text text;
-    TRY(jsonl_text(line, worker->team->documents->field, &text));
+    TRY(row_text(line, &worker->team->documents->fields, &text));
     return text.size > 0 ? sink->take(sink->context, worker->index, text, true) : STATUS_OK;
 }
 
@@ -156,7 +156,7 @@ Status documents_read(const Documents *documents, const DocumentSink *sink) {
         .reading = PTHREAD_MUTEX_INITIALIZER,
         .chunker = {.inputs = documents->inputs,
                     .input_count = documents->input_count,
-                    .field = documents->field,
+                    .fields = &documents->fields,
                     .splitter = tokenizer_rules(documents->tokenizer)->splitter},
         .committing = PTHREAD_MUTEX_INITIALIZER,
         .turn_changed = PTHREAD_COND_INITIALIZER,
@@ -174,8 +174,8 @@ Status documents_read(const Documents *documents, const DocumentSink *sink) {
 }
 
 Status documents_first_kind(const Documents *documents, LineKind *kind) {
-    const char *field = documents->field;
-    Chunker chunker = {.inputs = documents->inputs, .field = field};
+    const RowFields *fields = &documents->fields;
+    Chunker chunker = {.inputs = documents->inputs, .fields = fields};
     for (const Input *input = documents->inputs; chunker.input_count < documents->input_count &&
                                                  input->kind == INPUT_DOCUMENTS && input->size >= 0;
          input++) {
@@ -185,7 +185,7 @@ Status documents_first_kind(const Documents *documents, LineKind *kind) {
     *kind = LINE_OTHER;
     Status status = chunker_next(&chunker, &chunk);
     if (status == STATUS_OK && chunk.is_jsonl) {
-        status = jsonl_first_kind(buffer_text(&chunk.text), field, kind);
+        status = jsonl_first_kind(buffer_text(&chunk.text), fields, kind);
     }
     free(chunk.text.bytes);
     chunker_free(&chunker);

@@ -8,7 +8,7 @@
 typedef struct {
     const Input *inputs;
     int64_t input_count;
-    const char *field;          // of JSONL
+    RowFields fields;
     const Tokenizer *tokenizer; // decides where a long text may be cut
     int threads;                // 0 for all cores
 } Documents;

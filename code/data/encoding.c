@@ -98,7 +98,7 @@ Status encoding_choose(const DataOptions *options, const InputList *train, const
     }
     *encoding = (Encoding){.tokenizer = options->tokenizer != NULL ? options->tokenizer : *owned,
                            .token_bits = options->token_width,
-                           .field = options->field,
+                           .fields = options->fields,
                            .threads = options->threads};
     TRY(choose_vocab(options, &evidence, encoding));
     const int64_t token = options->document_token != NO_TOKEN

@@ -26,7 +26,7 @@ static Status count_text(Sample *sample, Text text) {
 static Status count_line(void *context, json_t *line) {
     Sample *sample = context;
     Text text;
-    TRY(jsonl_text(line, sample->encoding->field, &text));
+    TRY(row_text(line, &sample->encoding->fields, &text));
     return count_text(sample, text);
 }
 
@@ -48,7 +48,7 @@ static Status count_chunks(Sample *sample, Chunker *chunker, Chunk *chunk) {
 }
 
 static Status sample_documents(Sample *sample, const Input *input) {
-    Chunker chunker = {.inputs = input, .input_count = 1, .field = sample->encoding->field};
+    Chunker chunker = {.inputs = input, .input_count = 1, .fields = &sample->encoding->fields};
     Chunk chunk = {0};
     const Status status = count_chunks(sample, &chunker, &chunk);
     sample->stored_bytes += chunker_position(&chunker);

@@ -33,47 +33,6 @@ static bool is_blank(Text line) {
     return first_mark(line) == EOF;
 }
 
-static Status missing_field(json_t *object, const char *field) {
-    char keys[200] = "";
-    for (void *at = json_object_iter(object); at != NULL; at = json_object_iter_next(object, at)) {
-        const size_t used = strlen(keys);
-        snprintf(keys + used, sizeof keys - used, "%s%s", used > 0 ? ", " : "",
-                 json_object_iter_key(at));
-    }
-    return BAD_INPUT("there is no field \"%s\" among {%s}; choose one with data.field or --field",
-                     field, keys);
-}
-
-static LineKind line_kind(const json_t *object, const char *field) {
-    const json_t *prompt = json_object_get(object, "prompt");
-    const json_t *completion = json_object_get(object, "completion");
-    if (json_is_string(json_object_get(object, field))) {
-        return LINE_DOCUMENT;
-    }
-    if (json_is_array(json_object_get(object, "messages")) ||
-        (json_is_array(prompt) && json_is_array(completion))) {
-        return LINE_CONVERSATION;
-    }
-    return json_is_string(prompt) && json_is_string(completion) ? LINE_COMPLETION : LINE_OTHER;
-}
-
-Status jsonl_text(json_t *object, const char *field, Text *text) {
-    const json_t *value = json_object_get(object, field);
-    if (is_example(line_kind(object, field))) {
-        return BAD_INPUT(
-            "this is an example for fine-tuning; examples are read straight from JSONL "
-            "files, and cannot be mixed with other data or kept in shards");
-    }
-    if (value == NULL) {
-        return missing_field(object, field);
-    }
-    if (!json_is_string(value)) {
-        return BAD_INPUT("the field \"%s\" is not a string", field);
-    }
-    *text = (Text){json_string_value(value), json_string_length(value)};
-    return STATUS_OK;
-}
-
 static Status read_line(Text line, const LineSink *sink) {
     if (first_mark(line) == '[') {
         return BAD_INPUT("the line is a JSON array, or starts one; each line must be one object, "
@@ -112,20 +71,20 @@ static Status take_value(Text *lines, json_t **value) {
     return parse(line, value) == STATUS_FAILED ? STATUS_FAILED : STATUS_OK;
 }
 
-Status jsonl_first_kind(Text lines, const char *field, LineKind *kind) {
+Status jsonl_first_kind(Text lines, const RowFields *fields, LineKind *kind) {
     json_t *object;
     TRY(take_value(&lines, &object));
-    *kind = line_kind(object, field);
+    *kind = row_kind(object, fields);
     json_decref(object);
     return STATUS_OK;
 }
 
-Status starts_like_jsonl(Text start, const char *field, bool *alike) {
+Status starts_like_jsonl(Text start, const RowFields *fields, bool *alike) {
     json_t *first;
     json_t *second = NULL;
     TRY(take_value(&start, &first));
     const Status status = json_is_object(first) ? take_value(&start, &second) : STATUS_OK;
-    *alike = line_kind(first, field) != LINE_OTHER || json_is_object(second);
+    *alike = row_kind(first, fields) != LINE_OTHER || json_is_object(second);
     json_decref(first);
     json_decref(second);
     return status;

@@ -28,6 +28,7 @@ typedef struct {
         PathList train, val;
         double val_fraction;
         char *tokenizer, *field;
+        char *prompt_field, *completion_field;
         int64_t vocab_size, document_token;
         int token_width;
         bool mask_documents;

@@ -112,6 +112,9 @@ const Setting SETTINGS[] = {
      .help = "bytes, or a tokenizer.json or its folder; auto is that of init or of the shards, or "
              "bytes for text"},
     {SETTING(data.field, TEXT, "text"), .help = "The JSONL key that holds each document's text"},
+    {SETTING(data.prompt_field, TEXT, ""),
+     .help = "The column that holds each example's prompt, if its form is not a usual one"},
+    {SETTING(data.completion_field, TEXT, ""), .help = "The column that holds its answer"},
     {SETTING(data.vocab_size, COUNT, "auto"), .range = {1, MOST_TOKENS},
      .help = "The vocabulary of token files that come without a tokenizer"},
     {SETTING(data.token_width, CHOICE, "auto"), .choices = TOKEN_WIDTHS,
