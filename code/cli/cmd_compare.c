@@ -7,7 +7,6 @@
 #include "cli/train_settings.h"
 #include "gpt/architecture.h"
 #include "train/run_name.h"
-#include "train/sizing.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -23,6 +22,7 @@ static const struct {
 } FIXED[] = {
     {"run.seconds", "--seconds or --steps gives every run the same budget"},
     {"train.steps", "--seconds or --steps gives every run the same budget"},
+    {"train.epochs", "--seconds or --steps gives every run the same budget"},
     {"run.stop_after", "every run goes to the end of its budget"},
     {"run.dir", "each run gets a folder of its own"},
 };

@@ -5,7 +5,6 @@
 #include "cli/train_settings.h"
 #include "dist/job/job.h"
 #include "train/config.h"
-#include "train/sizing.h"
 
 #include <inttypes.h>
 #include <signal.h>

@@ -122,7 +122,7 @@ static Status load_for_data(const TrainRequest *request, const RunOptions *optio
     }
     const Status status = earlier != NULL && path_exists(earlier)
                               ? take_earlier_settings(request, earlier, settings)
-                              : settings_suit_data(settings, request->overrides, options->dry);
+                              : settings_suit_data(settings, options->dry);
     free(earlier);
     return status;
 }

@@ -175,11 +175,7 @@ Status documents_read(const Documents *documents, const DocumentSink *sink) {
 
 Status documents_first_kind(const Documents *documents, LineKind *kind) {
     const Input *inputs = documents->inputs;
-    int64_t count = 0;
-    while (count < documents->input_count && inputs[count].kind == INPUT_DOCUMENTS &&
-           inputs[count].size >= 0) {
-        count++;
-    }
+    const int64_t count = inputs_rereadable(inputs, documents->input_count);
     RowsAhead ahead;
     const Status status = rows_look_ahead(inputs, count, &documents->fields, &ahead);
     *kind = ahead.kind;

@@ -4,13 +4,13 @@
 #include "data/bin.h"
 #include "data/chunks.h"
 #include "data/encoding.h"
+#include "data/tokenize.h"
 
 enum { SAMPLE_BYTES = 8 << 20 }; // unpacked
 
 // The start of the documents.
 typedef struct {
     const Encoding *encoding;
-    bool is_examples;
     TokenList ids;                       // of the latest text
     int64_t tokens, bytes, stored_bytes; // read so far
     int64_t all_stored_bytes;
@@ -38,7 +38,7 @@ static Status count_chunks(Sample *sample, Chunker *chunker, Chunk *chunk) {
             break;
         }
         sample->bytes += (int64_t)text.size;
-        if (chunk_has_rows(chunk) && !sample->is_examples) {
+        if (chunk_has_rows(chunk)) {
             TRY(jsonl_read(text, chunk->origin, &(LineSink){sample, count_line}));
         } else {
             TRY(count_text(sample, text));
@@ -79,39 +79,90 @@ static Status count_input(const Input *input, Sample *sample, int64_t *tokens) {
     return STATUS_OK;
 }
 
-static Status count_inputs(const InputList *inputs, const Encoding *encoding,
-                           DataEstimate *estimate) {
-    const Documents documents = encoding_documents(encoding, inputs->items, inputs->count);
-    LineKind kind;
-    TRY(documents_first_kind(&documents, &kind));
-    *estimate = (DataEstimate){.is_examples = is_example(kind)};
-    Sample sample = {.encoding = encoding, .is_examples = estimate->is_examples};
-    Status status = STATUS_OK;
-    for (int64_t i = 0; i < inputs->count && status == STATUS_OK; i++) {
-        status = count_input(&inputs->items[i], &sample, &estimate->tokens);
+// The files, and how they become ids.
+typedef struct {
+    InputList train, val;
+    Tokenizer *own_tokenizer;
+    Encoding encoding;
+} Survey;
+
+static Status survey_open(const DataOptions *options, Survey *survey) {
+    *survey = (Survey){.train.quiet = true, .val.quiet = true};
+    TRY(data_find_inputs(options, &survey->train, &survey->val));
+    return encoding_choose(options, &survey->train, &survey->val, &survey->encoding,
+                           &survey->own_tokenizer);
+}
+
+static void survey_close(Survey *survey) {
+    tokenizer_destroy(survey->own_tokenizer);
+    inputs_free(&survey->train);
+    inputs_free(&survey->val);
+}
+
+Status data_estimate(const DataOptions *options, int64_t *tokens) {
+    *tokens = 0;
+    Survey survey;
+    Status status = survey_open(options, &survey);
+    Sample sample = {.encoding = &survey.encoding};
+    for (int64_t i = 0; i < survey.train.count && status == STATUS_OK; i++) {
+        status = count_input(&survey.train.items[i], &sample, tokens);
     }
     if (sample.stored_bytes > 0) {
         const double scale = (double)sample.all_stored_bytes / (double)sample.stored_bytes;
-        estimate->tokens += (int64_t)((double)sample.tokens * scale);
+        *tokens += (int64_t)((double)sample.tokens * scale);
     }
     free(sample.ids.ids);
+    survey_close(&survey);
     return status;
 }
 
-Status data_estimate(const DataOptions *options, DataEstimate *estimate) {
-    InputList inputs = {.quiet = true};
-    InputList val = {.quiet = true};
-    Tokenizer *own_tokenizer = NULL;
-    Encoding encoding;
-    Status status = data_find_inputs(options, &inputs, &val);
-    if (status == STATUS_OK) {
-        status = encoding_choose(options, &inputs, &(InputList){0}, &encoding, &own_tokenizer);
+static Status add_lengths(void *context, const int32_t *tokens, int64_t count) {
+    ExampleLengths *lengths = context;
+    for (int64_t i = 0; i < count; i++) {
+        if ((tokens[i] & TOKEN_IS_FIRST) != 0) {
+            TRY(RESERVE(&lengths->tokens, &lengths->capacity, lengths->count + 1));
+            lengths->tokens[lengths->count++] = 0;
+        }
+        lengths->tokens[lengths->count - 1]++;
     }
-    if (status == STATUS_OK) {
-        status = count_inputs(&inputs, &encoding, estimate);
+    return STATUS_OK;
+}
+
+// Token files and pipes are left to dataset_open.
+static Status measure(const InputList *inputs, const Encoding *encoding, const ChatLayout *layout,
+                      ExampleLengths *lengths) {
+    const Documents documents = encoding_documents(encoding, inputs->items,
+                                                   inputs_rereadable(inputs->items, inputs->count));
+    TokenizeTotals totals;
+    return examples_tokenize(&documents, layout, &(TokenSink){lengths, add_lengths}, &totals);
+}
+
+static Status measure_all(const Survey *survey, ExampleLengths *lengths) {
+    const Encoding *encoding = &survey->encoding;
+    const Documents train = encoding_documents(encoding, survey->train.items, survey->train.count);
+    LineKind kind;
+    TRY(documents_first_kind(&train, &kind));
+    if (!is_example(kind)) {
+        return STATUS_OK;
     }
-    tokenizer_destroy(own_tokenizer);
-    inputs_free(&inputs);
-    inputs_free(&val);
+    ChatLayout layout;
+    Tokenizer *adapted;
+    TRY(chat_choose_layout(encoding->tokenizer, kind, &layout, &adapted));
+    Status status = measure(&survey->train, encoding, &layout, lengths);
+    lengths->train_count = lengths->count;
+    if (status == STATUS_OK) {
+        status = measure(&survey->val, encoding, &layout, lengths);
+    }
+    tokenizer_destroy(adapted);
+    return status;
+}
+
+Status data_measure_examples(const DataOptions *options, ExampleLengths *lengths) {
+    Survey survey;
+    Status status = survey_open(options, &survey);
+    if (status == STATUS_OK) {
+        status = measure_all(&survey, lengths);
+    }
+    survey_close(&survey);
     return status;
 }

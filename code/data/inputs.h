@@ -44,6 +44,16 @@ void inputs_free(InputList *list);
 Status inputs_mark_repeats(InputList *earlier, InputList *list);
 void inputs_remove_left_out(InputList *list);
 
+// How many of the first inputs are documents in files, which unlike pipes can be read twice.
+static inline int64_t inputs_rereadable(const Input *inputs, int64_t count) {
+    int64_t leading = 0;
+    while (leading < count && inputs[leading].kind == INPUT_DOCUMENTS &&
+           inputs[leading].size >= 0) {
+        leading++;
+    }
+    return leading;
+}
+
 static inline bool is_standard_input(const char *path) {
     return path[0] == '-' && path[1] == '\0';
 }

@@ -82,6 +82,7 @@ static Status read_entry(Reader *reader, const char *section, const char *name, 
         return BAD_INPUT("%s is already set on line %d", setting->key, *line);
     }
     *line = reader->line;
+    reader->settings->given[setting - SETTINGS] = true;
     char *bare;
     TRY(text_format(&bare, "%.*s", (int)length_before_comment(value, setting->kind >= SETTING_TEXT),
                     value));

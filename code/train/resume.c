@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "data/charset.h"
 #include "train/settings_table.h"
+#include "train/sizing.h"
 
 #include <inttypes.h>
 
@@ -32,16 +33,22 @@ Status resume_adopt(const SavedModel *saved, Settings *settings) {
     if (strcmp(or_nothing(settings->train.freeze), or_nothing(before->train.freeze)) != 0) {
         return needs_other_moments("train.freeze", checkpoint);
     }
-    if (settings->run.seconds == 0 && settings->train.steps < checkpoint->state.step) {
-        return BAD_INPUT("train.steps is %" PRId64 ", and %s is already past that; raise it",
-                         settings->train.steps, checkpoint->folder);
-    }
+    settings_keep_fit(settings, before);
     // Before there was a data.encoding, files were taken as they are.
     if (settings->data.encoding == NULL &&
         json_text_at(checkpoint->state.settings, "data.encoding") == NULL) {
         TRY(settings_set(settings, "data.encoding", RAW_BYTES));
     }
     precision_inherit(&settings->precision, &before->precision);
+    return STATUS_OK;
+}
+
+Status resume_check_steps(const SavedModel *saved, const Settings *settings) {
+    const Checkpoint *checkpoint = &saved->checkpoint;
+    if (settings->run.seconds == 0 && settings->train.steps < checkpoint->state.step) {
+        return BAD_INPUT("train.steps is %" PRId64 ", and %s is already past that; raise it",
+                         settings->train.steps, checkpoint->folder);
+    }
     return STATUS_OK;
 }
 

@@ -9,3 +9,6 @@ Status resume_adopt(const SavedModel *saved, Settings *settings);
 
 // Says where the run goes on from, and all that has changed. The settings must be settled.
 Status resume_report(const SavedModel *saved, const Settings *settings, const DataFacts *data);
+
+// Refuses train.steps that the checkpoint is past. They are known only once the data is open.
+Status resume_check_steps(const SavedModel *saved, const Settings *settings);

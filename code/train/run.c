@@ -10,6 +10,7 @@
 #include "train/run_name.h"
 #include "train/safe_formats.h"
 #include "train/sample_text.h"
+#include "train/sizing.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -151,6 +152,16 @@ static Status plan_model(Run *run) {
     return STATUS_OK;
 }
 
+static Status open_data(Run *run) {
+    Settings *settings = run->settings;
+    if (!run->resumed && settings->data.train.count > 0) {
+        TRY(settings_fit_data(settings, &run->blueprint, run->backend->is_gpu));
+    }
+    TRY(blueprint_open_data(&run->blueprint, settings));
+    TRY(settings_count_steps(settings, dataset_facts(run->blueprint.dataset)));
+    return run->resumed ? resume_check_steps(&run->blueprint.origin, settings) : STATUS_OK;
+}
+
 static Status plan(Run *run) {
     Settings *settings = run->settings;
     const RunOptions *options = &run->options;
@@ -175,7 +186,7 @@ static Status plan(Run *run) {
     if (options->dry && !run->resumed && settings->data.train.count == 0) {
         log_line("warning: data.train is not set, so this plan leaves the data unchecked");
     } else {
-        TRY(blueprint_open_data(&run->blueprint, settings));
+        TRY(open_data(run));
     }
     TRY(plan_model(run));
     TRY(sample_text_check(run));

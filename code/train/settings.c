@@ -60,10 +60,38 @@ Status setting_find(const char *key, const Setting **setting) {
 Status settings_set(Settings *settings, const char *key, const char *value) {
     const Setting *setting;
     TRY(setting_find(key, &setting));
+    settings->given[setting - SETTINGS] = true;
     return setting_parse(setting, value, NULL, settings);
 }
 
-Status settings_override(Settings *settings, const char *const *overrides) {
+bool settings_given(const Settings *settings, const char *key) {
+    const Setting *setting;
+    return setting_find(key, &setting) == STATUS_OK && settings->given[setting - SETTINGS];
+}
+
+bool overrides_hold(const char *const *overrides, const char *key) {
+    for (; overrides != NULL && *overrides != NULL; overrides++) {
+        if (strncasecmp(*overrides, key, strlen(key)) == 0 && (*overrides)[strlen(key)] == '=') {
+            return true;
+        }
+    }
+    return false;
+}
+
+static Status two_extents(void) {
+    return BAD_INPUT("train.steps and train.epochs both say how long to train; set one of them");
+}
+
+// Either one on the command line replaces the other of a config.
+static Status settle_extent(Settings *settings, const char *const *overrides) {
+    if (settings->train.epochs == 0 || !overrides_hold(overrides, "train.steps")) {
+        return STATUS_OK;
+    }
+    settings->train.epochs = 0;
+    return overrides_hold(overrides, "train.epochs") ? two_extents() : STATUS_OK;
+}
+
+static Status apply_overrides(Settings *settings, const char *const *overrides) {
     for (; overrides != NULL && *overrides != NULL; overrides++) {
         const char *equals = strchr(*overrides, '=');
         if (equals == NULL) {
@@ -76,6 +104,11 @@ Status settings_override(Settings *settings, const char *const *overrides) {
     return STATUS_OK;
 }
 
+Status settings_override(Settings *settings, const char *const *overrides) {
+    TRY(apply_overrides(settings, overrides));
+    return settle_extent(settings, overrides);
+}
+
 Status settings_load(const char *path, const char *const *overrides, Settings *settings) {
     *settings = (Settings){0};
     for (const Setting *setting = SETTINGS; setting->key != NULL; setting++) {
@@ -83,6 +116,9 @@ Status settings_load(const char *path, const char *const *overrides, Settings *s
     }
     if (path != NULL) {
         TRY(config_read(path, settings));
+    }
+    if (settings->train.epochs > 0 && settings_given(settings, "train.steps")) {
+        return two_extents();
     }
     return settings_override(settings, overrides);
 }

@@ -17,6 +17,8 @@ typedef struct {
     int64_t count;
 } PathList;
 
+enum { MOST_SETTINGS = 160 };
+
 // Owns its strings. Paths of inputs are absolute.
 typedef struct {
     struct {
@@ -36,7 +38,8 @@ typedef struct {
     } data;
     struct {
         int64_t batch, length, steps, seed, micro_batch;
-        bool recompute;
+        double epochs;
+        bool fit_data, recompute;
         char *freeze;
         double token_drop, channel_drop;
         int64_t eval_every, eval_batches, skip_batches;
@@ -54,6 +57,8 @@ typedef struct {
         int64_t sample_tokens;
     } run;
     DistributedOptions distributed;
+
+    bool given[MOST_SETTINGS]; // see settings_given
 } Settings;
 
 // The defaults, then the config file unless `path` is NULL, then the overrides, a list that ends
@@ -64,6 +69,12 @@ void settings_destroy(Settings *settings); // accepts zeroed settings
 // Sets a key, such as "train.batch", as if it were typed on the command line.
 Status settings_set(Settings *settings, const char *key, const char *value);
 Status settings_override(Settings *settings, const char *const *overrides);
+
+// Whether a config file or settings_set has set the key, even to its default.
+bool settings_given(const Settings *settings, const char *key);
+
+// Whether the list, which ends with NULL, sets that key.
+bool overrides_hold(const char *const *overrides, const char *key);
 
 // Sets data.train or data.val to the files of --data. The encoding of the files that were there is
 // not that of others, so for those only `overrides` can name one.

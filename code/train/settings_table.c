@@ -132,8 +132,14 @@ const Setting SETTINGS[] = {
     {SETTING(train.batch, COUNT, "16"), .range = {1, MOST_TOKENS},
      .help = "Sequences per optimizer step, over all ranks"},
     {SETTING(train.length, COUNT, "128"), .range = {1, MOST_TOKENS},
-     .help = "Predictions per sequence"},
+     .help = "Predictions per sequence; left unset, examples get a length that holds them"},
     {SETTING(train.steps, COUNT, "1000"), .range = {1, MOST_STEPS}, .help = "Optimizer steps"},
+    {SETTING(train.epochs, NUMBER, "0"), .range = {0, 1e6},
+     .help =
+         "Passes over the data, in place of steps; a run records them as its steps. 0 for none"},
+    {SETTING(train.fit_data, SWITCH, "false"), .choices = BOOLEANS,
+     .help = "Choose the length, batch, micro_batch, epochs, eval_every and warmup that are left "
+             "unset to suit the data, as --data alone does"},
     {SETTING(train.seed, COUNT, "1"),
      .help = "Decides the initial weights, the order of the data, dropout and dithering"},
     {SETTING(train.micro_batch, COUNT, "0"), .range = {0, MOST_TOKENS},
@@ -251,3 +257,5 @@ const Setting SETTINGS[] = {
      .help = "Seconds to wait for another rank before the job is ended"},
     {0},
 };
+
+_Static_assert(sizeof SETTINGS / sizeof *SETTINGS <= MOST_SETTINGS, "Settings.given has room");

@@ -1,12 +1,19 @@
-// The settings of a run that has no config: a model and a schedule that suit the data's size and
-// the device. doc/tutorial.md shows the table.
+// Settings that are left unset, chosen to suit the data's size and the device. doc/tutorial.md
+// shows the table. The choice depends on the kind of device, but not on its speed or its threads.
+// Each of these says what it chose.
 #pragma once
 
-#include "train/settings.h"
+#include "train/blueprint.h"
 
-// `settings` holds the data and the `overrides`, which are left as they are. The choice depends on
-// the kind of device, but not on its speed or its threads. Says what it chose.
-Status settings_suit_data(Settings *settings, const char *const *overrides, bool dry);
+// For a run that has no config: a model and a schedule.
+Status settings_suit_data(Settings *settings, bool dry);
 
-// Whether the list, which ends with NULL, sets that key.
-bool overrides_hold(const char *const *overrides, const char *key);
+// For any new run: the length that examples need, and with train.fit_data the batch and the
+// schedule too.
+Status settings_fit_data(Settings *settings, const Blueprint *blueprint, bool is_gpu);
+
+// For a resumed run, whatever the last would choose stays as it was `before`.
+void settings_keep_fit(Settings *settings, const Settings *before);
+
+// Turns train.epochs into train.steps.
+Status settings_count_steps(Settings *settings, const DataFacts *data);
