@@ -1,15 +1,17 @@
 #!/usr/bin/env python3
-"""Times the tokenizer against Hugging Face's, and the loader on two sizes of data.
+"""Times the tokenizer against Hugging Face's, and the readers and the loader on two sizes of data.
 
-Takes about 90 s of CPU time and 400 MB of temporary files. Exits with 1 if a target is missed.
+Takes about 3 minutes of CPU time and 1.5 GB of temporary files. Exits with 1 if a target is missed.
 """
 
 import argparse
+import csv
 import json
 import math
 import os
 import random
 import resource
+import shutil
 import string
 import subprocess
 import sys
@@ -22,6 +24,8 @@ from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 
+import pyarrow.json
+import pyarrow.parquet
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
@@ -118,11 +122,48 @@ def time_long_lines(bench: Bench) -> None:
     bench.report("line without a space", figures, "under size^1.3", power < 1.3)
 
 
+def write_containers(folder: Path, documents: list[str]) -> list[Path]:
+    folder.mkdir()
+    rows = [{"id": number, "text": text} for number, text in enumerate(documents)]
+    jsonl = folder / "a.jsonl"
+    jsonl.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "a.json").write_text(json.dumps(rows, indent=1))
+    with (folder / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["id", "text"], *enumerate(documents)])
+    table = pyarrow.json.read_json(jsonl)
+    pyarrow.parquet.write_table(table, folder / "a.parquet", row_group_size=1000, use_dictionary=False)
+    for packer in ["gzip", "xz", "bzip2", "zstd"]:
+        subprocess.run([packer, "-1", "-k", "-q", jsonl], check=True)
+    return sorted(folder.iterdir())
+
+
+def read_container(bench: Bench, path: Path) -> tuple[float, float]:
+    """CPU seconds and peak megabytes. GNU time forks it, since a child inherits our own peak."""
+    out, usage = bench.folder / "read", bench.folder / "usage"
+    command = [bench.build / "octet", "tokenize", path, "--tokenizer=bytes", "--threads=1"]
+    before = child_cpu_seconds()
+    run_json("time", "--format=%M", "--output", usage, *command, "--out", out, "--json")
+    shutil.rmtree(out)
+    return child_cpu_seconds() - before, int(usage.read_text()) / 1e3
+
+
+def time_readers(bench: Bench, documents: list[str]) -> None:
+    small = write_containers(bench.folder / "small", documents)
+    large = write_containers(bench.folder / "large", documents * 10)
+    for paths in zip(small, large, strict=True):
+        (short, low), (long, high) = (read_container(bench, path) for path in paths)
+        figures = f"{short:.2f} s and {low:.0f} MB, then {long:.2f} s and {high:.0f} MB on 10x"
+        met = long < 13 * short and high < 1.25 * low
+        bench.report(f"read {paths[0].name}", figures, "under 13x and 1.25x", met)
+
+
 def time_loader(bench: Bench, jsonl: Path, tokens: int) -> None:
     results = []
     for scale in [1, 10]:
         copies = scale * math.ceil(SMALL_TOKENS / tokens)
-        shards, total, _ = bench.tokenize([jsonl] * copies, "--shard-tokens=5M")
+        repeated = bench.folder / "repeated.jsonl"
+        repeated.write_bytes(jsonl.read_bytes() * copies)
+        shards, total, _ = bench.tokenize([repeated], "--shard-tokens=5M")
         runs = [run_json(bench.build / "bench/bench_data_loader", shards) for _ in range(3)]
         results.append({key: sorted(run[key] for run in runs)[1] for key in runs[0]})
         rate = results[-1]["tokens_per_s"] / 1e6
@@ -157,6 +198,7 @@ def main() -> int:
         for threads in sorted({1, len(os.sched_getaffinity(0))}):
             tokens = compare_tokenizers(bench, documents, jsonl, threads)
         time_long_lines(bench)
+        time_readers(bench, documents)
         time_loader(bench, jsonl, tokens)
     return int(bench.missed > 0)
 

@@ -87,7 +87,9 @@ static Status run_command(const Command *command, int argc, char **argv) {
         status = command->run(&call);
     }
     if (call.json && json_object_size(call.result) > 0) {
-        json_dumpf(call.result, stdout, JSON_REAL_PRECISION(10));
+        if (json_dumpf(call.result, stdout, JSON_REAL_PRECISION(10)) != 0 && !ferror(stdout)) {
+            status = FAILED("out of memory");
+        }
         putchar('\n');
     }
     invocation_release(&call);

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "cli/examples.h"
+#include "data/stream.h"
 #include "store/run_folder.h"
 #include "train/config.h"
 #include "train/run_name.h"
@@ -30,10 +31,8 @@ static void name_after_data(const char *data, RunName *name) {
     const bool is_folder = path_is_folder(path) && realpath(path, real) != NULL;
     const char *last = basename(is_folder ? real : path);
     snprintf(name->text, sizeof name->text, "%s", last[0] != '\0' ? last : "data");
-    if (!is_folder && path_has_suffix(name->text, ".zst")) {
-        drop_extension(name);
-    }
     if (!is_folder) {
+        name->text[unpacked_name_length(name->text)] = '\0';
         drop_extension(name);
     }
 }

@@ -11,7 +11,7 @@ static const struct {
     Container container;
 } NAMES[] = {
     {".jsonl", CONTAINER_JSONL}, {".ndjson", CONTAINER_JSONL}, {".json", CONTAINER_JSON},
-    {".csv", CONTAINER_CSV},     {".tsv", CONTAINER_TSV},      {".parquet", CONTAINER_PARQUET},
+    {".csv", CONTAINER_CSV},     {".tsv", CONTAINER_CSV},      {".parquet", CONTAINER_PARQUET},
 };
 
 static bool is_named(const char *path, const char *suffix) {
@@ -55,7 +55,7 @@ static bool spans_lines(Text start) {
 
 Container container_of(const char *path, Text start) {
     const Container named = container_named(path);
-    if (named == CONTAINER_CSV || named == CONTAINER_TSV || is_named(path, ".txt")) {
+    if (named == CONTAINER_CSV || is_named(path, ".txt")) {
         return named;
     }
     start = text_after_spaces(start);

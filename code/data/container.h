@@ -7,8 +7,7 @@ typedef enum {
     CONTAINER_TEXT, // one document; all others hold rows
     CONTAINER_JSONL,
     CONTAINER_JSON, // an array, or objects that span lines
-    CONTAINER_CSV,
-    CONTAINER_TSV,
+    CONTAINER_CSV,  // with any delimiter
     CONTAINER_PARQUET,
 } Container;
 

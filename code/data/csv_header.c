@@ -95,9 +95,9 @@ static Text take_row(Text *rest) {
     return row;
 }
 
-Status csv_header_find(Text start, const char *delimiters, const RowFields *fields,
-                       CsvHeader *header) {
+Status csv_header_find(Text start, const RowFields *fields, CsvHeader *header) {
     static const char DECLARATION[] = "sep="; // Excel's way to name the delimiter
+    const char *delimiters = "\t,;|";
     char declared[2] = "";
     *header = (CsvHeader){.row = 1, .delimiter = NO_DELIMITER};
     int64_t widest = 0;

@@ -16,8 +16,7 @@ typedef struct {
 
 // The header is the first row with a name that row_known_column knows, unless a row as
 // wide stands above it. Failing that, it is the first row that is not empty.
-Status csv_header_find(Text start, const char *delimiters, const RowFields *fields,
-                       CsvHeader *header);
+Status csv_header_find(Text start, const RowFields *fields, CsvHeader *header);
 
 // A cell of the header without the spaces around it, and spelt as a known name if only its case
 // differs.

@@ -7,7 +7,7 @@
 enum { MOST_COLUMNS = 16384 }; // as in a spreadsheet
 
 struct CsvRows {
-    const char *name, *delimiters;
+    const char *name;
     const RowFields *fields;
     struct csv_parser parser;
     bool has_begun, has_header, after_return;
@@ -65,9 +65,10 @@ static Status add_column(CsvRows *rows, Text cell) {
 
 static Status add_member(CsvRows *rows, Text cell) {
     if (rows->cells >= rows->column_count) {
-        return cell.size == 0 ? STATUS_OK
-                              : fault(rows, "it has more cells than the header; put a cell that "
-                                            "holds the delimiter in double quotes");
+        return text_after_spaces(cell).size == 0
+                   ? STATUS_OK
+                   : fault(rows, "it has more cells than the header; put a cell that "
+                                 "holds the delimiter in double quotes");
     }
     const Text name = buffer_text(&rows->columns[rows->cells++]);
     rows->like_header +=
@@ -75,7 +76,7 @@ static Status add_member(CsvRows *rows, Text cell) {
     if (name.size == 0) {
         return STATUS_OK;
     }
-    rows->filled += cell.size > 0;
+    rows->filled += text_after_spaces(cell).size > 0;
     TRY(buffer_append(&rows->members, text_of(rows->members.size == 0 ? "{" : ",")));
     TRY(append_string(&rows->members, name));
     TRY(buffer_append(&rows->members, text_of(":")));
@@ -85,6 +86,10 @@ static Status add_member(CsvRows *rows, Text cell) {
 // Spreadsheets leave out empty cells at the end of a row, and `cat` repeats the header.
 static Status finish_row(CsvRows *rows) {
     const bool is_header = rows->column_count > 1 && rows->like_header == rows->column_count;
+    if (rows->filled > 0 && rows->cells == 1 && rows->column_count > 1) {
+        return fault(rows, "it has one cell, and the header more; put a cell that holds a line "
+                           "break in double quotes");
+    }
     if (rows->filled > 0 && !is_header) {
         while (rows->cells < rows->column_count) {
             TRY(add_member(rows, text_of("")));
@@ -119,10 +124,9 @@ static void on_row_end(int character, void *context) {
     rows->after_return = character == '\r';
 }
 
-Status csv_rows_create(const char *name, const char *delimiters, const RowFields *fields,
-                       CsvRows **rows) {
+Status csv_rows_create(const char *name, const RowFields *fields, CsvRows **rows) {
     TRY(ALLOCATE(rows, 1));
-    **rows = (CsvRows){.name = name, .delimiters = delimiters, .fields = fields, .row = 1};
+    **rows = (CsvRows){.name = name, .fields = fields, .row = 1};
     return STATUS_OK;
 }
 
@@ -144,7 +148,7 @@ void csv_rows_destroy(CsvRows *rows) {
 // Takes what stands above the header off the text.
 static Status begin(CsvRows *rows, Text *start) {
     CsvHeader header;
-    TRY(csv_header_find(*start, rows->delimiters, rows->fields, &header));
+    TRY(csv_header_find(*start, rows->fields, &header));
     csv_parser_start(&rows->parser, &header, CSV_STRICT | CSV_STRICT_FINI | CSV_REPALL_NL);
     rows->has_begun = true;
     *start = text_slice(*start, header.offset, start->size);

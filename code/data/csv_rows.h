@@ -6,10 +6,8 @@
 
 typedef struct CsvRows CsvRows;
 
-// The delimiter will be one of `delimiters`, and `fields` help to find the header. Borrows all
-// three.
-Status csv_rows_create(const char *name, const char *delimiters, const RowFields *fields,
-                       CsvRows **rows);
+// `fields` help to find the header. Borrows them and the name.
+Status csv_rows_create(const char *name, const RowFields *fields, CsvRows **rows);
 void csv_rows_destroy(CsvRows *rows); // accepts NULL
 
 // Appends what the next part of the file gives. The header must begin in the first part.

@@ -65,11 +65,8 @@ static Status fetch(Parquet *parquet) {
     return error != NULL ? failure(parquet, error) : STATUS_OK;
 }
 
-static Status start_query(Parquet *parquet, const char *column) {
+static Status start_query(Parquet *parquet, const char *query) {
     const DuckDb *duckdb = &parquet->duckdb;
-    char query[160];
-    snprintf(query, sizeof query, "SELECT %s FROM read_parquet('%s') AS octet_row", column,
-             parquet->path);
     end_query(parquet);
     if (duckdb->prepare(parquet->connection, query, &parquet->statement) != 0) {
         return failure(parquet, duckdb->prepare_error(parquet->statement));
@@ -78,6 +75,13 @@ static Status start_query(Parquet *parquet, const char *column) {
         return failure(parquet, duckdb->result_error(&parquet->result));
     }
     return fetch(parquet);
+}
+
+static Status select_column(Parquet *parquet, const char *column) {
+    char query[160];
+    snprintf(query, sizeof query, "SELECT %s FROM read_parquet('%s') AS octet_row", column,
+             parquet->path);
+    return start_query(parquet, query);
 }
 
 static const void *chunk_values(const Parquet *parquet) {
@@ -93,9 +97,10 @@ Status parquet_open(const char *name, int descriptor, Parquet **parquet) {
     *opened = (Parquet){.name = name, .duckdb = duckdb};
     snprintf(opened->path, sizeof opened->path, "/proc/self/fd/%d", descriptor);
     TRY(connect_to_memory(opened));
-    TRY(start_query(opened, "count(*)"));
+    TRY(start_query(opened, "SET streaming_buffer_size = '1KB'")); // one chunk at a time
+    TRY(select_column(opened, "count(*)"));
     opened->rows = opened->chunk_rows > 0 ? *(const int64_t *)chunk_values(opened) : 0;
-    return start_query(opened, "to_json(octet_row)");
+    return select_column(opened, "to_json(octet_row)");
 }
 
 void parquet_close(Parquet *parquet) {

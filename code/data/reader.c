@@ -180,11 +180,8 @@ static Status start(Reader *reader) {
         reader->container = CONTAINER_TEXT;
     }
     reader->json.name = name;
-    if (reader->container == CONTAINER_CSV || reader->container == CONTAINER_TSV) {
-        return csv_rows_create(name, reader->container == CONTAINER_TSV ? "\t" : ",;\t|",
-                               reader->fields, &reader->csv);
-    }
-    return STATUS_OK;
+    return reader->container == CONTAINER_CSV ? csv_rows_create(name, reader->fields, &reader->csv)
+                                              : STATUS_OK;
 }
 
 Status reader_open(const char *path, const RowFields *fields, Reader **reader) {

@@ -112,7 +112,7 @@ SPREADSHEETS = {
     "returns": table(ROWS, quoting=csv.QUOTE_ALL, lineterminator="\r"),
     "unended": table(ROWS).rstrip(),
     "titles": b'"Tides, 2024",\r\n,\r\n\r\n' + table(ROWS),
-    "empty rows": table(ROWS, lineterminator="\r\n,\r\n\r\n"),
+    "empty rows": table(ROWS, lineterminator="\r\n,\r\n  \r\n\r\n"),
     "empty columns": table(ROWS, lineterminator=",,\r\n"),
     "unnamed index": table(ROWS).replace(b"id", b"", 1),
     "header's case": table(ROWS).replace(b"text", b"Text ", 1),
@@ -138,6 +138,7 @@ FAULTS = [
     ("a.csv", b"id,text\r\n\r\n1,a,b\r\n", "a.csv: row 3: it has more cells than the header"),
     ("a.csv", b'id,text\n1,"a\n2,b\n', "a.csv: row 2: a cell's opening quote is never closed"),
     ("a.tsv", b'id\ttext\n1\t"Go," I said\n', "a.tsv: row 2: a cell goes on after its closing"),
+    ("a.csv", b"id,text\n1,a\nb\n", "a.csv: row 3: it has one cell, and the header more"),
     ("a.csv", b"text,Text\na,b\n", 'a.csv has two columns named "text"'),
     ("a.json", b'[{"text": "a"}, {"text": b}]', "a.json: row 2: the row is not valid JSON"),
     ("a.json", b'[{"text": "a"},', "a.json: row 2: the file is truncated"),
@@ -269,3 +270,23 @@ def test_no_file_is_both_trained_on_and_validated(octet, tiny):
         assert "300 tokens to train on" in done.stderr
         assert "100 to validate" in done.stderr
     assert "e/train.txt is in both" in octet.refuses("train", tiny, "data.train=e", "data.val=e")
+
+
+@pytest.mark.parametrize(("name", "suffix"), [("a.csv", ".gz"), ("a.json", ".zst")])
+def test_a_failed_allocation_is_an_error_and_never_other_rows(octet, saved, name, suffix):
+    path = saved(name, ROWS[:2], suffix)
+
+    def run(place):
+        command = [octet.program.with_name("octet-faulty"), "tokenize", path, "--tokenizer=bytes"]
+        fault = {"OCTET_FAULT": f"allocation {place}", "ASAN_OPTIONS": "detect_leaks=0"}
+        return subprocess.run(
+            [*command, "--threads=1", "--json"], env=os.environ | fault, capture_output=True
+        )
+
+    whole = run(0)
+    for place in range(1, int(whole.stderr.split()[-1]) + 1):
+        done = run(place)
+        if done.returncode == 0:
+            assert done.stdout == whole.stdout
+        else:
+            assert (done.returncode, b"memory" in done.stderr.lower()) == (1, True), done.stderr

@@ -19,7 +19,7 @@ target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR}/code ${PROJECT_SO
 target_link_libraries(fuzzed PUBLIC octet_libraries)
 target_link_options(fuzzed INTERFACE -fsanitize=fuzzer)
 
-foreach(name settings safetensors checkpoint tokenizer shard)
+foreach(name settings safetensors checkpoint tokenizer shard rows)
     add_executable(fuzz_${name} fuzz_${name}.c fuzz.c)
     target_link_libraries(fuzz_${name} PRIVATE fuzzed)
 endforeach()
