@@ -1,6 +1,6 @@
 # octet_core is everything but the command line and the choice of a device, so that tests can link
 # it with other back ends than the product's.
-set(folders base ops cpu gpt data store dist selftest train infer report)
+set(folders base jinja ops cpu gpt data store dist selftest train infer report)
 list(TRANSFORM folders APPEND /*.c OUTPUT_VARIABLE patterns)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns})
 add_library(octet_core STATIC ${sources})

@@ -36,3 +36,7 @@ static inline size_t size_mul(size_t a, size_t b) {
 static inline size_t size_max(size_t a, size_t b) {
     return a > b ? a : b;
 }
+
+static inline size_t size_min(size_t a, size_t b) {
+    return a < b ? a : b;
+}

@@ -5,7 +5,16 @@
 #include "data/shard_writer.h"
 #include "data/tokenize.h"
 
-enum { TOKENIZER, OUT, FIELD, PROMPT_FIELD, COMPLETION_FIELD, DOCUMENT_TOKEN, SHARD_TOKENS, THREADS };
+enum {
+    TOKENIZER,
+    OUT,
+    FIELD,
+    PROMPT_FIELD,
+    COMPLETION_FIELD,
+    DOCUMENT_TOKEN,
+    SHARD_TOKENS,
+    THREADS
+};
 
 typedef struct {
     json_t *ids;
@@ -37,13 +46,14 @@ static Status list_documents(const Documents *documents, int32_t document_token,
 
 static Status list_examples(const Documents *documents, LineKind kind, Listing *listing) {
     ChatLayout layout;
-    Tokenizer *adapted;
-    TRY(chat_choose_layout(documents->tokenizer, kind, &layout, &adapted));
+    Status status = chat_layout_open(documents->tokenizer, kind, &documents->fields,
+                                     &(ChatOptions){.only_shows = true}, &layout);
     listing->weights = json_array();
     TokenizeTotals totals;
-    const Status status =
-        examples_tokenize(documents, &layout, &(TokenSink){listing, list_ids}, &totals);
-    tokenizer_destroy(adapted);
+    if (status == STATUS_OK) {
+        status = examples_tokenize(documents, &layout, &(TokenSink){listing, list_ids}, &totals);
+    }
+    chat_layout_close(&layout);
     return status;
 }
 

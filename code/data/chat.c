@@ -1,196 +1,243 @@
 #include "data/chat.h"
 
+#include "base/json.h"
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "data/rules.h"
 
-// An example on its way to tokens. Text gathers until a turn ends, so that it is split into words
-// as the whole conversation would be.
+// A conversation on its way to tokens.
 typedef struct {
     const ChatLayout *layout;
     Encoder *encoder;
     TokenList *tokens;
-    Buffer text;
-    TokenList header; // the ids of the text before a turn's content
+    Conversation conversation;
+    JinjaOutput whole;
+    TokenList part;      // the ids of a part of the whole
+    size_t known_byte;   // a place in the whole where splitting starts afresh,
+    int64_t known_token; // and the token that starts there
 } Builder;
 
-static void builder_free(Builder *builder) {
-    free(builder->text.bytes);
-    free(builder->header.ids);
-}
-
-static Text string_text(const json_t *string) {
-    return (Text){json_string_value(string), json_string_length(string)};
-}
-
-// Python's strip(), which Jinja's trim is, takes the four separator controls as well.
-static size_t space_at(Text text, size_t place) {
-    const bool separator = text.bytes[place] >= 0x1c && text.bytes[place] <= 0x1f;
-    return separator ? 1 : white_space_at(text, place);
-}
-
-static Text trimmed(Text text) {
-    size_t start = text.size;
-    size_t end = 0;
-    for (size_t place = 0; place < text.size;) {
-        const size_t space = space_at(text, place);
-        if (space == 0) {
-            start = end == 0 ? place : start;
-            end = place + 1;
-        }
-        place += size_max(space, 1);
-    }
-    return text_slice(text, end > 0 ? start : 0, end);
-}
-
-static void mark_answer(TokenList *tokens, int64_t first) {
-    for (int64_t i = first; i < tokens->count; i++) {
+static void mark_answer(TokenList *tokens, int64_t first, int64_t end) {
+    for (int64_t i = first; i < end; i++) {
         tokens->ids[i] |= TOKEN_IS_ANSWER;
     }
 }
 
-// Gathers what comes before a turn's content, and appends the ids of all that is gathered.
-static Status add_header(Builder *builder, Text role, TokenList *tokens) {
-    TRY(buffer_append(&builder->text, builder->layout->before_role));
-    TRY(buffer_append(&builder->text, role));
-    TRY(buffer_append(&builder->text, builder->layout->after_role));
-    return encoder_encode(builder->encoder, buffer_text(&builder->text), tokens);
+// The text without `mark` and the white space after it, if it ends that way.
+static Text without_ending(Text text, Text mark) {
+    size_t end = text.size;
+    while (end > 0 && white_space_at(text, end - 1) > 0) {
+        end--;
+    }
+    const bool ends_so = mark.size > 0 && end >= mark.size &&
+                         text_starts_with(text_slice(text, end - mark.size, end), mark);
+    return ends_so ? text_slice(text, 0, end - mark.size) : text;
 }
 
-static Status add_turn(Builder *builder, Text role, Text preamble, Text content, bool is_answer) {
-    const ChatLayout *layout = builder->layout;
-    TokenList *tokens = builder->tokens;
-    Buffer *text = &builder->text;
-    builder->header.count = 0;
-    TRY(add_header(builder, role, &builder->header));
-    TRY(buffer_append(text, preamble));
-    TRY(buffer_append(text, layout->trims ? trimmed(content) : content));
-    TRY(buffer_append(text, layout->turn_end));
-    int64_t first = tokens->count;
-    TRY(encoder_encode(builder->encoder, buffer_text(text), tokens));
-    // A token that joins the header's newline to the content belongs to the answer.
-    for (int64_t i = 0; i < builder->header.count && first < tokens->count &&
-                        tokens->ids[first] == builder->header.ids[i];
-         i++) {
-        first++;
-    }
-    if (is_answer) {
-        mark_answer(tokens, first);
-    }
-    text->size = 0;
-    return buffer_append(text, layout->after_turn);
+static Text without_start(const Tokenizer *tokenizer, Text text) {
+    const Text start = tokenizer_token(tokenizer, tokenizer_usage(tokenizer)->start);
+    return text_starts_with(text, start) ? text_slice(text, start.size, text.size) : text;
 }
 
-static Status add_default_system(Builder *builder) {
-    const ChatLayout *layout = builder->layout;
-    if (layout->default_system.size + layout->system_preamble.size == 0) {
-        return STATUS_OK;
-    }
-    return add_turn(builder, text_of("system"), layout->system_preamble, layout->default_system,
-                    false);
+static Text without_end(const Tokenizer *tokenizer, Text text) {
+    return without_ending(text, tokenizer_token(tokenizer, tokenizer_usage(tokenizer)->end));
 }
 
-static Status add_message(Builder *builder, const json_t *message, size_t index, bool may_answer) {
-    const ChatLayout *layout = builder->layout;
-    const json_t *role = json_object_get(message, "role");
-    const json_t *content = json_object_get(message, "content");
-    if (json_array_size(json_object_get(message, "tool_calls")) > 0) {
-        return BAD_INPUT("message %zu has tool_calls, which are not supported", index + 1);
-    }
-    if (!json_is_string(role) || !json_is_string(content)) {
-        return BAD_INPUT("message %zu needs a \"role\" and a \"content\" that are strings",
-                         index + 1);
-    }
-    const Text name = string_text(role);
-    const bool is_system = text_equal(name, text_of("system"));
-    const bool is_assistant = text_equal(name, text_of("assistant"));
-    if (!is_system && !is_assistant && !text_equal(name, text_of("user"))) {
-        return BAD_INPUT(
-            "message %zu has the role \"%s\"; the roles are system, user and assistant", index + 1,
-            name.bytes);
-    }
-    if (index == 0 && !is_system) {
-        TRY(add_default_system(builder));
-    }
-    const Text preamble = index == 0 && is_system ? layout->system_preamble : text_of("");
-    return add_turn(builder, name, preamble, string_text(content), is_assistant && may_answer);
-}
-
-// The context's answers are not learnt.
-static Status add_conversation(Builder *builder, const json_t *context, const json_t *messages) {
-    if (builder->layout->name == NULL) {
-        return BAD_INPUT("a conversation follows prompts of plain text; put a conversation first");
-    }
-    const size_t before = json_array_size(context);
-    TRY(buffer_append(&builder->text, builder->layout->opening));
-    for (size_t i = 0; i < before; i++) {
-        TRY(add_message(builder, json_array_get(context, i), i, false));
-    }
+// The template writes the start and end tokens, so a message need not.
+static Status drop_own_tokens(const Tokenizer *tokenizer, json_t *messages) {
     for (size_t i = 0; i < json_array_size(messages); i++) {
-        TRY(add_message(builder, json_array_get(messages, i), before + i, true));
+        json_t *message = json_array_get(messages, i);
+        const Text content = cell_text(json_object_get(message, "content"));
+        Text bare = i == 0 ? without_start(tokenizer, content) : content;
+        bare = message_has_role(message, "assistant") ? without_end(tokenizer, bare) : bare;
+        if (bare.size < content.size) {
+            TRY(json_put(message, "content", json_of_bytes(bare.bytes, bare.size)));
+        }
     }
-    return encoder_encode(builder->encoder, buffer_text(&builder->text), builder->tokens);
-}
-
-// The two are encoded apart, since the model will be given the prompt alone.
-static Status add_completion(const Builder *builder, Text prompt, Text completion) {
-    const TokenizerUsage *usage = &builder->layout->usage;
-    TokenList *tokens = builder->tokens;
-    TRY(tokens_append(tokens, &usage->start, usage->adds_start));
-    TRY(encoder_encode(builder->encoder, prompt, tokens));
-    const int64_t first = tokens->count;
-    TRY(encoder_encode(builder->encoder, completion, tokens));
-    TRY(tokens_append(tokens, &usage->end, usage->end != NO_TOKEN));
-    mark_answer(tokens, first);
     return STATUS_OK;
 }
 
-static Status add_line(Builder *builder, const json_t *line) {
-    const json_t *messages = json_object_get(line, "messages");
-    const json_t *prompt = json_object_get(line, "prompt");
-    const json_t *completion = json_object_get(line, "completion");
-    if (json_is_array(messages)) {
-        return add_conversation(builder, NULL, messages);
+static Status check_omissions(const Builder *builder) {
+    const ChatLayout *layout = builder->layout;
+    Omission omission;
+    TRY(chat_find_omission(&layout->template, &builder->conversation, &builder->whole, &omission));
+    if (omission.field == NULL) {
+        return STATUS_OK;
     }
-    if (json_is_array(prompt) && json_is_array(completion)) {
-        return add_conversation(builder, prompt, completion);
+    error_set("the chat template of %s leaves out \"%s\"; remove that from the data, or use a "
+              "template that shows it",
+              tokenizer_name(layout->tokenizer), omission.field);
+    if (omission.message > 0) {
+        error_prefix("message %zu", omission.message);
     }
-    if (json_is_string(prompt) && json_is_string(completion)) {
-        return add_completion(builder, string_text(prompt), string_text(completion));
+    if (!omission.is_plain || !layout->options.only_shows) {
+        return STATUS_BAD_INPUT;
     }
-    return BAD_INPUT("the data began with examples, so this line too needs a list of \"messages\", "
-                     "or a \"prompt\" and a \"completion\"");
+    if (!atomic_exchange(layout->has_warned, true)) {
+        log_line("warning: training would be refused: %s", error_message());
+    }
+    return STATUS_OK;
 }
 
-Status chat_encode(const ChatLayout *layout, Encoder *encoder, const json_t *line,
-                   TokenList *tokens) {
-    Builder builder = {.layout = layout, .encoder = encoder, .tokens = tokens};
-    const int64_t first = tokens->count;
-    const Status status = add_line(&builder, line);
-    builder_free(&builder);
-    if (status == STATUS_OK && tokens->count > first) { // nothing predicts the first token
-        tokens->ids[first] = (tokens->ids[first] & TOKEN_ID_MASK) | TOKEN_IS_FIRST;
+// The first token that does not lie wholly before a place in the text. Bytes cannot simply be
+// counted, since a tokenizer may drop or add some. `*splits` is set if the place is inside it.
+static Status find_token(Builder *builder, size_t place, int64_t *token, bool *splits) {
+    const TokenList *tokens = builder->tokens;
+    const Text whole = rendered_text(&builder->whole);
+    builder->part.count = 0;
+    TRY(encoder_encode(builder->encoder,
+                       text_slice(whole, size_min(builder->known_byte, place), place),
+                       &builder->part));
+    int64_t same = 0;
+    while (same < builder->part.count && builder->known_token + same < tokens->count &&
+           (tokens->ids[builder->known_token + same] & TOKEN_ID_MASK) == builder->part.ids[same]) {
+        same++;
     }
+    *token = builder->known_token + same;
+    *splits = same < builder->part.count && *token < tokens->count;
+    return STATUS_OK;
+}
+
+// A token that lies partly in the answer belongs to it.
+static Status mark_span(Builder *builder, JinjaSpan span) {
+    int64_t first;
+    int64_t end;
+    bool splits;
+    TRY(find_token(builder, span.start, &first, &splits));
+    TRY(find_token(builder, span.end, &end, &splits));
+    mark_answer(builder->tokens, first, end + splits);
+
+    const Tokenizer *tokenizer = builder->layout->tokenizer;
+    const Splitter *splitter = tokenizer_rules(tokenizer)->splitter;
+    if (splitter != NULL && end > first && !splits) {
+        const int32_t id = builder->tokens->ids[end - 1] & TOKEN_ID_MASK;
+        const Text name = tokenizer_token(tokenizer, id);
+        if (splitter_added_token(splitter, name) == id && span.end >= name.size &&
+            memcmp(builder->whole.text + span.end - name.size, name.bytes, name.size) == 0) {
+            builder->known_byte = span.end - name.size;
+            builder->known_token = end - 1;
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status build(Builder *builder, const json_t *row) {
+    const ChatLayout *layout = builder->layout;
+    Conversation *conversation = &builder->conversation;
+    const bool is_verbatim = layout->options.is_verbatim;
+    TRY((is_verbatim ? conversation_read_verbatim : conversation_read)(row, &layout->fields,
+                                                                       conversation));
+    if (json_array_size(conversation->messages) == 0) {
+        return STATUS_OK;
+    }
+    if (!is_verbatim) {
+        TRY(drop_own_tokens(layout->tokenizer, conversation->messages));
+    }
+    TRY(chat_template_render(&layout->template, conversation, conversation->messages, false,
+                             &builder->whole));
+    TRY(check_omissions(builder));
+    builder->known_token = builder->tokens->count;
+    TRY(encoder_encode(builder->encoder, rendered_text(&builder->whole), builder->tokens));
+    for (size_t i = 0; i < json_array_size(conversation->messages); i++) {
+        JinjaSpan span = {0};
+        if (conversation->is_learnt[i]) {
+            TRY(chat_find_answer(&layout->template, conversation, &builder->whole, i, &span));
+        }
+        if (span.start < span.end) {
+            TRY(mark_span(builder, span));
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status add_conversation(const ChatLayout *layout, Encoder *encoder, const json_t *row,
+                               TokenList *tokens) {
+    if (layout->template.jinja == NULL) {
+        return BAD_INPUT("a conversation follows prompts of plain text; put a conversation first");
+    }
+    Builder builder = {.layout = layout, .encoder = encoder, .tokens = tokens};
+    const Status status = build(&builder, row);
+    conversation_free(&builder.conversation);
+    jinja_output_free(&builder.whole);
+    free(builder.part.ids);
     return status;
 }
 
-static Status add_question(Builder *builder, Text message) {
-    TRY(buffer_append(&builder->text, builder->layout->opening));
-    TRY(add_default_system(builder));
-    TRY(add_turn(builder, text_of("user"), text_of(""), message, false));
-    return add_header(builder, text_of("assistant"), builder->tokens);
+// The two are encoded apart, since the model will be given the prompt alone.
+static Status add_texts(const ChatLayout *layout, Encoder *encoder, Text prompt, Text completion,
+                        TokenList *tokens) {
+    const Tokenizer *tokenizer = layout->tokenizer;
+    const TokenizerUsage *usage = tokenizer_usage(tokenizer);
+    if (!layout->options.is_verbatim) {
+        prompt = usage->adds_start ? without_start(tokenizer, prompt) : prompt;
+        completion = without_end(tokenizer, completion);
+    }
+    TRY(tokens_append(tokens, &usage->start, usage->adds_start));
+    TRY(encoder_encode(encoder, prompt, tokens));
+    const int64_t first = tokens->count;
+    TRY(encoder_encode(encoder, completion, tokens));
+    TRY(tokens_append(tokens, &usage->end, usage->end != NO_TOKEN));
+    mark_answer(tokens, first, tokens->count);
+    return STATUS_OK;
+}
+
+static Status add_completion(const ChatLayout *layout, Encoder *encoder, const json_t *row,
+                             TokenList *tokens) {
+    json_t *prompt = NULL;
+    json_t *completion = NULL;
+    Status status =
+        layout->options.is_verbatim ? STATUS_OK : completion_check(row, &layout->fields);
+    if (status == STATUS_OK) {
+        status = completion_read(row, &layout->fields, &prompt, &completion);
+    }
+    if (status == STATUS_OK) {
+        status = add_texts(layout, encoder, cell_text(prompt), cell_text(completion), tokens);
+    }
+    json_decref(prompt);
+    json_decref(completion);
+    return status;
+}
+
+Status chat_encode(const ChatLayout *layout, Encoder *encoder, const json_t *row,
+                   TokenList *tokens) {
+    const int64_t first = tokens->count;
+    const LineKind kind = row_kind(row, &layout->fields);
+    if (kind == LINE_DOCUMENT) {
+        return BAD_INPUT("the data began with examples, and this row is a document");
+    }
+    if (kind == LINE_OTHER) {
+        return row_refuse_unclear(row, &layout->fields);
+    }
+    TRY((kind == LINE_CONVERSATION ? add_conversation : add_completion)(layout, encoder, row,
+                                                                        tokens));
+    if (tokens->count > first) { // nothing predicts the first token
+        tokens->ids[first] = (tokens->ids[first] & TOKEN_ID_MASK) | TOKEN_IS_FIRST;
+    }
+    return STATUS_OK;
+}
+
+static Status ask(const ChatLayout *layout, Conversation *chat, Text message, JinjaOutput *output,
+                  TokenList *tokens) {
+    TRY(conversation_start(chat));
+    TRY(conversation_say(chat, "user", without_start(layout->tokenizer, message)));
+    TRY(chat_template_render(&layout->template, chat, chat->messages, true, output));
+    const int64_t first = tokens->count;
+    TRY(tokenizer_encode(layout->tokenizer, rendered_text(output), tokens));
+    return tokens->count > first ? STATUS_OK : BAD_INPUT("the chat template gives no text");
 }
 
 Status chat_prompt(const Tokenizer *tokenizer, Text message, TokenList *tokens) {
     ChatLayout layout;
-    Tokenizer *adapted;
-    TRY(chat_choose_layout(tokenizer, LINE_CONVERSATION, &layout, &adapted));
-    Builder builder = {.layout = &layout, .tokens = tokens};
-    Status status = encoder_create(tokenizer, &builder.encoder);
+    Conversation chat = {0};
+    JinjaOutput output = {0};
+    Status status =
+        chat_layout_open(tokenizer, LINE_CONVERSATION, &(RowFields){0}, &(ChatOptions){0}, &layout);
     if (status == STATUS_OK) {
-        status = add_question(&builder, message);
+        status = ask(&layout, &chat, message, &output, tokens);
     }
-    encoder_destroy(builder.encoder);
-    builder_free(&builder);
-    tokenizer_destroy(adapted);
+    jinja_output_free(&output);
+    conversation_free(&chat);
+    chat_layout_close(&layout);
     return status;
 }

@@ -1,8 +1,10 @@
 // Lays out conversations, and prompts with their completions, as tokens, and marks the answers.
 #pragma once
 
+#include "data/chat_template.h"
 #include "data/encoder.h"
-#include "data/jsonl.h"
+
+#include <stdatomic.h>
 
 #define CHATML_START "<|im_start|>"
 #define CHATML_END "<|im_end|>"
@@ -14,28 +16,34 @@ enum {
     TOKEN_IS_ANSWER = 2 * MAX_VOCAB,
 };
 
-// A turn is: before_role, the role, after_role, the content, turn_end, after_turn.
-// Its texts are constants, or borrowed from the tokenizer.
 typedef struct {
-    const char *name; // NULL for prompts and completions of plain text
-    Text opening;
-    Text before_role, after_role, turn_end, after_turn;
-    Text default_system;  // for conversations that have no system turn; may be empty
-    Text system_preamble; // starts the system turn, and forces one; may be empty
-    bool trims;           // the white space around each content
-    TokenizerUsage usage;
+    const char *date; // YYYY-MM-DD, for a template that asks; NULL for today
+    bool only_shows;  // text that the template leaves out is warned of, and not refused
+
+    // As in runs from before checkpoint version 4: a message is only its role and content, a start
+    // or end token may be doubled, and a tokenizer that has no end token is given none.
+    bool is_verbatim;
+} ChatOptions;
+
+// Start from {0}.
+typedef struct {
+    ChatOptions options;
+    RowFields fields;
+    const Tokenizer *tokenizer; // the one to save with the model: the given one, or else `adapted`
+    Tokenizer *adapted;         // a copy with the template or the end token that it lacked
+    ChatTemplate template;      // zeroed for prompts and completions of plain text
+    bool is_shipped;            // the template is our own
+    atomic_bool *has_warned;
 } ChatLayout;
 
-// We run no Jinja: the layout is recognised in the tokenizer's template, or else chosen by its
-// added tokens. If the tokenizer lacks the layout's template or end token, `*adapted` is a copy
-// that has them, to be saved with the model and destroyed by the caller; otherwise it is NULL.
-Status chat_choose_layout(const Tokenizer *tokenizer, LineKind first_line, ChatLayout *layout,
-                          Tokenizer **adapted);
+// For examples of the first line's kind. Close the layout even if this fails.
+Status chat_layout_open(const Tokenizer *tokenizer, LineKind first_line, const RowFields *fields,
+                        const ChatOptions *options, ChatLayout *layout);
+void chat_layout_close(ChatLayout *layout);
 
-// Appends the marked tokens of one line of JSONL.
-Status chat_encode(const ChatLayout *layout, Encoder *encoder, const json_t *line,
+// Appends the marked tokens of one row.
+Status chat_encode(const ChatLayout *layout, Encoder *encoder, const json_t *row,
                    TokenList *tokens);
 
-// Appends the plain ids that ask a model for its answer to one message from the user, or fails if
-// the tokenizer's template is unknown.
+// Appends the plain ids that ask a model for its answer to one message from the user.
 Status chat_prompt(const Tokenizer *tokenizer, Text message, TokenList *tokens);

@@ -1,130 +1,142 @@
+// Settles the template and the end token of a model that is to learn from examples.
 #include "base/memory.h"
 #include "data/chat.h"
 #include "data/rules.h"
 
-#define LLAMA3_BEGIN "<|begin_of_text|>"
-#define LLAMA3_START "<|start_header_id|>"
-#define LLAMA3_END "<|eot_id|>"
+#define END_OF_TRANSMISSION "\x04"
 
-// Llama 3.1 and later. Some of their templates put the day of the call here.
-#define LLAMA3_KNOWLEDGE "Cutting Knowledge Date: December 2023"
-#define LLAMA3_DATES LLAMA3_KNOWLEDGE "\nToday Date: 26 Jul 2024\n\n"
+// ChatML, with tools, calls and reasoning as Hermes and Qwen write them.
+static const char SHIPPED_TEMPLATE[] =
+    "{%- if tools %}\n"
+    "    {{- '<|im_start|>system\\n<tools>\\n' }}\n"
+    "    {%- for tool in tools %}{{ (tool | tojson) + '\\n' }}{% endfor %}\n"
+    "    {{- '</tools>' + turn_end + '\\n' }}\n"
+    "{%- endif %}\n"
+    "{%- for message in messages %}\n"
+    "    {{- '<|im_start|>' + message.role + '\\n' }}\n"
+    "    {%- if message.reasoning_content %}\n"
+    "        {{- '<think>\\n' + message.reasoning_content + '\\n</think>\\n\\n' }}\n"
+    "    {%- endif %}\n"
+    "    {{- message.content or '' }}\n"
+    "    {%- for call in message.tool_calls or [] %}\n"
+    "        {%- if message.content or not loop.first %}{{ '\\n' }}{% endif %}\n"
+    "        {{- '<tool_call>\\n{\"name\": \"' + call.function.name + '\", \"arguments\": ' }}\n"
+    "        {{- (call.function.arguments | tojson) + '}\\n</tool_call>' }}\n"
+    "    {%- endfor %}\n"
+    "    {{- (answer_end if message.role == 'assistant' else turn_end) + '\\n' }}\n"
+    "{%- endfor %}\n"
+    "{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
 
-static bool mentions(const char *template, const char *words) {
-    return template != NULL && strstr(template, words) != NULL;
+static Status define_string(Buffer *source, const char *name, Text value) {
+    TRY(buffer_append(source, text_of("{% set ")));
+    TRY(buffer_append(source, text_of(name)));
+    TRY(buffer_append(source, text_of(" = '")));
+    for (size_t i = 0; i < value.size; i++) {
+        TRY(buffer_append(source,
+                          text_of(value.bytes[i] == '\'' || value.bytes[i] == '\\' ? "\\" : "")));
+        TRY(buffer_append(source, text_slice(value, i, i + 1)));
+    }
+    return buffer_append(source, text_of("' %}\n"));
 }
 
-static bool has_token(const Tokenizer *tokenizer, const char *name) {
-    const Splitter *splitter = tokenizer_rules(tokenizer)->splitter;
-    return splitter != NULL && splitter_added_token(splitter, text_of(name)) != NO_TOKEN;
-}
-
-// A system turn that the template spells out in one string, whose newline may be escaped.
-static Text default_system(const char *template) {
-    static const char header[] = CHATML_START "system";
-    for (const char *at = strstr(template, header); at != NULL; at = strstr(at + 1, header)) {
-        const char *newline = at + strlen(header);
-        const char *content = newline + (strncmp(newline, "\\n", 2) == 0 ? 2 : newline[0] == '\n');
-        const size_t size = strcspn(content, "<{}+\\");
-        if (content > newline && strncmp(content + size, CHATML_END, strlen(CHATML_END)) == 0) {
-            return (Text){content, size};
-        }
-    }
-    return text_of("");
-}
-
-// Without ChatML's tokens its marks are ordinary text, but for the end of a turn: a model can only
-// stop at a token.
-static void lay_out_chatml(const Tokenizer *tokenizer, ChatLayout *layout) {
-    const char *template = layout->usage.chat_template;
-    const bool own_end =
-        template != NULL ? mentions(template, CHATML_END) : has_token(tokenizer, CHATML_END);
-    layout->name = "ChatML";
-    layout->before_role = text_of(CHATML_START);
-    layout->after_role = layout->after_turn = text_of("\n");
-    layout->turn_end = own_end || layout->usage.end == NO_TOKEN
-                           ? text_of(CHATML_END)
-                           : tokenizer_token(tokenizer, layout->usage.end);
-    if (mentions(template, "bos_token")) {
-        layout->opening = tokenizer_token(tokenizer, layout->usage.start);
-    }
-    if (template != NULL) {
-        layout->default_system = default_system(template);
-    }
-}
-
-static void lay_out_llama3(ChatLayout *layout) {
-    layout->name = "Llama 3";
-    layout->opening = text_of(LLAMA3_BEGIN);
-    layout->before_role = text_of(LLAMA3_START);
-    layout->after_role = text_of("<|end_header_id|>\n\n");
-    layout->turn_end = text_of(LLAMA3_END);
-    layout->after_turn = text_of("");
-    if (mentions(layout->usage.chat_template, LLAMA3_KNOWLEDGE)) {
-        layout->system_preamble = text_of(LLAMA3_DATES);
-    }
-}
-
-#define SPELT(text) (int)(text).size, (text).bytes
-
-static Status write_template(const ChatLayout *layout, char **template) {
-    return text_format(template,
-                       "{{ '%.*s' }}{%% for message in messages %%}"
-                       "{{ '%.*s' + message['role'] + '%.*s' + message['content']%s + '%.*s%.*s' }}"
-                       "{%% endfor %%}"
-                       "{%% if add_generation_prompt %%}{{ '%.*sassistant%.*s' }}{%% endif %%}",
-                       SPELT(layout->opening), SPELT(layout->before_role),
-                       SPELT(layout->after_role), layout->trims ? " | trim" : "",
-                       SPELT(layout->turn_end), SPELT(layout->after_turn),
-                       SPELT(layout->before_role), SPELT(layout->after_role));
-}
-
-static Status adapt(const Tokenizer *tokenizer, ChatLayout *layout, Tokenizer **adapted) {
-    TokenizerUsage usage = layout->usage;
-    usage.end = rules_find_token(tokenizer_rules(tokenizer), layout->turn_end);
-    if (usage.chat_template != NULL && (usage.end == layout->usage.end || usage.end == NO_TOKEN)) {
-        return STATUS_OK;
-    }
-    char *template = NULL;
-    if (usage.chat_template == NULL) {
-        TRY(write_template(layout, &template));
-        usage.chat_template = template;
-        usage.adds_start = false; // the template has all that a prompt needs
-    }
-    const Status status = tokenizer_with_usage(tokenizer, &usage, adapted);
-    free(template);
-    TRY(status);
-    layout->usage = *tokenizer_usage(*adapted);
+// With the terminator.
+static Status finish_source(Buffer *source, const char *rest, TokenizerUsage *usage) {
+    TRY(buffer_append(source, (Text){rest, strlen(rest) + 1}));
+    usage->chat_template = source->bytes;
     return STATUS_OK;
 }
 
-Status chat_choose_layout(const Tokenizer *tokenizer, LineKind first_line, ChatLayout *layout,
-                          Tokenizer **adapted) {
-    const Text none = text_of("");
-    *layout = (ChatLayout){.opening = none,
-                           .default_system = none,
-                           .system_preamble = none,
-                           .usage = *tokenizer_usage(tokenizer)};
-    *adapted = NULL;
-    if (first_line != LINE_CONVERSATION) {
+static Status adapt(ChatLayout *layout, const TokenizerUsage *usage) {
+    Tokenizer *adapted;
+    TRY(tokenizer_with_usage(layout->tokenizer, usage, &adapted));
+    tokenizer_destroy(layout->adapted);
+    layout->tokenizer = layout->adapted = adapted;
+    return STATUS_OK;
+}
+
+// A model can only stop at a token, so one that has none for it is given one.
+static Status provide_end_token(ChatLayout *layout) {
+    TokenizerUsage usage = *tokenizer_usage(layout->tokenizer);
+    if (usage.end != NO_TOKEN || layout->options.is_verbatim) {
         return STATUS_OK;
     }
-    const char *template = layout->usage.chat_template;
-    const bool llama3 =
-        template != NULL ? mentions(template, LLAMA3_START) : has_token(tokenizer, LLAMA3_START);
-    if (template != NULL && (mentions(template, "<think>") || mentions(template, "<|im_sep|>") ||
-                             (!llama3 && !mentions(template, CHATML_START)))) {
-        return BAD_INPUT("the chat template of %s is neither plain ChatML nor Llama 3's; lay the "
-                         "conversations out as \"prompt\" and \"completion\" texts",
-                         tokenizer_name(tokenizer));
+    const Rules *rules = tokenizer_rules(layout->tokenizer);
+    usage.end = rules_find_token(rules, text_of(CHATML_END));
+    if (usage.end == NO_TOKEN) {
+        usage.end = rules_find_token(rules, text_of(END_OF_TRANSMISSION));
     }
-    if (llama3) {
-        lay_out_llama3(layout);
-    } else {
-        lay_out_chatml(tokenizer, layout);
+    return adapt(layout, &usage);
+}
+
+// Turns end with the model's own end token. It may have ChatML's too, but in a base model that one
+// was never trained, and a short fine-tune cannot tell it from the other unused ones.
+static Status ship_template(ChatLayout *layout, Buffer *source) {
+    TRY(provide_end_token(layout));
+    TokenizerUsage usage = *tokenizer_usage(layout->tokenizer);
+    const Text mark = text_of(CHATML_END);
+    const Text end = usage.end != NO_TOKEN ? tokenizer_token(layout->tokenizer, usage.end) : mark;
+    // An invisible byte is kept to the one place that needs it.
+    TRY(define_string(source, "turn_end",
+                      text_equal(end, text_of(END_OF_TRANSMISSION)) ? mark : end));
+    TRY(define_string(source, "answer_end", end));
+    TRY(buffer_append(source, text_of(usage.adds_start ? "{{- bos_token }}\n" : "")));
+    TRY(finish_source(source, SHIPPED_TEMPLATE, &usage));
+    layout->is_shipped = true;
+    return adapt(layout, &usage);
+}
+
+// The token that ends the template's answers becomes the model's end token.
+static Status follow_template(ChatLayout *layout, Buffer *source) {
+    TokenizerUsage usage = *tokenizer_usage(layout->tokenizer);
+    if (layout->template.end == NO_TOKEN || layout->template.end == usage.end) {
+        return STATUS_OK;
     }
-    layout->trims =
-        template != NULL ? mentions(template, "| trim") || mentions(template, "|trim") : llama3;
-    const bool is_bytes = tokenizer_json(tokenizer).size == 0;
-    return is_bytes ? STATUS_OK : adapt(tokenizer, layout, adapted);
+    source->size = 0;
+    if (strstr(usage.chat_template, "eos_token") != NULL) { // it is to render as it did
+        TRY(define_string(source, "eos_token", tokenizer_token(layout->tokenizer, usage.end)));
+        TRY(finish_source(source, usage.chat_template, &usage));
+    }
+    usage.end = layout->template.end;
+    return adapt(layout, &usage);
+}
+
+static Status read_date(const char *date, struct tm *day) {
+    const time_t now = time(NULL);
+    localtime_r(&now, day);
+    day->tm_hour = day->tm_min = day->tm_sec = 0;
+    const char *rest = date != NULL ? strptime(date, "%Y-%m-%d", day) : "";
+    if (rest == NULL || *rest != '\0') {
+        return BAD_INPUT("data.date is \"%s\"; write it as in 2025-12-31", date);
+    }
+    return STATUS_OK;
+}
+
+static Status open_template(ChatLayout *layout, Buffer *source) {
+    struct tm today;
+    TRY(read_date(layout->options.date, &today));
+    TRY(ALLOCATE(&layout->has_warned, 1));
+    if (tokenizer_usage(layout->tokenizer)->chat_template == NULL) {
+        TRY(ship_template(layout, source));
+    }
+    TRY(chat_template_open(layout->tokenizer, &today, &layout->template));
+    return follow_template(layout, source);
+}
+
+Status chat_layout_open(const Tokenizer *tokenizer, LineKind first_line, const RowFields *fields,
+                        const ChatOptions *options, ChatLayout *layout) {
+    *layout = (ChatLayout){.options = *options, .fields = *fields, .tokenizer = tokenizer};
+    if (first_line != LINE_CONVERSATION) {
+        return provide_end_token(layout);
+    }
+    Buffer source = {0};
+    const Status status = open_template(layout, &source);
+    free(source.bytes);
+    return status;
+}
+
+void chat_layout_close(ChatLayout *layout) {
+    chat_template_close(&layout->template);
+    tokenizer_destroy(layout->adapted);
+    free(layout->has_warned);
+    *layout = (ChatLayout){0};
 }

@@ -3,6 +3,7 @@
 // of examples for fine-tuning. One thread at a time may use a Dataset.
 #pragma once
 
+#include "data/chat.h"
 #include "data/inputs.h"
 #include "data/row_form.h"
 #include "data/tokenizer.h"
@@ -22,6 +23,7 @@ typedef struct {
     const Tokenizer *tokenizer;
 
     RowFields fields;
+    ChatOptions chat;
     int64_t vocab_size;     // 0 for the tokenizer's
     int64_t token_width;    // bits in a headerless file: 16, 32, or 0 to follow the vocabulary
     int64_t document_token; // separates documents; NO_TOKEN for the tokenizer's end of text
@@ -34,7 +36,8 @@ typedef struct {
 } DataOptions;
 
 #define DATA_DEFAULTS                                                                              \
-    ((DataOptions){.val_fraction = -1, .fields.text = "text", .document_token = NO_TOKEN, .batch = 1})
+    ((DataOptions){                                                                                \
+        .val_fraction = -1, .fields.text = "text", .document_token = NO_TOKEN, .batch = 1})
 
 typedef struct {
     const Tokenizer *tokenizer; // NULL for token files that came without one

@@ -9,7 +9,7 @@ enum { DEFAULT_VAL_LIMIT = 2000 }; // examples
 
 typedef struct {
     uint64_t key;
-    Tokenizer *adapted;
+    ChatLayout layout;
     Examples *train_examples, *val_examples;
     Packing train, val;
     int32_t *tokens; // room for a sequence
@@ -42,7 +42,7 @@ static void close_source(void *state) {
     free(source->val.bounds);
     examples_destroy(source->train_examples);
     examples_destroy(source->val_examples);
-    tokenizer_destroy(source->adapted);
+    chat_layout_close(&source->layout);
     free(source);
 }
 
@@ -90,17 +90,25 @@ static Status survey(ExampleSource *source, const Packing *packing, int64_t *tok
     return STATUS_OK;
 }
 
+static const char *layout_name(const ChatLayout *layout) {
+    if (layout->template.jinja == NULL) {
+        return "as plain text";
+    }
+    return layout->is_shipped ? "by octet's chat template" : "by the tokenizer's chat template";
+}
+
 Status example_source_open(const SourcePlan *plan, LineKind kind, DataFacts *facts,
                            Source *opened) {
     ExampleSource *source;
     TRY(ALLOCATE(&source, 1));
     *opened = (Source){source, true, train_sequence, val_sequence, close_source};
     source->key = random_bits(plan->options->seed, RANDOM_DATA_ORDER);
-    ChatLayout layout;
-    TRY(chat_choose_layout(facts->tokenizer, kind, &layout, &source->adapted));
-    facts->tokenizer = source->adapted != NULL ? source->adapted : facts->tokenizer;
-    TRY(read_examples(plan, plan->train, &layout, &source->train_examples));
-    TRY(read_examples(plan, plan->val, &layout, &source->val_examples));
+    const DataOptions *options = plan->options;
+    ChatLayout *layout = &source->layout;
+    TRY(chat_layout_open(facts->tokenizer, kind, &options->fields, &options->chat, layout));
+    facts->tokenizer = layout->tokenizer;
+    TRY(read_examples(plan, plan->train, layout, &source->train_examples));
+    TRY(read_examples(plan, plan->val, layout, &source->val_examples));
     TRY(split(source, plan->options));
     TRY(ALLOCATE(&source->tokens, plan->options->length + 1));
     TRY(survey(source, &source->train, plan->token_counts, &facts->fingerprint));
@@ -109,9 +117,9 @@ Status example_source_open(const SourcePlan *plan, LineKind kind, DataFacts *fac
     facts->val_tokens = source->val.tokens;
     facts->epoch_sequences = source->train.sequences;
     facts->val_windows = source->val.sequences;
-    log_line("data    %lld examples, laid out as %s; only the answers count",
+    log_line("data    %lld examples, laid out %s; only the answers count",
              (long long)examples_count(source->train_examples) +
                  examples_count(source->val_examples),
-             layout.name != NULL ? layout.name : "plain text");
+             layout_name(layout));
     return STATUS_OK;
 }
