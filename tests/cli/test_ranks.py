@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import ranks, runs
+from support.model_files import write_random_llama
 
 FULL = "OCTET_TEST_FULL" in os.environ
 slow = pytest.mark.skipif(not FULL, reason="slow")
@@ -115,6 +116,17 @@ def test_another_number_of_ranks_is_told_what_it_loses(mpi, tiny, mode, words, c
     result = ranks.train(mpi, count, *settings, "--resume")
     assert result["step"] == 6
     assert words in result["log"]
+
+
+def test_ranks_take_the_formats_and_outliers_of_the_first(mpi, tiny):
+    """With other outliers a rank would round otherwise, and so the first loss would differ."""
+    write_random_llama("model")
+    settings = (tiny, "model.dims=auto", "model.init=model", "data.tokenizer=bytes")
+    for count in (1, 2):
+        result = ranks.train(mpi, count, *settings, f"run.dir=run{count}")
+        assert result["log"].count("rotated int8") == 1
+    assert runs.state("run2")["outliers"] == runs.state("run1")["outliers"]
+    assert runs.metrics("run2")[0]["loss"] == pytest.approx(runs.metrics("run1")[0]["loss"], abs=1e-6)
 
 
 @pytest.fixture
@@ -322,6 +334,21 @@ def test_ranks_on_one_gpu_are_refused(gpus, tiny, count, device):
 
 def test_an_error_in_nccl_ends_the_job(gpus, tiny):
     settings = (tiny, *SMALLEST, *runs.FP32, "run.device=cuda", "run.save_every=1")
-    done = ranks.run(gpus, (2, "train", *settings), status=1, env={"OCTET_EMULATOR_LOSE": "12"})
+    done = ranks.run(gpus, (2, "train", *settings), status=1, env={"OCTET_EMULATOR_LOSE": "15"})
     assert "NCCL failed: remote process exited" in done.stderr
     assert gpus.json("train", *settings, "--resume", "--dry-run")["step"] == 1
+
+
+def test_nccls_memory_counts_when_the_fit_is_checked(gpus, tiny):
+    """The double takes 3.6 GB to exchange codes, which leaves the second rank's card too little."""
+    settings = ("train", tiny, *SMALLEST, *runs.FP32, "run.device=cuda", "train.batch=256", SIGN)
+    command = ranks.command(gpus, (1, *settings), (1, *settings))
+    second = command.index(":") + 1
+    command[second:second] = ["-x", "OCTET_EMULATOR_MEGABYTES=3703"]
+    done = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 2, done.stderr
+    assert "octet: rank 1: training needs" in done.stderr
+    assert "it would take" in done.stderr
+    assert not Path("run").exists()
