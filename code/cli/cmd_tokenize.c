@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "cli/document_flags.h"
+#include "data/selection.h"
 #include "data/shard_writer.h"
 #include "data/tokenize.h"
 
@@ -11,6 +12,7 @@ enum {
     FIELD,
     PROMPT_FIELD,
     COMPLETION_FIELD,
+    ENCODING,
     DOCUMENT_TOKEN,
     SHARD_TOKENS,
     THREADS
@@ -101,6 +103,13 @@ static Status write_shards(Invocation *call, const Documents *documents, int32_t
     return result_number(call, "seconds", seconds);
 }
 
+static RowFields row_fields(const Invocation *call) {
+    return (RowFields){.text = call->flags[FIELD].text,
+                       .prompt = call->flags[PROMPT_FIELD].text,
+                       .completion = call->flags[COMPLETION_FIELD].text,
+                       .encoding = call->flags[ENCODING].text};
+}
+
 static Status tokenize(Invocation *call, const InputList *inputs, const Tokenizer *tokenizer) {
     const FlagValue *flags = call->flags;
     const int64_t token = flags[DOCUMENT_TOKEN].given ? flags[DOCUMENT_TOKEN].count
@@ -109,10 +118,7 @@ static Status tokenize(Invocation *call, const InputList *inputs, const Tokenize
         return BAD_INPUT("--document-token %lld is outside the vocabulary of %lld",
                          (long long)token, (long long)tokenizer_vocab(tokenizer));
     }
-    const RowFields fields = {.text = flags[FIELD].text,
-                              .prompt = flags[PROMPT_FIELD].text,
-                              .completion = flags[COMPLETION_FIELD].text};
-    const Documents documents = {inputs->items, inputs->count, fields, tokenizer,
+    const Documents documents = {inputs->items, inputs->count, row_fields(call), tokenizer,
                                  (int)flags[THREADS].count};
     return flags[OUT].given ? write_shards(call, &documents, (int32_t)token)
                             : give_ids(call, &documents, (int32_t)token);
@@ -125,7 +131,9 @@ static Status run(Invocation *call) {
     Tokenizer *tokenizer;
     TRY(tokenizer_open(call->flags[TOKENIZER].text, &tokenizer));
     InputList inputs = {0};
-    Status status = inputs_find((Paths){call->operands, call->operand_count}, true, &inputs);
+    const RowFields fields = row_fields(call);
+    Status status =
+        inputs_select((Paths){call->operands, call->operand_count}, &fields, true, &inputs);
     if (status == STATUS_OK) {
         status = tokenize(call, &inputs, tokenizer);
     }
@@ -164,6 +172,7 @@ const Command tokenize_command = {
                                   .kind = FLAG_TEXT,
                                   .placeholder = "KEY",
                                   .help = "the column that holds its answer"},
+            [ENCODING] = ENCODING_FLAG,
             [DOCUMENT_TOKEN] = {.name = "document-token",
                                 .kind = FLAG_COUNT,
                                 .placeholder = "ID",

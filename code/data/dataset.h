@@ -39,6 +39,9 @@ typedef struct {
     ((DataOptions){                                                                                \
         .val_fraction = -1, .fields.text = "text", .document_token = NO_TOKEN, .batch = 1})
 
+// The files of each, none of them in both. Free the lists even if this fails.
+Status data_find_inputs(const DataOptions *options, InputList *train, InputList *val);
+
 typedef struct {
     const Tokenizer *tokenizer; // NULL for token files that came without one
     int64_t vocab;

@@ -106,11 +106,11 @@ static Status work_on_chunk(Worker *worker) {
     const Chunk *chunk = &worker->chunk;
     const DocumentSink *sink = worker->team->sink;
     const Text text = buffer_text(&chunk->text);
-    if (chunk->is_jsonl) {
-        return jsonl_read(text, chunk->name, chunk->first_line, &(LineSink){worker, take_line});
+    if (chunk_has_rows(chunk)) {
+        return jsonl_read(text, chunk->origin, &(LineSink){worker, take_line});
     }
     if (sink->take_line != NULL) {
-        return BAD_INPUT("%s is text, which cannot be mixed with examples", chunk->name);
+        return BAD_INPUT("%s is text, which cannot be mixed with examples", chunk->origin.name);
     }
     return sink->take(sink->context, worker->index, text, chunk->ends_file);
 }
@@ -174,20 +174,10 @@ Status documents_read(const Documents *documents, const DocumentSink *sink) {
 }
 
 Status documents_first_kind(const Documents *documents, LineKind *kind) {
-    const RowFields *fields = &documents->fields;
-    Chunker chunker = {.inputs = documents->inputs, .fields = fields};
-    for (const Input *input = documents->inputs; chunker.input_count < documents->input_count &&
-                                                 input->kind == INPUT_DOCUMENTS && input->size >= 0;
-         input++) {
-        chunker.input_count++;
-    }
-    Chunk chunk = {0};
-    *kind = LINE_OTHER;
-    Status status = chunker_next(&chunker, &chunk);
-    if (status == STATUS_OK && chunk.is_jsonl) {
-        status = jsonl_first_kind(buffer_text(&chunk.text), fields, kind);
-    }
-    free(chunk.text.bytes);
-    chunker_free(&chunker);
+    const Input *inputs = documents->inputs;
+    const int64_t count = inputs_rereadable(inputs, documents->input_count);
+    RowsAhead ahead;
+    const Status status = rows_look_ahead(inputs, count, &documents->fields, &ahead);
+    *kind = ahead.kind;
     return status;
 }

@@ -3,6 +3,7 @@
 #include "base/size.h"
 
 #include <stdio.h>
+#include <strings.h>
 
 static const char *const MESSAGE_COLUMNS[] = {"messages", "conversations", "conversation"};
 static const char *const ALPACA_ANSWERS[] = {"output", "response"};
@@ -101,4 +102,18 @@ Status row_text(const json_t *row, const RowFields *fields, Text *text) {
     }
     *text = cell_text(cell);
     return kind == LINE_DOCUMENT ? STATUS_OK : row_refuse_unclear(row, fields);
+}
+
+const char *row_known_column(Text name, const RowFields *fields) {
+    const char *const known[] = {fields->text,  fields->prompt, fields->completion, "prompt",
+                                 "completion",  "messages",     "conversations",    "conversation",
+                                 "instruction", "input",        "output",           "response",
+                                 "system"};
+    for (int64_t i = 0; i < COUNT_OF(known); i++) {
+        if (known[i] != NULL && strlen(known[i]) == name.size &&
+            strncasecmp(known[i], name.bytes, name.size) == 0) {
+            return known[i];
+        }
+    }
+    return NULL;
 }

@@ -6,11 +6,12 @@
 
 #include <jansson.h>
 
-// The columns that the user names.
+// What the user says of the files: which columns to read, and how their text is encoded.
 typedef struct {
     const char *text;
     const char *prompt, *completion; // NULL for the usual names
     bool prefers_text;               // a row that has text is a document, whatever else it has
+    const char *encoding;            // for iconv, or RAW_BYTES; NULL for UTF-8
 } RowFields;
 
 typedef enum {
@@ -37,6 +38,9 @@ LineKind row_kind(const json_t *row, const RowFields *fields);
 
 // A document's text, borrowed from the row. Any other row is refused.
 Status row_text(const json_t *row, const RowFields *fields, Text *text);
+
+// The spelling of a column that has a meaning, for a name that differs at most in case; or NULL.
+const char *row_known_column(Text name, const RowFields *fields);
 
 // Says what columns a row of no known form has, and how to choose among them.
 Status row_refuse_unclear(const json_t *row, const RowFields *fields);

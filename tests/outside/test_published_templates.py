@@ -75,7 +75,7 @@ def check_mask(tokenizer, chat, ours):
 
 def verdict(octet, tokenizer, chat):
     Path("chat.jsonl").write_text(json.dumps(chat) + "\n")
-    command = [octet.path, "tokenize", "chat.jsonl", "--tokenizer=tokenizer", "--json"]
+    command = [octet.program, "tokenize", "chat.jsonl", "--tokenizer=tokenizer", "--json"]
     done = subprocess.run([*command, "--threads=1"], capture_output=True, text=True, check=False)
     assert done.returncode in (0, 2), done.stderr
     try:
