@@ -137,7 +137,7 @@ static Status measure(const InputList *inputs, const Encoding *encoding, const C
     return examples_tokenize(&documents, layout, &(TokenSink){lengths, add_lengths}, &totals);
 }
 
-static Status measure_all(const Survey *survey, ExampleLengths *lengths) {
+static Status measure_all(const Survey *survey, const ChatOptions *chat, ExampleLengths *lengths) {
     const Encoding *encoding = &survey->encoding;
     const Documents train = encoding_documents(encoding, survey->train.items, survey->train.count);
     LineKind kind;
@@ -146,14 +146,15 @@ static Status measure_all(const Survey *survey, ExampleLengths *lengths) {
         return STATUS_OK;
     }
     ChatLayout layout;
-    Tokenizer *adapted;
-    TRY(chat_choose_layout(encoding->tokenizer, kind, &layout, &adapted));
-    Status status = measure(&survey->train, encoding, &layout, lengths);
+    Status status = chat_layout_open(encoding->tokenizer, kind, &encoding->fields, chat, &layout);
+    if (status == STATUS_OK) {
+        status = measure(&survey->train, encoding, &layout, lengths);
+    }
     lengths->train_count = lengths->count;
     if (status == STATUS_OK) {
         status = measure(&survey->val, encoding, &layout, lengths);
     }
-    tokenizer_destroy(adapted);
+    chat_layout_close(&layout);
     return status;
 }
 
@@ -161,7 +162,7 @@ Status data_measure_examples(const DataOptions *options, ExampleLengths *lengths
     Survey survey;
     Status status = survey_open(options, &survey);
     if (status == STATUS_OK) {
-        status = measure_all(&survey, lengths);
+        status = measure_all(&survey, &options->chat, lengths);
     }
     survey_close(&survey);
     return status;
