@@ -21,6 +21,14 @@ static Status needs_other_moments(const char *key, const Checkpoint *checkpoint)
                      key, checkpoint->folder, checkpoint->folder);
 }
 
+// Before there was a data.encoding, files were taken as they are.
+static Status keep_encoding(const SavedModel *saved, Settings *settings) {
+    const char *before = json_text_at(saved->checkpoint.state.settings, "data.encoding");
+    return settings->data.encoding == NULL && (before == NULL || charset_is_raw(before))
+               ? settings_set(settings, "data.encoding", RAW_BYTES)
+               : STATUS_OK;
+}
+
 Status resume_adopt(const SavedModel *saved, Settings *settings) {
     const Settings *before = &saved->settings;
     const Checkpoint *checkpoint = &saved->checkpoint;
@@ -34,11 +42,7 @@ Status resume_adopt(const SavedModel *saved, Settings *settings) {
         return needs_other_moments("train.freeze", checkpoint);
     }
     settings_keep_fit(settings, before);
-    // Before there was a data.encoding, files were taken as they are.
-    if (settings->data.encoding == NULL &&
-        json_text_at(checkpoint->state.settings, "data.encoding") == NULL) {
-        TRY(settings_set(settings, "data.encoding", RAW_BYTES));
-    }
+    TRY(keep_encoding(saved, settings));
     precision_inherit(&settings->precision, &before->precision);
     return STATUS_OK;
 }

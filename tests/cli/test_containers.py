@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support import runs
 from support.documents import BOM, documents, refusal, write, zstd
 
 TEXTS = ['The tide, "high";\nrose.', " naïve\t你好 🙂 ", "a\\b {[,", '5" nails']
@@ -290,3 +291,15 @@ def test_a_failed_allocation_is_an_error_and_never_other_rows(octet, saved, name
             assert done.stdout == whole.stdout
         else:
             assert (done.returncode, b"memory" in done.stderr.lower()) == (1, True), done.stderr
+
+
+def test_a_run_from_before_data_encoding_keeps_its_tokens(octet, tiny):
+    write("text.txt", Path("text.txt").read_text().encode("latin-1"))
+    octet.run("train", tiny, "data.encoding=bytes", "run.dir=whole")
+    octet.run("train", tiny, "data.encoding=bytes", "run.stop_after=2")
+    state = runs.state()
+    del state["settings"]["data.encoding"]
+    (runs.checkpoint() / "state.json").write_text(json.dumps(state))
+    octet.run("train", tiny, "--resume", "run.stop_after=4")
+    octet.run("train", tiny, "--resume")
+    assert runs.model_bytes("run") == runs.model_bytes("whole")

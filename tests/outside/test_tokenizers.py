@@ -158,7 +158,7 @@ def test_our_vocabulary_loads_and_compresses_as_well_as_theirs(octet, source_cod
     assert len(ours.encode(text).ids) == pytest.approx(len(theirs.encode(text).ids), rel=0.005)
 
 
-def test_the_manuals_parquet_conversion(octet, root):
+def test_parquet_that_duckdb_wrote(octet):
     import duckdb
 
     texts = ['line one\nline "two"', "naïve 你好 🙂", "back\\slash"]
@@ -166,10 +166,5 @@ def test_the_manuals_parquet_conversion(octet, root):
     for i, text in enumerate(texts):
         table = duckdb.sql("SELECT ? AS text, 0.5 AS score", params=[text])
         table.write_parquet(f"fineweb-edu/sample/10BT/{i:03}_00000.parquet")
-    manual = (root / "doc/data.md").read_text()
-    (command,) = re.findall(r"^ *python3 (-c .*\.parquet.*?) \|", manual, flags=re.MULTILINE)
-    lines = subprocess.check_output(f"'{sys.executable}' {command}", shell=True, text=True)
-    assert [json.loads(line) for line in lines.splitlines()] == [{"text": t} for t in texts]
-    ids = octet.json("tokenize", "-", "--tokenizer", "bytes", stdin=lines)["ids"]
+    ids = octet.json("tokenize", "fineweb-edu", "--tokenizer", "bytes")["ids"]
     assert bytes(ids).decode() == "".join(texts)
-    assert "Parquet" in octet.refuses("tokenize", "fineweb-edu", "--tokenizer=bytes", "--json")
