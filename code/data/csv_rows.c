@@ -50,6 +50,9 @@ static Status add_column(CsvRows *rows, Text cell) {
         return fault(rows, "the header is over the limit of 16384 columns");
     }
     const Text name = csv_column_name(cell, rows->fields);
+    if (memchr(name.bytes, '\0', name.size) != NULL) {
+        return fault(rows, "the header has a zero byte, so this is no table of text");
+    }
     const bool is_known = row_known_column(name, rows->fields) != NULL;
     for (int64_t i = 0; is_known && i < rows->column_count; i++) {
         if (text_equal(name, buffer_text(&rows->columns[i]))) {

@@ -91,7 +91,7 @@ static Status apply_override(Settings *settings, const char *override, const cha
                              ? "list all its paths in one, with commas between"
                              : "give one of them");
     }
-    return setting_parse(setting, equals + 1, NULL, settings);
+    return settings_set(settings, key, equals + 1);
 }
 
 bool settings_given(const Settings *settings, const char *key) {

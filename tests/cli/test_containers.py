@@ -299,7 +299,7 @@ def test_a_run_from_before_data_encoding_keeps_its_tokens(octet, tiny):
     octet.run("train", tiny, "data.encoding=bytes", "run.stop_after=2")
     state = runs.state()
     del state["settings"]["data.encoding"]
-    (runs.checkpoint() / "state.json").write_text(json.dumps(state))
+    runs.edit_state(settings=state["settings"], checksums=None)
     octet.run("train", tiny, "--resume", "run.stop_after=4")
     octet.run("train", tiny, "--resume")
     assert runs.model_bytes("run") == runs.model_bytes("whole")
