@@ -3,7 +3,9 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "data/charset.h"
 #include "train/settings_table.h"
+#include "train/sizing.h"
 
 #include <inttypes.h>
 
@@ -17,6 +19,14 @@ static Status needs_other_moments(const char *key, const Checkpoint *checkpoint)
     return BAD_INPUT("%s differs from that of %s, so its optimizer cannot go on; start a new run "
                      "with model.init=%s",
                      key, checkpoint->folder, checkpoint->folder);
+}
+
+// Before there was a data.encoding, files were taken as they are.
+static Status keep_encoding(const SavedModel *saved, Settings *settings) {
+    const char *before = json_text_at(saved->checkpoint.state.settings, "data.encoding");
+    return settings->data.encoding == NULL && (before == NULL || charset_is_raw(before))
+               ? settings_set(settings, "data.encoding", RAW_BYTES)
+               : STATUS_OK;
 }
 
 Status resume_adopt(const SavedModel *saved, Settings *settings) {
@@ -34,11 +44,18 @@ Status resume_adopt(const SavedModel *saved, Settings *settings) {
     if (strcmp(or_nothing(settings->train.freeze), or_nothing(before->train.freeze)) != 0) {
         return needs_other_moments("train.freeze", checkpoint);
     }
+    settings_keep_fit(settings, before);
+    TRY(keep_encoding(saved, settings));
+    precision_inherit(&settings->precision, &before->precision);
+    return STATUS_OK;
+}
+
+Status resume_check_steps(const SavedModel *saved, const Settings *settings) {
+    const Checkpoint *checkpoint = &saved->checkpoint;
     if (settings->run.seconds == 0 && settings->train.steps < checkpoint->state.step) {
         return BAD_INPUT("train.steps is %" PRId64 ", and %s is already past that; raise it",
                          settings->train.steps, checkpoint->folder);
     }
-    precision_inherit(&settings->precision, &before->precision);
     return STATUS_OK;
 }
 

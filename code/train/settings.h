@@ -18,6 +18,8 @@ typedef struct {
     int64_t count;
 } PathList;
 
+enum { MOST_SETTINGS = 160 };
+
 // Owns its strings. Paths of inputs are absolute.
 typedef struct {
     struct {
@@ -29,13 +31,16 @@ typedef struct {
         PathList train, val;
         double val_fraction;
         char *tokenizer, *field;
+        char *prompt_field, *completion_field;
         int64_t vocab_size, document_token;
+        char *encoding;
         int token_width, edges;
         bool mask_documents;
     } data;
     struct {
         int64_t batch, length, steps, seed, micro_batch;
-        bool recompute;
+        double epochs;
+        bool fit_data, recompute;
         char *freeze;
         double token_drop, channel_drop;
         int64_t eval_every, eval_batches, skip_batches;
@@ -53,6 +58,8 @@ typedef struct {
         int64_t sample_tokens;
     } run;
     DistributedOptions distributed;
+
+    bool given[MOST_SETTINGS]; // see settings_given
 } Settings;
 
 // The defaults, then the config file unless `path` is NULL, then the overrides, a list that ends
@@ -66,6 +73,17 @@ Status settings_set(Settings *settings, const char *key, const char *value);
 // Each is "section.key=value". Two that give one key different values are refused.
 Status settings_override(Settings *settings, const char *const *overrides);
 Status overrides_check_agreement(const char *override, const char *const *others);
+
+// Whether a config file or settings_set has set the key, even to its default.
+bool settings_given(const Settings *settings, const char *key);
+
+// Whether the list, which ends with NULL, sets that key.
+bool overrides_hold(const char *const *overrides, const char *key);
+
+// Sets data.train or data.val to the files of --data. The encoding of the files that were there is
+// not that of others, so for those only `overrides` can name one.
+Status settings_replace_data(Settings *settings, const char *key, const char *paths,
+                             const char *const *overrides);
 
 // Writes down a model's shape, and chooses the settings that follow from it and are left to the
 // program. Refuses those that do not go with it.
