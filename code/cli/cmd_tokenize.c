@@ -2,9 +2,9 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "cli/document_flags.h"
+#include "data/examples.h"
 #include "data/selection.h"
 #include "data/shard_writer.h"
-#include "data/tokenize.h"
 
 enum {
     TOKENIZER,
@@ -54,6 +54,9 @@ static Status list_examples(const Documents *documents, LineKind kind, Listing *
     TokenizeTotals totals;
     if (status == STATUS_OK) {
         status = examples_tokenize(documents, &layout, &(TokenSink){listing, list_ids}, &totals);
+    }
+    if (status == STATUS_OK) {
+        status = examples_announce(documents, &layout, totals.documents);
     }
     chat_layout_close(&layout);
     return status;

@@ -53,7 +53,9 @@ static void warn_of_dead_end(const Run *run) {
 static void suggest_next(const Run *run) {
     const char *folder = run->settings->run.dir;
     const char *quote = strpbrk(folder, " ()&;'") != NULL ? "\"" : "";
-    log_line("next    octet generate %s%s%s --prompt \"The \"", quote, folder, quote);
+    const bool is_chat = dataset_facts(run->blueprint.dataset)->examples.kind == LINE_CONVERSATION;
+    log_line("next    octet generate %s%s%s %s", quote, folder, quote,
+             is_chat ? "--chat --prompt \"Hello\"" : "--prompt \"The \"");
     if (run->plan.model.shape.arch == ARCH_LLAMA) {
         log_line("        octet export %s%s%s model.gguf --dtype q8_0    # for llama.cpp", quote,
                  folder, quote);

@@ -20,7 +20,7 @@ typedef struct {
     const char *date; // YYYY-MM-DD, for a template that asks; NULL for today
     bool only_shows;  // text that the template leaves out is warned of, and not refused
 
-    // As in runs from before checkpoint version 4: a message is only its role and content, a start
+    // As in runs that were started by version 0.2: a message is only its role and content, a start
     // or end token may be doubled, and a tokenizer that has no end token is given none.
     bool is_verbatim;
 } ChatOptions;

@@ -27,7 +27,10 @@ Status chat_template_render(const ChatTemplate *template, const Conversation *co
         status = json_put(variables, "add_generation_prompt", json_boolean(asks_for_answer));
     }
     if (status == STATUS_OK) {
-        status = jinja_render(template->jinja, variables, &template->today, output);
+        const bool has_tools = json_is_array(json_object_get(variables, "tools"));
+        status =
+            jinja_render(has_tools && template->for_tools ? template->for_tools : template->jinja,
+                         variables, &template->today, output);
     }
     if (status == STATUS_BAD_INPUT) {
         error_prefix("the chat template");
@@ -85,29 +88,29 @@ static Status probe(const Tokenizer *tokenizer, ChatTemplate *template, Conversa
     return read_closer(tokenizer, output, &template->inner_closer, &inner_end);
 }
 
-static Status name_token(json_t *tokens, const char *key, const Tokenizer *tokenizer, int32_t id) {
-    const Text name = tokenizer_token(tokenizer, id);
-    return id != NO_TOKEN ? json_put(tokens, key, json_of_bytes(name.bytes, name.size)) : STATUS_OK;
+static Status parse(const Tokenizer *tokenizer, const char *source, ChatTemplate *template,
+                    Jinja **jinja) {
+    template->uses_date |= strstr(source, "strftime_now") != NULL;
+    const Status status = jinja_parse(source, jinja);
+    if (status != STATUS_OK) {
+        error_prefix("the chat template of %s", tokenizer_name(tokenizer));
+    }
+    return status;
 }
 
 Status chat_template_open(const Tokenizer *tokenizer, const struct tm *today,
                           ChatTemplate *template) {
     const TokenizerUsage *usage = tokenizer_usage(tokenizer);
-    *template = (ChatTemplate){.tokens = json_object(),
-                               .today = *today,
-                               .uses_date = strstr(usage->chat_template, "strftime_now") != NULL,
-                               .end = NO_TOKEN};
-    TRY(name_token(template->tokens, "bos_token", tokenizer, usage->start));
-    TRY(name_token(template->tokens, "eos_token", tokenizer, usage->end));
-    TRY(name_token(template->tokens, "pad_token", tokenizer, usage->pad));
-    Status status = jinja_parse(usage->chat_template, &template->jinja);
-    if (status != STATUS_OK) {
-        error_prefix("the chat template of %s", tokenizer_name(tokenizer));
-        return status;
+    *template = (ChatTemplate){
+        .tokens = json_incref(usage->special_tokens), .today = *today, .end = NO_TOKEN};
+    TRY(parse(tokenizer, usage->chat_template, template, &template->jinja));
+    const char *for_tools = json_text_at(usage->named_templates, "tool_use");
+    if (for_tools != NULL) {
+        TRY(parse(tokenizer, for_tools, template, &template->for_tools));
     }
     Conversation chat;
     JinjaOutput output = {0};
-    status = probe(tokenizer, template, &chat, &output);
+    const Status status = probe(tokenizer, template, &chat, &output);
     jinja_output_free(&output);
     conversation_free(&chat);
     // A template may refuse these conversations, and yet take the user's.
@@ -116,6 +119,7 @@ Status chat_template_open(const Tokenizer *tokenizer, const struct tm *today,
 
 void chat_template_close(ChatTemplate *template) {
     jinja_destroy(template->jinja);
+    jinja_destroy(template->for_tools);
     json_decref(template->tokens);
     free(template->closer.bytes);
     free(template->inner_closer.bytes);

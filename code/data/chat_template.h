@@ -9,7 +9,8 @@
 // Start from {0}.
 typedef struct {
     Jinja *jinja;
-    json_t *tokens; // bos_token and the like
+    Jinja *for_tools; // the one named tool_use; or NULL
+    json_t *tokens;   // bos_token and the like
     struct tm today;
 
     // Found by rendering small conversations.

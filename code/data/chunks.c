@@ -108,12 +108,14 @@ typedef struct {
     const RowFields *fields;
     int64_t rows;
     LineKind first_kind;
+    ExampleColumns first_columns;
 } Tally;
 
 static Status tally_row(void *context, json_t *row) {
     Tally *tally = context;
     if (tally->rows++ == 0) {
         tally->first_kind = row_kind(row, tally->fields);
+        tally->first_columns = row_example_columns(row, tally->fields);
     }
     return STATUS_OK;
 }
@@ -131,7 +133,7 @@ Status rows_look_ahead(const Input *inputs, int64_t count, const RowFields *fiel
         }
         status = jsonl_read(buffer_text(&chunk.text), chunk.origin, &(LineSink){&tally, tally_row});
     } while (status == STATUS_OK && tally.rows == 0);
-    *ahead = (RowsAhead){tally.first_kind, tally.rows == 1 && chunk.ends_file};
+    *ahead = (RowsAhead){tally.first_kind, tally.rows == 1 && chunk.ends_file, tally.first_columns};
     free(chunk.text.bytes);
     chunker_free(&chunker);
     return status;

@@ -39,8 +39,9 @@ void chunker_free(Chunker *chunker);
 
 // What the first chunk with any content shows.
 typedef struct {
-    LineKind kind;    // of its first row; LINE_OTHER for text
-    bool is_only_row; // in its file
+    LineKind kind;          // of its first row; LINE_OTHER for text
+    bool is_only_row;       // in its file
+    ExampleColumns columns; // of its first row
 } RowsAhead;
 
 Status rows_look_ahead(const Input *inputs, int64_t count, const RowFields *fields,

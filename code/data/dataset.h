@@ -43,12 +43,20 @@ typedef struct {
 Status data_find_inputs(const DataOptions *options, InputList *train, InputList *val);
 
 typedef struct {
+    LineKind kind;   // no example's kind if the data is not examples
+    TokenList first; // the marked tokens of the first one to be trained on
+    char date[16];   // that their template was given; empty if it has no use for one
+} ExampleFacts;
+
+typedef struct {
     const Tokenizer *tokenizer; // NULL for token files that came without one
     int64_t vocab;
     int32_t document_token; // or NO_TOKEN
     int64_t train_tokens, val_tokens;
     int64_t epoch_sequences; // no sequence repeats within this many
     int64_t val_windows;     // 0 when there is no validation set
+
+    ExampleFacts examples;
 
     // [vocab]: occurrences in a fixed sample of the training tokens, all of them up to 8M.
     const int64_t *token_counts;

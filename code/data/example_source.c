@@ -1,4 +1,3 @@
-#include "base/log.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "data/examples.h"
@@ -12,6 +11,7 @@ typedef struct {
     ChatLayout layout;
     Examples *train_examples, *val_examples;
     Packing train, val;
+    TokenList first;
     int32_t *tokens; // room for a sequence
 } ExampleSource;
 
@@ -38,6 +38,7 @@ static Status val_sequence(void *state, int64_t window, Sequence *sequence) {
 static void close_source(void *state) {
     ExampleSource *source = state;
     free(source->tokens);
+    free(source->first.ids);
     free(source->train.bounds);
     free(source->val.bounds);
     examples_destroy(source->train_examples);
@@ -90,11 +91,24 @@ static Status survey(ExampleSource *source, const Packing *packing, int64_t *tok
     return STATUS_OK;
 }
 
-static const char *layout_name(const ChatLayout *layout) {
-    if (layout->template.jinja == NULL) {
-        return "as plain text";
+static Status describe(ExampleSource *source, const SourcePlan *plan, ExampleFacts *facts) {
+    Sequence sequence;
+    TRY(read_sequence(source, &source->train, 0, &sequence));
+    int64_t end = min_i64(1, sequence.count);
+    while (end < sequence.count && (sequence.tokens[end] & TOKEN_IS_FIRST) == 0) {
+        end++;
     }
-    return layout->is_shipped ? "by octet's chat template" : "by the tokenizer's chat template";
+    TRY(tokens_append(&source->first, sequence.tokens, end));
+    facts->first = source->first;
+    const ChatTemplate *template = &source->layout.template;
+    if (template->uses_date) {
+        strftime(facts->date, sizeof facts->date, "%Y-%m-%d", &template->today);
+    }
+    const InputList *inputs = plan->train->count > 0 ? plan->train : plan->val;
+    const Documents documents = encoding_documents(&plan->encoding, inputs->items, inputs->count);
+    return examples_announce(&documents, &source->layout,
+                             examples_count(source->train_examples) +
+                                 examples_count(source->val_examples));
 }
 
 Status example_source_open(const SourcePlan *plan, LineKind kind, DataFacts *facts,
@@ -117,9 +131,6 @@ Status example_source_open(const SourcePlan *plan, LineKind kind, DataFacts *fac
     facts->val_tokens = source->val.tokens;
     facts->epoch_sequences = source->train.sequences;
     facts->val_windows = source->val.sequences;
-    log_line("data    %lld examples, laid out %s; only the answers count",
-             (long long)examples_count(source->train_examples) +
-                 examples_count(source->val_examples),
-             layout_name(layout));
-    return STATUS_OK;
+    facts->examples.kind = kind;
+    return describe(source, plan, &facts->examples);
 }

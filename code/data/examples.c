@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "data/chunks.h"
 #include "data/spool.h"
 
 struct Examples {
@@ -84,6 +85,22 @@ void examples_destroy(Examples *examples) {
 
 int64_t examples_count(const Examples *examples) {
     return examples->count;
+}
+
+Status examples_announce(const Documents *documents, const ChatLayout *layout, int64_t count) {
+    RowsAhead ahead;
+    TRY(rows_look_ahead(documents->inputs, documents->input_count, &documents->fields, &ahead));
+    const char *question = ahead.columns.question;
+    const bool is_plain = layout->template.jinja == NULL;
+    const char *by = layout->is_shipped ? "by octet's template" : "by the tokenizer's template";
+    log_line("data    %lld examples in %s%s%s, laid out %s; only the answers count",
+             (long long)count, question != NULL ? question : "", question != NULL ? " and " : "",
+             ahead.columns.answer, is_plain ? "as plain text" : by);
+    if (!is_plain && layout->template.end == NO_TOKEN && !layout->options.is_verbatim) {
+        log_line("warning: the template ends no answer with a special token, so the model will "
+                 "not learn to stop");
+    }
+    return STATUS_OK;
 }
 
 Status examples_pack(const Examples *examples, int64_t first, int64_t end, Packing *packing) {

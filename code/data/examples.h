@@ -11,6 +11,9 @@ Status examples_read(const Documents *documents, const ChatLayout *layout, int64
 void examples_destroy(Examples *examples); // accepts NULL
 int64_t examples_count(const Examples *examples);
 
+// Says which columns are learnt from, and how they are laid out.
+Status examples_announce(const Documents *documents, const ChatLayout *layout, int64_t count);
+
 // Some of the examples, in their order, with as many in each sequence as fit.
 typedef struct {
     const Examples *examples;

@@ -1,12 +1,14 @@
 #include "train/blueprint.h"
 
 #include "base/memory.h"
+#include "train/end_token.h"
 
 enum { BYTE_VOCAB = 256 };
 
 static Status open_origin(const Settings *settings, const char *resume, bool verified,
                           Blueprint *blueprint) {
     blueprint->has_origin = true;
+    blueprint->is_resumed = resume != NULL;
     if (resume != NULL && verified) {
         TRY(saved_model_open(resume, NULL, &blueprint->origin));
     } else if (resume != NULL) {
@@ -19,7 +21,7 @@ static Status open_origin(const Settings *settings, const char *resume, bool ver
         }
     }
     blueprint->shape = blueprint->origin.shape;
-    return saved_model_reconcile(&blueprint->origin, settings);
+    return saved_model_reconcile(&blueprint->origin, settings, blueprint->is_resumed);
 }
 
 Status blueprint_open(const Settings *settings, const char *resume, Blueprint *blueprint) {
@@ -66,11 +68,15 @@ Status blueprint_open_data(Blueprint *blueprint, const Settings *settings) {
 
 Status blueprint_set_weights(const Blueprint *blueprint, uint64_t seed, Backend *backend,
                              Model *model) {
+    const Dataset *dataset = blueprint->dataset;
     if (blueprint->has_origin) {
-        return saved_model_upload(&blueprint->origin, backend, model);
+        TRY(saved_model_upload(&blueprint->origin, backend, model));
+        const DataFacts *data = dataset != NULL ? dataset_facts(dataset) : NULL;
+        return data != NULL && is_example(data->examples.kind) && !blueprint->is_resumed
+                   ? end_token_revive(&blueprint->origin, data->tokenizer, backend, model)
+                   : STATUS_OK;
     }
     const ParameterList *parameters = model_parameters(model);
-    const Dataset *dataset = blueprint->dataset;
     float *weights;
     TRY(ALLOCATE(&weights, parameters->floats));
     parameters_initialize(parameters, seed,

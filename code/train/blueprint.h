@@ -7,6 +7,7 @@
 typedef struct {
     ModelShape shape;
     bool has_origin;
+    bool is_resumed;
     SavedModel origin;    // model.init, or the checkpoint that is resumed
     Tokenizer *tokenizer; // data.tokenizer, if it is named and there is no origin
     Dataset *dataset;     // NULL until blueprint_open_data

@@ -21,6 +21,17 @@ static Status needs_other_moments(const char *key, const Checkpoint *checkpoint)
                      key, checkpoint->folder, checkpoint->folder);
 }
 
+// Before there was a data.verbatim, all examples were read that way, and on one day.
+static Status keep_examples(const SavedModel *saved, Settings *settings) {
+    const bool is_older = json_text_at(saved->checkpoint.state.settings, "data.verbatim") == NULL;
+    const char *date = is_older ? "2024-07-26" : saved->settings.data.date;
+    if (settings->data.verbatim == SETTING_AUTO) {
+        settings->data.verbatim = is_older ? true : saved->settings.data.verbatim;
+    }
+    return settings->data.date == NULL && date != NULL ? settings_set(settings, "data.date", date)
+                                                       : STATUS_OK;
+}
+
 Status resume_adopt(const SavedModel *saved, Settings *settings) {
     const Settings *before = &saved->settings;
     const Checkpoint *checkpoint = &saved->checkpoint;
@@ -34,6 +45,7 @@ Status resume_adopt(const SavedModel *saved, Settings *settings) {
         return needs_other_moments("train.freeze", checkpoint);
     }
     settings_keep_fit(settings, before);
+    TRY(keep_examples(saved, settings));
     // Before there was a data.encoding, files were taken as they are.
     if (settings->data.encoding == NULL &&
         json_text_at(checkpoint->state.settings, "data.encoding") == NULL) {

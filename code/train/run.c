@@ -159,6 +159,10 @@ static Status open_data(Run *run) {
     }
     TRY(blueprint_open_data(&run->blueprint, settings));
     TRY(settings_count_steps(settings, dataset_facts(run->blueprint.dataset)));
+    const char *date = dataset_facts(run->blueprint.dataset)->examples.date;
+    if (date[0] != '\0') { // so that the run's examples are the same tomorrow
+        TRY(settings_set(settings, "data.date", date));
+    }
     return run->resumed ? resume_check_steps(&run->blueprint.origin, settings) : STATUS_OK;
 }
 
@@ -283,6 +287,7 @@ static Status start(Run *run) {
     TRY(team_agree(run->options.team, STATUS_OK)); // a job that cannot start leaves no folder
     if (team_leads(run->options.team)) {
         TRY(open_folder(run));
+        TRY(sample_text_show_example(run));
     }
     TRY(share_folder(run, !team_leads(run->options.team)));
     if (run_has_rank_files(run) && !path_is_folder(run->settings->run.dir)) {

@@ -40,7 +40,7 @@ static CheckpointContents describe(const Run *run) {
         .backend = run->backend,
         .moments = optimizer_tensors(optimizer),
         .tokenizer_json = json,
-        .tokenizer_config = json.size > 0 ? tokenizer_config(tokenizer) : (Text){0},
+        .tokenizer_config = tokenizer != NULL ? tokenizer_config(tokenizer) : (Text){0},
     };
 }
 

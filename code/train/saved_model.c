@@ -29,9 +29,25 @@ static Status read_settings(json_t *stored, const char *file, SavedModel *saved)
     return settings_set(&saved->settings, "data.tokenizer", "auto");
 }
 
+// A model that has learnt from examples has an end token, and perhaps a template.
+static Status open_byte_tokenizer(SavedModel *saved) {
+    char *path;
+    TRY(path_join(saved->folder, TOKENIZER_CONFIG, &path));
+    MappedFile config = {0};
+    Status status =
+        path_exists(path) ? file_map_within(path, TOKENIZER_MOST_CONFIG_BYTES, &config) : STATUS_OK;
+    if (status == STATUS_OK) {
+        status = tokenizer_parse((TokenizerFiles){.config = {config.bytes, config.size}}, "bytes",
+                                 &saved->tokenizer);
+    }
+    file_unmap(&config);
+    free(path);
+    return status;
+}
+
 static Status open_tokenizer(TokenizerKind kind, SavedModel *saved) {
     if (kind == TOKENIZER_BYTES) {
-        return tokenizer_open("bytes", &saved->tokenizer);
+        return open_byte_tokenizer(saved);
     }
     char *path;
     TRY(path_join(saved->folder, CHECKPOINT_TOKENIZER, &path));
@@ -123,7 +139,7 @@ static Status open_model(const char *path, CheckpointNeed need, SavedModel *save
 Status saved_model_open(const char *path, const char *const *overrides, SavedModel *saved) {
     TRY(open_model(path, NEED_MODEL, saved));
     TRY(settings_override(&saved->settings, overrides));
-    return saved_model_reconcile(saved, &saved->settings);
+    return saved_model_reconcile(saved, &saved->settings, false);
 }
 
 Status saved_model_open_to_resume(const char *path, SavedModel *saved) {
@@ -141,7 +157,7 @@ void saved_model_close(SavedModel *saved) {
     *saved = (SavedModel){0};
 }
 
-static Status reconcile_tokenizer(SavedModel *saved, const char *name) {
+static Status reconcile_tokenizer(SavedModel *saved, const char *name, bool is_resumed) {
     if (saved->tokenizer == NULL) {
         TRY(tokenizer_open(name, &saved->tokenizer));
         return check_vocab(saved);
@@ -150,6 +166,11 @@ static Status reconcile_tokenizer(SavedModel *saved, const char *name) {
     TRY(tokenizer_open(name, &named));
     const bool same = tokenizer_reads(named, tokenizer_fingerprint(saved->tokenizer)) ||
                       tokenizer_reads(saved->tokenizer, tokenizer_fingerprint(named));
+    if (same && !is_resumed && tokenizer_usage(named)->chat_template != NULL) {
+        tokenizer_destroy(saved->tokenizer);
+        saved->tokenizer = named;
+        return check_vocab(saved);
+    }
     tokenizer_destroy(named);
     if (!same) {
         return BAD_INPUT("data.tokenizer = %s is not the tokenizer of the model in %s; leave it "
@@ -159,7 +180,7 @@ static Status reconcile_tokenizer(SavedModel *saved, const char *name) {
     return STATUS_OK;
 }
 
-Status saved_model_reconcile(SavedModel *saved, const Settings *settings) {
+Status saved_model_reconcile(SavedModel *saved, const Settings *settings, bool is_resumed) {
     const char *folder = saved->folder;
     char *owner;
     TRY(text_format(&owner, "the model in %s", folder));
@@ -173,7 +194,7 @@ Status saved_model_reconcile(SavedModel *saved, const Settings *settings) {
                          vocab, folder, saved->shape.vocab);
     }
     const char *tokenizer = settings->data.tokenizer;
-    return tokenizer != NULL ? reconcile_tokenizer(saved, tokenizer) : STATUS_OK;
+    return tokenizer != NULL ? reconcile_tokenizer(saved, tokenizer, is_resumed) : STATUS_OK;
 }
 
 Status saved_model_open_data(const SavedModel *saved, DataOptions options, Dataset **dataset) {

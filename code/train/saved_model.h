@@ -42,7 +42,8 @@ Status saved_model_upload(const SavedModel *saved, Backend *backend, Model *mode
 
 // Refuses settings that ask for another shape, vocabulary or tokenizer than the model has. If it
 // has no tokenizer, it takes the one that they name.
-Status saved_model_reconcile(SavedModel *saved, const Settings *settings);
+// A named tokenizer's chat template replaces the model's own, unless its run `is_resumed`.
+Status saved_model_reconcile(SavedModel *saved, const Settings *settings, bool is_resumed);
 
 // dataset_open, with the model's tokenizer and vocabulary in place of those of the options.
 Status saved_model_open_data(const SavedModel *saved, DataOptions options, Dataset **dataset);

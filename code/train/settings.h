@@ -30,7 +30,8 @@ typedef struct {
         PathList train, val;
         double val_fraction;
         char *tokenizer, *field;
-        char *prompt_field, *completion_field;
+        char *prompt_field, *completion_field, *date;
+        int verbatim;
         int64_t vocab_size, document_token;
         char *encoding;
         int token_width;

@@ -120,6 +120,12 @@ const Setting SETTINGS[] = {
     {SETTING(data.encoding, WORD, ""), .check = charset_check,
      .help = "The text's encoding, such as cp1251 or utf-16, if it is not UTF-8; bytes takes "
              "files as they are, whatever they hold"},
+    {SETTING(data.date, TEXT, ""),
+     .help = "The day, as YYYY-MM-DD, that a chat template takes for today; left out, the run's "
+             "first"},
+    {SETTING(data.verbatim, CHOICE, "auto"), .choices = BOOLEANS,
+     .help = "Prefer a row's text to its messages, and take only their roles and contents; auto "
+             "is false, or what a resumed run had"},
     {SETTING(data.vocab_size, COUNT, "auto"), .range = {1, MOST_TOKENS},
      .help = "The vocabulary of token files that come without a tokenizer"},
     {SETTING(data.token_width, CHOICE, "auto"), .choices = TOKEN_WIDTHS,
@@ -245,7 +251,8 @@ const Setting SETTINGS[] = {
      .help = "Write the metrics as TensorBoard events too"},
     {SETTING(run.sample_tokens, COUNT, "0"), .range = {0, 1e6},
      .help = "Tokens of sample text to generate at each validation; 0 for none"},
-    {SETTING(run.sample_prompt, TEXT, ""), .help = "The text that each sample continues"},
+    {SETTING(run.sample_prompt, TEXT, ""),
+     .help = "The text that each sample continues, or in a chat answers"},
 
     {SETTING(distributed.compress, CHOICE, "none"), .choices = COMPRESSIONS,
      .help = "How ranks send their gradients: in fp32, bf16, dithered int8, or one bit a weight"},
