@@ -29,6 +29,17 @@ static Status keep_encoding(const SavedModel *saved, Settings *settings) {
                : STATUS_OK;
 }
 
+// Before there was a data.verbatim, all examples were read that way, and on one day.
+static Status keep_examples(const SavedModel *saved, Settings *settings) {
+    const bool is_older = json_text_at(saved->checkpoint.state.settings, "data.verbatim") == NULL;
+    const char *date = is_older ? "2024-07-26" : saved->settings.data.date;
+    if (settings->data.verbatim == SETTING_AUTO) {
+        settings->data.verbatim = is_older ? true : saved->settings.data.verbatim;
+    }
+    return settings->data.date == NULL && date != NULL ? settings_set(settings, "data.date", date)
+                                                       : STATUS_OK;
+}
+
 Status resume_adopt(const SavedModel *saved, Settings *settings) {
     const Settings *before = &saved->settings;
     const Checkpoint *checkpoint = &saved->checkpoint;
@@ -46,6 +57,7 @@ Status resume_adopt(const SavedModel *saved, Settings *settings) {
     }
     settings_keep_fit(settings, before);
     TRY(keep_encoding(saved, settings));
+    TRY(keep_examples(saved, settings));
     precision_inherit(&settings->precision, &before->precision);
     return STATUS_OK;
 }
