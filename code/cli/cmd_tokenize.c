@@ -38,7 +38,7 @@ static Status list_ids(void *context, const int32_t *tokens, int64_t count) {
     return STATUS_OK;
 }
 
-// As training sees them, without the end token after the last.
+// As `eval` sees them, without the end token after the last.
 static Status list_documents(const Documents *documents, Edges edges, Listing *listing) {
     TokenizeTotals totals;
     TRY(documents_tokenize(documents, edges, &(TokenSink){listing, list_ids}, &totals));

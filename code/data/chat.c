@@ -173,7 +173,7 @@ static Status add_texts(const ChatLayout *layout, Encoder *encoder, Text prompt,
         prompt = usage->adds_start ? without_start(tokenizer, prompt) : prompt;
         completion = without_end(tokenizer, completion);
     }
-    TRY(tokens_append(tokens, &usage->start, usage->adds_start));
+    TRY(tokens_append(tokens, usage->prefix.ids, usage->prefix.count));
     TRY(encoder_encode(encoder, prompt, tokens));
     const int64_t first = tokens->count;
     TRY(encoder_encode(encoder, completion, tokens));

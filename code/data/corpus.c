@@ -127,7 +127,7 @@ static bool has_marks(const Part *part) {
            (part->kind == INPUT_SHARD && shard_has_marks(&part->shard));
 }
 
-static Status drop_last_end(Corpus *corpus) {
+Status corpus_drop_last_end(Corpus *corpus) {
     const Part *part = corpus->tokens > 0 ? &corpus->parts[corpus->part_count - 1] : NULL;
     if (part == NULL || part->kind == INPUT_BIN) {
         return STATUS_OK;
@@ -166,7 +166,7 @@ static Status add_parts(Corpus *corpus, const InputList *inputs, const Encoding 
         TRY(add_part(corpus, &items[first], end - first, encoding));
     }
     warn_of_missing_starts(corpus, encoding->tokenizer);
-    return drop_last_end(corpus);
+    return STATUS_OK;
 }
 
 Status corpus_open(const InputList *inputs, const Encoding *encoding, Corpus **corpus) {

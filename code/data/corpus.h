@@ -23,9 +23,11 @@ static inline Documents encoding_documents(const Encoding *encoding, const Input
 typedef struct Corpus Corpus;
 
 // Tokenizes the documents, and reads only the headers of token files. Borrows the inputs' paths.
-// The end token that we put after the very last document is left out.
 Status corpus_open(const InputList *inputs, const Encoding *encoding, Corpus **corpus);
 void corpus_close(Corpus *corpus); // accepts NULL
+
+// Leaves out the end token that we put after the very last document.
+Status corpus_drop_last_end(Corpus *corpus);
 
 int64_t corpus_tokens(const Corpus *corpus);
 

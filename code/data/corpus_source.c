@@ -131,6 +131,12 @@ Status corpus_source_open(const SourcePlan *plan, DataFacts *facts, Source *open
     source->length = options->length;
     TRY(corpus_open(plan->train, &plan->encoding, &source->train_corpus));
     TRY(corpus_open(plan->val, &plan->encoding, &source->val_corpus));
+    // Training learns the end of every document. A score is that of the text as it was given, and a
+    // mere separator only stands between documents.
+    TRY(corpus_drop_last_end(source->val_corpus));
+    if (plan->encoding.edges.rule == EDGES_TOKEN) {
+        TRY(corpus_drop_last_end(source->train_corpus));
+    }
     TRY(split(source, options));
     TRY(ALLOCATE(&source->ids, max_i64(BLOCK_TOKENS, options->length + 1)));
     TRY(survey(source, &source->train, plan->token_counts, &facts->fingerprint));

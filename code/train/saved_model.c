@@ -176,9 +176,12 @@ static Status reconcile_tokenizer(SavedModel *saved, const char *name, bool is_r
     const bool same = tokenizer_reads(named, tokenizer_fingerprint(saved->tokenizer)) ||
                       tokenizer_reads(saved->tokenizer, tokenizer_fingerprint(named));
     if (same && !is_resumed && tokenizer_usage(named)->chat_template != NULL) {
+        TokenizerUsage usage = *tokenizer_usage(named);
+        usage.generation = tokenizer_usage(saved->tokenizer)->generation; // that is the model's
+        const Status status = tokenizer_set_usage(named, &usage);
         tokenizer_destroy(saved->tokenizer);
         saved->tokenizer = named;
-        return check_vocab(saved);
+        return status == STATUS_OK ? check_vocab(saved) : status;
     }
     tokenizer_destroy(named);
     if (!same) {

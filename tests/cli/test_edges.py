@@ -50,6 +50,13 @@ def test_the_tokens_around_documents(octet, processor, config, texts, ids):
         assert octet.json("eval", "m", "--data", data, *EXACT)["tokens"] == len(ids) - 1
 
 
+def test_training_has_the_end_of_its_last_document(octet, tiny):
+    write_tokenizer("t", STARTS)
+    data = [f"data.train={write_rows('rows.jsonl', ['a'])}", "data.tokenizer=t"]
+    assert "has 3 tokens" in octet.refuses("train", tiny, *data)
+    assert "has 1 tokens" in octet.refuses("train", tiny, *data, "data.edges=token")
+
+
 def test_a_long_text_starts_once(octet):
     write_tokenizer("t", STARTS)
     for name in ["1.txt", "2.txt"]:

@@ -90,7 +90,7 @@ def test_end_tokens_defaults_and_templates_last_through_tuning(octet):
     Path("m/additional_chat_templates").mkdir()
     Path("m/chat_template.jinja").write_bytes(b"usual\r\n")
     Path("m/additional_chat_templates/tool_use.jinja").write_text("tools")
-    tune(octet)
+    tune(octet, "data.tokenizer=m")
     assert "token" not in octet.run("export", "run", "out").stderr
     assert read_json("out/generation_config.json").items() >= generation.items()
     config = read_json("out/tokenizer_config.json")

@@ -67,6 +67,7 @@ static void try_shard(Text file) {
                                .edges = {EDGES_ROWS, header.document_token}};
     Corpus *corpus;
     if (accepted(corpus_open(&(InputList){&input, 1, 1}, &encoding, &corpus))) {
+        accepted(corpus_drop_last_end(corpus));
         read_tokens(corpus, encoding.vocab);
         corpus_close(corpus);
     }

@@ -114,6 +114,27 @@ START_TEST(tokens_go_both_ways) {
 }
 END_TEST
 
+START_TEST(a_prompt_has_the_start_token) {
+    static const char *const SETTINGS[] = {"data.train=" OCTET_SOURCE_DIR
+                                           "/tests/data/samples/version2.tokens.zst",
+                                           "model.dims=e128h1d1w8",
+                                           "train.steps=1",
+                                           "train.length=8",
+                                           "run.dir=run",
+                                           NULL};
+    ASSERT_DONE(octet_train(NULL, SETTINGS, false, NULL, NULL));
+    OctetModel *model;
+    ASSERT_DONE(octet_open("run", FP32, &model));
+    const int32_t *ids;
+    size_t count;
+    ASSERT_DONE(octet_tokenize_prompt(model, "a", 1, &ids, &count));
+    ck_assert(count == 2 && ids[0] == 280 && ids[1] == 'a');
+    ASSERT_DONE(octet_tokenize(model, "a", 1, &ids, &count));
+    ck_assert(count == 1 && ids[0] == 'a');
+    octet_close(model);
+}
+END_TEST
+
 // Only the order of fp32 sums differs between the two ways.
 static void assert_logits_as_if_fresh(OctetModel *model, const int32_t *ids, size_t count) {
     float logits[VOCAB];
@@ -165,6 +186,7 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, the_callback_stops_a_run_that_can_then_resume);
     tcase_add_test(tests, generation_streams_whole_characters_until_told_to_stop);
     tcase_add_test(tests, tokens_go_both_ways);
+    tcase_add_test(tests, a_prompt_has_the_start_token);
     tcase_add_test(tests, logits_do_not_depend_on_earlier_calls);
     tcase_add_test(tests, bad_input_is_an_error_with_a_message);
 }
