@@ -192,6 +192,9 @@ static Status plan(Run *run) {
     } else {
         TRY(open_data(run));
     }
+    if (options->team != NULL) {
+        TRY(ranks_check_programs(run));
+    }
     TRY(plan_model(run));
     TRY(sample_text_check(run));
     TRY(plan_for_rank(run->backend, options->team, &settings->distributed, &run->plan));
