@@ -9,13 +9,6 @@
 #define CHATML_START "<|im_start|>"
 #define CHATML_END "<|im_end|>"
 
-// Marks that lie above the id in an example's tokens.
-enum {
-    TOKEN_ID_MASK = MAX_VOCAB - 1,
-    TOKEN_IS_FIRST = MAX_VOCAB,
-    TOKEN_IS_ANSWER = 2 * MAX_VOCAB,
-};
-
 typedef struct {
     const char *date; // YYYY-MM-DD, for a template that asks; NULL for today
     bool only_shows;  // text that the template leaves out is warned of, and not refused

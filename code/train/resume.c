@@ -43,6 +43,9 @@ static Status keep_examples(const SavedModel *saved, Settings *settings) {
 Status resume_adopt(const SavedModel *saved, Settings *settings) {
     const Settings *before = &saved->settings;
     const Checkpoint *checkpoint = &saved->checkpoint;
+    if (settings->data.edges == SETTING_AUTO) {
+        settings->data.edges = before->data.edges;
+    }
     if (settings->optimizer.kind == SETTING_AUTO) {
         settings->optimizer.kind = before->optimizer.kind;
     }

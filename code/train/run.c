@@ -158,6 +158,9 @@ static Status open_data(Run *run) {
         TRY(settings_fit_data(settings, &run->blueprint, run->backend->is_gpu));
     }
     TRY(blueprint_open_data(&run->blueprint, settings));
+    if (dataset_facts(run->blueprint.dataset)->edges_at_token) {
+        settings->data.edges = EDGES_TOKEN; // so that the model is scored as it was trained
+    }
     TRY(settings_count_steps(settings, dataset_facts(run->blueprint.dataset)));
     const char *date = dataset_facts(run->blueprint.dataset)->examples.date;
     if (date[0] != '\0') { // so that the run's examples are the same tomorrow

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "data/dataset.h"
+#include "data/edges.h"
 #include "device/device.h"
 #include "dist/options.h"
 #include "gpt/model.h"
@@ -34,7 +35,7 @@ typedef struct {
         int verbatim;
         int64_t vocab_size, document_token;
         char *encoding;
-        int token_width;
+        int token_width, edges;
         bool mask_documents;
     } data;
     struct {
