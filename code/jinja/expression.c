@@ -88,7 +88,8 @@ static Node *parse_pair(Parser *parser) {
 
 static Node *parse_argument(Parser *parser) {
     if (sees_any(parser, "* ** ")) {
-        refuse(parser->machine, "arguments with * or ** are not supported");
+        const String stars = take(parser);
+        return named_node(parser, NODE_SPREAD, parse_expression(parser), stars);
     }
     if (parser->at->kind != LEXEME_NAME || !is_word(parser->at->next, "=")) {
         return parse_expression(parser);

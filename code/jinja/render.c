@@ -79,10 +79,26 @@ static Value evaluate_items(const Frame *frame, const Node *first, ValueKind kin
     return container;
 }
 
+static void spread(Machine *machine, Value value, bool as_keywords, Arguments *arguments) {
+    if (as_keywords && value.kind != VALUE_DICT) {
+        refuse_value(machine, value, "spread with **");
+    }
+    const List *items = as_keywords ? value.list : iterate(machine, value);
+    for (int64_t i = 0; i < items->count; i += 1 + as_keywords) {
+        if (as_keywords) {
+            dict_set(machine, arguments->keywords, items->items[i], items->items[i + 1]);
+        } else {
+            append(machine, (Value){VALUE_LIST, .list = &arguments->positional}, items->items[i]);
+        }
+    }
+}
+
 static Arguments evaluate_arguments(const Frame *frame, const Node *first) {
     Arguments arguments = {.keywords = new_container(frame->machine, VALUE_DICT)};
     for (const Node *node = first; node != NULL; node = node->next) {
-        if (node->kind == NODE_KEYWORD) {
+        if (node->kind == NODE_SPREAD) {
+            spread(frame->machine, evaluate(frame, node->a), node->name.size == 2, &arguments);
+        } else if (node->kind == NODE_KEYWORD) {
             dict_set(frame->machine, arguments.keywords, string_value(node->name),
                      evaluate(frame, node->a));
         } else {

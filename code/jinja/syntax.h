@@ -36,6 +36,7 @@ typedef enum {
     NODE_FILTER,    // a | name([b]); without `a`, it filters the text of a block
     NODE_TEST,      // a is name([b])
     NODE_KEYWORD,   // name=a, as an argument; a macro's parameter may have no `a`
+    NODE_SPREAD,    // *a or **a, as an argument; name is the stars
     NODE_NOT,       // not a
     NODE_AND,       // a and b
     NODE_OR,        // a or b

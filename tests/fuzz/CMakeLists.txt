@@ -8,9 +8,9 @@ if(NOT OCTET_FUZZ)
 endif()
 
 # The parsers and what they call, without the kernels, which take long to compile.
-set(patterns base/*.c data/*.c dist/*.c gpt/*.c ops/*.c store/checkpoint.c store/hf_config.c
-    store/hf_folder.c store/rank_files.c store/run_folder.c store/*tensors.c train/config.c
-    train/saved_model.c train/*setting*.c)
+set(patterns base/*.c data/*.c dist/*.c gpt/*.c jinja/*.c ops/*.c store/checkpoint.c
+    store/hf_config.c store/hf_folder.c store/rank_files.c store/run_folder.c store/*tensors.c
+    train/config.c train/saved_model.c train/*setting*.c)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/code/)
 file(GLOB parsers CONFIGURE_DEPENDS ${patterns})
 add_library(fuzzed STATIC ${parsers})
@@ -19,7 +19,7 @@ target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR}/code ${PROJECT_SO
 target_link_libraries(fuzzed PUBLIC octet_libraries)
 target_link_options(fuzzed INTERFACE -fsanitize=fuzzer)
 
-foreach(name settings safetensors checkpoint tokenizer shard)
+foreach(name settings safetensors checkpoint tokenizer shard jinja)
     add_executable(fuzz_${name} fuzz_${name}.c fuzz.c)
     target_link_libraries(fuzz_${name} PRIVATE fuzzed)
 endforeach()

@@ -63,6 +63,12 @@ def save_tokenizer(template):
 
 
 def check_mask(tokenizer, chat, ours):
+    if "endgeneration" in tokenizer.chat_template and "tools" not in chat:
+        theirs = tokenizer.apply_chat_template(
+            chat["messages"], return_dict=True, return_assistant_tokens_mask=True
+        )
+        assert ours["weights"] == theirs["assistant_masks"]
+        return
     learnt = [i for i, weight in zip(ours["ids"], ours["weights"], strict=True) if weight]
     text = tokenizer.decode(learnt)
     if tokenizer.decode(ours["ids"]).count("Answer") > 0:
