@@ -32,6 +32,14 @@ static Status keep_examples(const SavedModel *saved, Settings *settings) {
                                                        : STATUS_OK;
 }
 
+// Before there was a data.encoding, files were taken as they are.
+static Status keep_encoding(const SavedModel *saved, Settings *settings) {
+    const char *before = json_text_at(saved->checkpoint.state.settings, "data.encoding");
+    return settings->data.encoding == NULL && (before == NULL || charset_is_raw(before))
+               ? settings_set(settings, "data.encoding", RAW_BYTES)
+               : STATUS_OK;
+}
+
 Status resume_adopt(const SavedModel *saved, Settings *settings) {
     const Settings *before = &saved->settings;
     const Checkpoint *checkpoint = &saved->checkpoint;
@@ -46,11 +54,7 @@ Status resume_adopt(const SavedModel *saved, Settings *settings) {
     }
     settings_keep_fit(settings, before);
     TRY(keep_examples(saved, settings));
-    // Before there was a data.encoding, files were taken as they are.
-    if (settings->data.encoding == NULL &&
-        json_text_at(checkpoint->state.settings, "data.encoding") == NULL) {
-        TRY(settings_set(settings, "data.encoding", RAW_BYTES));
-    }
+    TRY(keep_encoding(saved, settings));
     precision_inherit(&settings->precision, &before->precision);
     return STATUS_OK;
 }
