@@ -21,6 +21,14 @@ static Status needs_other_moments(const char *key, const Checkpoint *checkpoint)
                      key, checkpoint->folder, checkpoint->folder);
 }
 
+// Before there was a data.encoding, files were taken as they are.
+static Status keep_encoding(const SavedModel *saved, Settings *settings) {
+    const char *before = json_text_at(saved->checkpoint.state.settings, "data.encoding");
+    return settings->data.encoding == NULL && (before == NULL || charset_is_raw(before))
+               ? settings_set(settings, "data.encoding", RAW_BYTES)
+               : STATUS_OK;
+}
+
 // Before there was a data.verbatim, all examples were read that way, and on one day.
 static Status keep_examples(const SavedModel *saved, Settings *settings) {
     const bool is_older = json_text_at(saved->checkpoint.state.settings, "data.verbatim") == NULL;
@@ -32,17 +40,12 @@ static Status keep_examples(const SavedModel *saved, Settings *settings) {
                                                        : STATUS_OK;
 }
 
-// Before there was a data.encoding, files were taken as they are.
-static Status keep_encoding(const SavedModel *saved, Settings *settings) {
-    const char *before = json_text_at(saved->checkpoint.state.settings, "data.encoding");
-    return settings->data.encoding == NULL && (before == NULL || charset_is_raw(before))
-               ? settings_set(settings, "data.encoding", RAW_BYTES)
-               : STATUS_OK;
-}
-
 Status resume_adopt(const SavedModel *saved, Settings *settings) {
     const Settings *before = &saved->settings;
     const Checkpoint *checkpoint = &saved->checkpoint;
+    if (settings->data.edges == SETTING_AUTO) {
+        settings->data.edges = before->data.edges;
+    }
     if (settings->optimizer.kind == SETTING_AUTO) {
         settings->optimizer.kind = before->optimizer.kind;
     }
@@ -53,8 +56,8 @@ Status resume_adopt(const SavedModel *saved, Settings *settings) {
         return needs_other_moments("train.freeze", checkpoint);
     }
     settings_keep_fit(settings, before);
-    TRY(keep_examples(saved, settings));
     TRY(keep_encoding(saved, settings));
+    TRY(keep_examples(saved, settings));
     precision_inherit(&settings->precision, &before->precision);
     return STATUS_OK;
 }

@@ -70,6 +70,9 @@ static Status read_checkpoint(SavedModel *saved) {
     const CheckpointState *state = &saved->checkpoint.state;
     TRY(text_format(&saved->folder, "%s", saved->checkpoint.folder));
     TRY(read_settings(state->settings, CHECKPOINT_STATE, saved));
+    if (json_object_get(state->settings, "data.edges") == NULL) {
+        saved->settings.data.edges = EDGES_TOKEN; // the only rule before version 0.3
+    }
     TRY(settings_shape(&saved->settings, state->vocab, &saved->shape));
     return open_tokenizer(state->tokenizer, saved);
 }
@@ -165,11 +168,11 @@ void saved_model_close(SavedModel *saved) {
 
 static Status reconcile_tokenizer(SavedModel *saved, const char *name, bool is_resumed) {
     if (saved->tokenizer == NULL) {
-        TRY(tokenizer_open(name, &saved->tokenizer));
+        TRY(tokenizer_open_for_model(name, saved->shape.vocab, &saved->tokenizer));
         return check_vocab(saved);
     }
     Tokenizer *named;
-    TRY(tokenizer_open(name, &named));
+    TRY(tokenizer_open_for_model(name, saved->shape.vocab, &named));
     const bool same = tokenizer_reads(named, tokenizer_fingerprint(saved->tokenizer)) ||
                       tokenizer_reads(saved->tokenizer, tokenizer_fingerprint(named));
     if (same && !is_resumed && tokenizer_usage(named)->chat_template != NULL) {
@@ -223,10 +226,10 @@ int64_t saved_model_context(const SavedModel *saved) {
 
 int32_t saved_model_separator(const SavedModel *saved) {
     const int64_t chosen = saved->settings.data.document_token;
-    if (chosen != SETTING_AUTO && chosen < saved->shape.vocab) {
-        return (int32_t)chosen;
-    }
-    return saved->tokenizer != NULL ? tokenizer_end_of_text(saved->tokenizer) : NO_TOKEN;
+    const bool is_usable = chosen != SETTING_AUTO && chosen < saved->shape.vocab;
+    return edges_choose(saved->tokenizer, saved->settings.data.edges == EDGES_TOKEN,
+                        is_usable ? (int32_t)chosen : NO_TOKEN)
+        .end;
 }
 
 EndTokens saved_model_ends(const SavedModel *saved) {
