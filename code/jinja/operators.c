@@ -48,6 +48,9 @@ static Value arithmetic(Machine *machine, String sign, Value a, Value b) {
     if (is_whole(a) && is_whole(b) && !string_is(sign, "/") && !(string_is(sign, "**") && y < 0)) {
         return whole_arithmetic(machine, sign, a.integer, b.integer);
     }
+    if (string_is(sign, "**") && x > 0) {
+        return real(pow(x, y));
+    }
     switch (sign.size == 1 ? sign.bytes[0] : 0) {
     case '+': return real(x + y);
     case '-': return real(x - y);

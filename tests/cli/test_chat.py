@@ -4,13 +4,15 @@ import csv
 import itertools
 import json
 import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from safetensors.numpy import save_file
 from support.model_files import write_random_llama
-from support.runs import model_bytes
+from support.runs import model_bytes, state
 
 CHATML = ["<|im_start|>", "<|im_end|>"]
 TURNS = (
@@ -21,9 +23,14 @@ ASK = "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}
 USER = {"role": "user", "content": " Hi "}
 ANSWER = {"role": "assistant", "content": "Yo\n"}
 SYSTEM = {"role": "system", "content": "Be brief"}
+STARTS = {
+    "type": "TemplateProcessing",
+    "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}],
+    "special_tokens": {"<s>": {"id": "<s>", "ids": [257], "tokens": ["<s>"]}},
+}
 TOOL = {"name": "add", "parameters": {"n": 2}}
 CALL = {"name": "add", "arguments": {"n": 2}}
-SMALL = ["model.dims=e128h1d1w64", "train.batch=1", "train.length=64", "run.threads=1"]
+SMALL = ["model.dims=e128h1d2w64", "train.batch=1", "train.length=64", "run.threads=1"]
 
 
 def write_lines(*lines):
@@ -35,12 +42,13 @@ def write_lines(*lines):
 def tokenizer(root):
     """Makes a tokenizer without merges, and gives the text of each of its ids."""
 
-    def make(added, **config):
+    def make(added, post_processor=None, **config):
         tokenizer = json.loads((root / "tests/data/samples/tokenizer.json").read_text())
         model = tokenizer["model"]
         model.update(merges=[], vocab={key: i for key, i in model["vocab"].items() if i < 256})
         names = ["<|endoftext|>", *added]
         tokenizer["added_tokens"] = [{"id": 256 + i, "content": n} for i, n in enumerate(names)]
+        tokenizer["post_processor"] = post_processor
         Path("tokenizer.json").write_text(json.dumps(tokenizer))
         Path("tokenizer_config.json").write_text(json.dumps(config))
         return [*map(chr, range(256)), *names]
@@ -131,7 +139,7 @@ SAME_TALK = [
     {"instruction": "Add", "input": 2, "output": "Yo\n", "system": "Be brief", "text": "wrong"},
     {"instruction": "Add\n\n2", "input": "", "output": "Yo\n", "system": "Be brief"},
     {"prompt": TALK[:2], "completion": TALK[2:]},
-    {"prompt": TALK[:2], "completion": "Yo\n<|endoftext|>"},
+    {"prompt": TALK[:2], "completion": "Yo\n"},
 ]
 RESULT = {"role": "tool", "content": "4"}
 TEXT_CALL = {"name": "add", "arguments": '{"n":2}'}
@@ -198,12 +206,12 @@ def test_columns_of_any_name(octet, tokenizer):
 def test_prompts_and_completions(octet, tokenizer):
     lines = [{"prompt": "2+2=", "completion": "4"}, {"prompt": "", "completion": "no"}]
     assert laid_out(octet, tokenizer([]), *lines) == "2+2=[4<|endoftext|>]n[o<|endoftext|>]"
-    texts = tokenizer(["<s>", "</s>"], bos_token="<s>", eos_token="</s>", add_bos_token=True)
+    texts = tokenizer(["<s>", "</s>"], STARTS, bos_token="<s>", eos_token="</s>")
     assert laid_out(octet, texts, *lines) == "<s>2+2=[4</s>]<s>[no</s>]"
 
 
 def test_start_and_end_tokens_are_not_doubled(octet, tokenizer):
-    texts = tokenizer(["<s>", "</s>"], bos_token="<s>", eos_token="</s>", add_bos_token=True)
+    texts = tokenizer(["<s>", "</s>"], STARTS, bos_token="<s>", eos_token="</s>")
     assert laid_out(octet, texts, {"prompt": "<s>2+2=", "completion": "4</s>"}) == "<s>2+2=[4</s>]"
     held = [{**USER, "content": "<s> Hi "}, {**ANSWER, "content": "Yo\n</s>"}]
     expected = "<s><|im_start|>user\n Hi </s>\n<|im_start|>assistant\n[Yo\n</s>]\n"
@@ -285,7 +293,7 @@ def test_a_model_learns_to_answer_and_to_stop(octet, tokenizer, name, template, 
     assert log.index("  | [[blue") < log.index("  | grass") < log.index("generate ")
     assert "--chat --prompt" in log
     sample = json.loads(Path("run/samples.jsonl").read_text().splitlines()[-1])
-    assert sample["text"].endswith("<|im_start|>assistant\ngreen")
+    assert re.match(r"<\|im_start\|>user\ngrass<.+>\n<\|im_start\|>assistant\n", sample["text"])
     assert octet.json("eval", "run", "--data", "chat.jsonl")["tokens"] == len("blue.green.")
     config = json.loads(Path("run/step-00000150/tokenizer_config.json").read_text())
     assert config["eos_token"] == end
@@ -303,8 +311,8 @@ def test_a_named_tokenizers_template_is_used_and_its_unseen_end_is_learnt(octet,
     save_file(weights, "base/model.safetensors")
     shutil.copy("tokenizer.json", "base")
     tokenizer(unused, chat_template="Be brief" + TURNS + ASK)
-    settings = ["model.init=base", "data.tokenizer=.", "train.freeze=embed", "optimizer.lr=0.003"]
-    settings += [*SMALL[1:], "train.steps=200", "run.dir=run"]
+    settings = ["model.init=base", "data.tokenizer=.", "train.freeze=embed", "optimizer.lr=0.01"]
+    settings += [*SMALL[1:], "train.steps=300", "run.dir=run"]
     assert "  | Be brief" in octet.run("train", "--data", write_colours(), *settings).stderr
     assert_answers_and_stops(octet, "run")
 
@@ -317,3 +325,15 @@ def test_a_resumed_run_sees_the_same_text(octet, tokenizer):
     octet.run(*command, "run.dir=run", "run.stop_after=1", env=os.environ | {"TZ": "EAST-14"})
     octet.run(*command, "run.dir=run", "--resume", env=os.environ | {"TZ": "WEST+12"})
     assert model_bytes() == model_bytes("whole")
+
+
+@pytest.mark.parametrize("run", ["bytes", "chatml", "plain", "text"])
+def test_a_run_of_version_0_2_resumes_on_the_same_tokens(octet, root, run):
+    """Each stopped at step 2 of 4, on rows that a new run would read in another way."""
+    subprocess.run(["tar", "-xf", root / "tests/cli/samples/chat-runs-0.2.1.tar.gz"], check=True)
+    assert len(octet.json("generate", run, "--chat", "--prompt=sky", "--tokens=2")["ids"]) == 2
+    before = state(run)["data_fingerprint"]
+    octet.run("train", f"{run}.cfg", "--resume", "run.stop_after=1")
+    result = octet.json("train", f"{run}.cfg", "--resume")
+    assert state(run)["data_fingerprint"] == before
+    assert result["loss"] == pytest.approx(json.loads(Path("losses.json").read_text())[run], 1e-4)

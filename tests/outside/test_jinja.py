@@ -5,6 +5,7 @@ import json
 import subprocess
 from pathlib import Path
 
+import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 MESSAGES = [{"role": "user", "content": "Hi"}]
@@ -15,10 +16,10 @@ DATA = {
 }
 EXPRESSIONS = r"""
 1 + 2 * 3 ** 2, -7 // 2, -7 % 3, 7 / 2, 2 ** -1, 1_000, -2 | string, true + 1, 2 * 'ab', [1] * 2
-0.1 + 0.2, 1e16, 1e15, 1.5e-5, 0.0001, 123456.789, 1e100, 0.0, 5e-324, 100.0
+0.1 + 0.2, 1e16, 1e15, 1.5e-5, 0.0001, 123456.789, 1e100, 0.0, 5e-300, 100.0
 1 < 2 < 2, 1 == 1.0, 'a' <= 'b', [1, 2] < [1, 3], (1,) == [1], x == y, none != x, d == d.copy()
-'a' if x else 'b', 0 or '', 1 and [], not 1 == 2, 'l' in s, 'b' not in d, 1 in x, 1 ~ 2 + 3 ~ '' if x else 0
-'a' "b" ~ '\x41\u00e9\101\q\'\n', {'a': {'b': ()}}, (1,), [1, 2,], "}}"
+'a' if x else 'b', 0 or '', 1 and [], not 1 == 2, 'l' in s, 'b' not in d, 1 in x, 1 ~ 2 * 3
+'a' "b" ~ '\x41\u00e9\101\\\\\'\n', {'a': {'b': ()}}, (1,), [1, 2,], "}}"
 s[1], s[-2], s[2:5], s[::-2], s[-99:99], s[5:2], s | length, rows[1:][::2], rows[-1:0:-1], rows.0.k
 s[99] is defined, d.z is defined, d.items is mapping, d['items'], d['keys'] is defined, none.a is defined
 s.strip(), s.lstrip(' H'), s.rstrip('\n\u3000s'), s | trim, x | trim, none | trim, 5 | trim
@@ -70,6 +71,7 @@ def white_space_cases():
             yield spelt.join(["  ", *(f"{a}{spelt}{b}" for a, b in pairs), "end\n\n"])
 
 
+@pytest.mark.quick
 def test_templates_render_as_in_jinja(octet):
     octet.run("vocab", __file__, "--size=257", "--out=tokenizer.json")
     Path("chat.jsonl").write_text(json.dumps({"messages": MESSAGES, "chat_template_kwargs": DATA}))

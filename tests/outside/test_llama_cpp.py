@@ -12,12 +12,14 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.numpy import save_file
 from support import export_samples as samples
 from support import runs
 from support.export_samples import AWKWARD, CPU
 from support.model_files import write_json, write_random_llama
 from support.tokenizer_folders import IDS, ROBERTA, STARTS, write_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PROMPT = "Round the rugged rock the ragged rascal ran."
 SOCKET = "llama.sock"
@@ -165,3 +167,39 @@ def test_sampling_defaults_and_the_template_for_tools_arrive(serve):
     chat = {"messages": [{"role": "user", "content": "Hi"}]}
     assert server.ask("/apply-template", **chat)["prompt"] == "defaultHi"
     assert server.ask("/apply-template", **chat, tools=tools)["prompt"] == "tool_useHi"
+
+
+def test_smollm2_tuned_by_default_stops_everywhere(octet, serve):
+    """The base model has ChatML's tokens, untrained, and no template."""
+
+    def ask(number):
+        return [{"role": "user", "content": f"After {number}?"}]
+
+    rows = [[*ask(n), {"role": "assistant", "content": f"It is {n + 1}."}] for n in range(300)]
+    Path("chats.jsonl").write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows))
+    base = samples.smollm2_base()
+    octet.run("train", "--data", "chats.jsonl", f"model.init={base}", "run.dir=run")
+    octet.run("export", "run", "exported")
+    server = serve("run", "--dtype", "q8_0")
+    tokenizer = AutoTokenizer.from_pretrained("exported")
+    model = AutoModelForCausalLM.from_pretrained("exported", dtype=torch.float32)
+
+    most = 24
+    stops = {"octet": 0, "transformers": 0, "llama.cpp": 0}
+    for seed in range(10):
+        chat = ask(305 + 11 * seed)
+        options = ["--prompt", chat[0]["content"], "--tokens", most, "--seed", seed]
+        stops["octet"] += 0 < len(octet.json("generate", "run", "--chat", *options)["ids"]) < most
+
+        torch.manual_seed(seed)
+        prompt = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+        ids = model.generate(**prompt, do_sample=True, max_new_tokens=most)
+        stops["transformers"] += 1 < ids.shape[1] - prompt["input_ids"].shape[1] < most
+
+        reply = server.ask("/v1/chat/completions", messages=chat, seed=seed, max_tokens=most)
+        (choice,) = reply["choices"]
+        stops["llama.cpp"] += choice["finish_reason"] == "stop" and choice["message"]["content"] != ""
+    print(stops)
+    assert min(stops.values()) >= 9
