@@ -49,8 +49,8 @@ Status json_parse_object(const char *bytes, size_t size, const char *name, json_
 // The same for a file of at most `most_bytes`, which may start with a byte-order mark.
 Status json_read_object(const char *path, size_t most_bytes, json_t **object);
 
-// The same two for what Python writes: NaN becomes null, and an infinity or an integer of more than
-// 64 bits a large real.
+// The same two for what Python writes: an infinity or an integer of more than 64 bits becomes a
+// large real, and NaN becomes [], which is neither a number nor absent.
 Status json_parse_python_object(const char *bytes, size_t size, const char *name, json_t **object);
 Status json_read_python_object(const char *path, size_t most_bytes, json_t **object);
 

@@ -16,7 +16,7 @@ static bool is_word(const char *word, size_t size, const char *name) {
 // Writes a number or a name in a way that Jansson takes, in at most twice its size.
 static size_t write_word(const char *word, size_t size, char *out) {
     if (is_word(word, size, "NaN")) {
-        return (size_t)(stpcpy(out, "null") - out);
+        return (size_t)(stpcpy(out, "[]") - out);
     }
     const size_t sign = word[0] == '-';
     if (is_word(word + sign, size - sign, "Infinity")) {

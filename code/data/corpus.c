@@ -1,6 +1,5 @@
 #include "data/corpus.h"
 
-#include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "data/bin.h"
@@ -144,18 +143,6 @@ Status corpus_drop_last_end(Corpus *corpus) {
     return STATUS_OK;
 }
 
-static void warn_of_missing_starts(const Corpus *corpus, const Tokenizer *tokenizer) {
-    for (int64_t i = 0; i < corpus->part_count; i++) {
-        const Part *part = &corpus->parts[i];
-        if (part->kind == INPUT_SHARD && shard_lacks_starts(&part->shard, tokenizer)) {
-            log_line("warning: the documents of %s lack the start token that prompts will get; "
-                     "tokenize them again to add it",
-                     part->path);
-            return;
-        }
-    }
-}
-
 static Status add_parts(Corpus *corpus, const InputList *inputs, const Encoding *encoding) {
     const Input *items = inputs->items;
     for (int64_t first = 0, end = 1; first < inputs->count; first = end++) {
@@ -165,7 +152,6 @@ static Status add_parts(Corpus *corpus, const InputList *inputs, const Encoding 
         }
         TRY(add_part(corpus, &items[first], end - first, encoding));
     }
-    warn_of_missing_starts(corpus, encoding->tokenizer);
     return STATUS_OK;
 }
 

@@ -10,6 +10,7 @@ typedef struct {
     const Tokenizer *tokenizer; // may be NULL if all inputs are .bin files
     int64_t vocab;
     Edges edges;
+    bool lacks_starts;  // the documents have no start token, though prompts get one
     int64_t token_bits; // of headerless files; 0 to follow the vocabulary
     RowFields fields;
     int threads;

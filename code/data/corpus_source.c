@@ -1,3 +1,4 @@
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "data/hash.h"
@@ -138,6 +139,10 @@ Status corpus_source_open(const SourcePlan *plan, DataFacts *facts, Source *open
         TRY(corpus_drop_last_end(source->train_corpus));
     }
     TRY(split(source, options));
+    if (plan->encoding.lacks_starts) {
+        log_line("warning: these documents lack the start token that prompts get; text or new "
+                 "shards have it under data.edges=rows");
+    }
     TRY(ALLOCATE(&source->ids, max_i64(BLOCK_TOKENS, options->length + 1)));
     TRY(survey(source, &source->train, plan->token_counts, &facts->fingerprint));
     TRY(survey(source, &source->val, NULL, &facts->fingerprint));

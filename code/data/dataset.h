@@ -21,6 +21,7 @@ typedef struct {
 
     // NULL to follow the data: shards bring their own, text gets bytes, and .bin files have none.
     const Tokenizer *tokenizer;
+    bool has_trained_model; // whose tokenizer that is, so prompts must begin as they have
 
     RowFields fields;
     ChatOptions chat;

@@ -30,21 +30,10 @@ static Status gather(const InputList *train, const InputList *val, Evidence *evi
     return evidence->bin != NULL ? bin_format(evidence->bin, &evidence->llmc) : STATUS_OK;
 }
 
-// A model that never sees a start token is not to be prompted with one.
-static Status open_shard_tokenizer(const Evidence *evidence, Tokenizer **tokenizer) {
-    TRY(shard_read_tokenizer(evidence->shard->path, &evidence->header, tokenizer));
-    if (!shard_lacks_starts(&evidence->header, *tokenizer)) {
-        return STATUS_OK;
-    }
-    TokenizerUsage usage = *tokenizer_usage(*tokenizer);
-    usage.adds_start = false;
-    return tokenizer_set_usage(*tokenizer, &usage);
-}
-
 static Status open_implied_tokenizer(const DataOptions *options, const Evidence *evidence,
                                      Tokenizer **tokenizer) {
     if (evidence->shard != NULL) {
-        return open_shard_tokenizer(evidence, tokenizer);
+        return shard_read_tokenizer(evidence->shard->path, &evidence->header, tokenizer);
     }
     if (evidence->documents == NULL) {
         return STATUS_OK;
@@ -102,6 +91,28 @@ static Edges choose_edges(const DataOptions *options, const Evidence *evidence,
     return edges;
 }
 
+// A new model that will never see a start token is not to be prompted with one. What .bin files
+// hold is unknown.
+static Status settle_start(const DataOptions *options, const Evidence *evidence, Encoding *encoding,
+                           Tokenizer **owned) {
+    if (encoding->edges.rule != EDGES_TOKEN || evidence->bin != NULL ||
+        encoding->tokenizer == NULL) {
+        return STATUS_OK;
+    }
+    TokenizerUsage usage = *tokenizer_usage(encoding->tokenizer);
+    const bool lacks_starts = usage.adds_start && usage.prefix.ids[0] != encoding->edges.end;
+    if (!lacks_starts || options->has_trained_model) {
+        encoding->lacks_starts = lacks_starts;
+        return STATUS_OK;
+    }
+    usage.adds_start = false;
+    Tokenizer *copy;
+    TRY(tokenizer_with_usage(encoding->tokenizer, &usage, &copy));
+    tokenizer_destroy(*owned);
+    encoding->tokenizer = *owned = copy;
+    return STATUS_OK;
+}
+
 Status encoding_choose(const DataOptions *options, const InputList *train, const InputList *val,
                        Encoding *encoding, Tokenizer **owned) {
     if (options->vocab_size < 0 || options->vocab_size > MAX_VOCAB) {
@@ -127,5 +138,5 @@ Status encoding_choose(const DataOptions *options, const InputList *train, const
         return BAD_INPUT("data.document_token is %lld, outside the vocabulary of %lld",
                          (long long)token, (long long)encoding->vocab);
     }
-    return STATUS_OK;
+    return settle_start(options, &evidence, encoding, owned);
 }

@@ -17,12 +17,6 @@ bool starts_like_shard(Text start) {
            text_starts_with(text_slice(start, place, start.size), text_of(SHARD_SIGNATURE));
 }
 
-bool shard_lacks_starts(const ShardHeader *header, const Tokenizer *tokenizer) {
-    const TokenizerUsage *usage = tokenizer_usage(tokenizer);
-    return !shard_has_marks(header) && usage->adds_start &&
-           header->document_token != usage->prefix.ids[0];
-}
-
 Status shard_check_finished(const char *path) {
     char *folder;
     char *mark = NULL;

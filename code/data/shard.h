@@ -50,9 +50,6 @@ static inline bool shard_has_marks(const ShardHeader *header) {
     return header->version >= 2;
 }
 
-// Whether the tokenizer starts texts with a token that the shard's documents do not have.
-bool shard_lacks_starts(const ShardHeader *header, const Tokenizer *tokenizer);
-
 bool starts_like_shard(Text start);
 
 // Fails if the folder of `path` holds the mark of an unfinished `octet tokenize`.

@@ -211,6 +211,7 @@ Status saved_model_reconcile(SavedModel *saved, const Settings *settings, bool i
 
 Status saved_model_open_data(const SavedModel *saved, DataOptions options, Dataset **dataset) {
     options.tokenizer = saved->tokenizer;
+    options.has_trained_model = true;
     options.vocab_size = saved->shape.vocab;
     TRY(dataset_open(&options, dataset));
     // Text would be read as bytes, which this model's ids may not stand for.

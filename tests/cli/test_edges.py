@@ -139,6 +139,8 @@ def test_a_resumed_run_keeps_its_edges(octet, tiny):
     octet.run("train", *data, "run.stop_after=3", "data.edges=token")
     assert "data has changed" not in octet.run("train", *data, "--resume").stderr
     assert runs.model_bytes() == runs.model_bytes("whole") != runs.model_bytes("rows")
+    octet.run("export", "run", "out")
+    assert ids_of(octet, "out", "a") == [A]
 
 
 def test_a_checkpoint_that_names_no_edges_has_those_of_its_time(octet, tiny):

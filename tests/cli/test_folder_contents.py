@@ -1,5 +1,9 @@
 """What Hugging Face folders hold besides a shape and weights, and that none of it is lost."""
 
+import os
+import random
+import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -34,6 +38,11 @@ def test_any_number_that_python_writes_is_read(octet, number):
     write_json("m/config.json", read_json("m/config.json") | odd)
     octet.run("export", "m", "out")
     assert read_json("out/generation_config.json")["text"] == odd["text"]
+
+
+def test_nan_is_no_default(octet):
+    write_random_llama("m", rope_theta=float("nan"))
+    assert "rope_theta must be a number" in octet.refuses("export", "m", "out")
 
 
 @pytest.mark.parametrize(
@@ -144,3 +153,26 @@ def test_an_export_of_bytes_is_bytes_until_it_gains_a_token(octet):
     rows = write_rows("rows.jsonl", ["ÿ<new>"])
     assert ids_of(octet, "out", "ÿ<new>") == [*"ÿ".encode(), 256]
     assert octet.json("eval", "out", "--data", rows, *EXACT)["tokens"] == 2
+
+
+@pytest.mark.parametrize("out", ["out/tokenizer_config.json", "out.gguf"])
+def test_a_failed_allocation_loses_nothing_in_silence(octet, out):
+    files = {"added_tokens.json": {"<a>": NEW}, "generation_config.json": {"top_k": 7}}
+    files["special_tokens_map.json"] = {"pad_token": "<b>", "additional_special_tokens": ["<c>"]}
+    write_model("m", ROBERTA, files, chat_template=[{"name": "tool_use", "template": "tools"}])
+    Path("m/chat_template.jinja").write_text("usual")
+    faulty = type(octet)(octet.program.with_name("octet-faulty"))
+
+    def export(place):
+        # A parse that runs out of memory loses what it has built.
+        fault = {"OCTET_FAULT": f"allocation {place}", "ASAN_OPTIONS": "detect_leaks=0"}
+        command = faulty.command("export", "m", Path(out).parts[0], "--force")
+        return subprocess.run(command, env=os.environ | fault, capture_output=True, text=True)
+
+    calls = int(re.search(r"calls (\d+)", export(0).stderr)[1])
+    expected = Path(out).read_bytes()
+    for place in random.Random(1).sample(range(1, calls + 1), 2000 if runs.FULL else 20):
+        done = export(place)
+        assert done.returncode == 0 or re.search("^octet: .*memory", done.stderr, re.MULTILINE)
+        assert done.returncode in (0, 1, 2), (place, done.stderr)
+        assert Path(out).read_bytes() == expected, place
