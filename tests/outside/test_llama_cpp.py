@@ -161,7 +161,8 @@ def test_sampling_defaults_and_the_template_for_tools_arrive(serve):
     templates = [{"name": name, "template": name + turns} for name in ["default", "tool_use"]]
     write_model("m", files={"generation_config.json": generation}, chat_template=templates)
     server = serve("m")
-    used = server.ask("/completion", prompt="a", n_predict=1)["generation_settings"]
+    letter = {"n_predict": 1, "logit_bias": [[ord("a"), 100]]}  # the server refuses half a character
+    used = server.ask("/completion", prompt="a", **letter)["generation_settings"]
     assert {key: used[key] for key in defaults} == defaults
     tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
     chat = {"messages": [{"role": "user", "content": "Hi"}]}

@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import jinja2
+import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -97,6 +98,7 @@ def verdict(octet, tokenizer, chat):
     return "equal"
 
 
+@pytest.mark.quick
 def test_published_templates_render_as_in_transformers(octet):
     templates = {path.read_text(): path.stem for path in sorted(FOLDER.glob("*.jinja"))[::-1]}
     assert len(templates) >= 40
