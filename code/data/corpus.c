@@ -1,6 +1,5 @@
 #include "data/corpus.h"
 
-#include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "data/bin.h"
@@ -127,7 +126,7 @@ static bool has_marks(const Part *part) {
            (part->kind == INPUT_SHARD && shard_has_marks(&part->shard));
 }
 
-static Status drop_last_end(Corpus *corpus) {
+Status corpus_drop_last_end(Corpus *corpus) {
     const Part *part = corpus->tokens > 0 ? &corpus->parts[corpus->part_count - 1] : NULL;
     if (part == NULL || part->kind == INPUT_BIN) {
         return STATUS_OK;
@@ -144,18 +143,6 @@ static Status drop_last_end(Corpus *corpus) {
     return STATUS_OK;
 }
 
-static void warn_of_missing_starts(const Corpus *corpus, const Tokenizer *tokenizer) {
-    for (int64_t i = 0; i < corpus->part_count; i++) {
-        const Part *part = &corpus->parts[i];
-        if (part->kind == INPUT_SHARD && shard_lacks_starts(&part->shard, tokenizer)) {
-            log_line("warning: the documents of %s lack the start token that prompts will get; "
-                     "tokenize them again to add it",
-                     part->path);
-            return;
-        }
-    }
-}
-
 static Status add_parts(Corpus *corpus, const InputList *inputs, const Encoding *encoding) {
     const Input *items = inputs->items;
     for (int64_t first = 0, end = 1; first < inputs->count; first = end++) {
@@ -165,8 +152,7 @@ static Status add_parts(Corpus *corpus, const InputList *inputs, const Encoding 
         }
         TRY(add_part(corpus, &items[first], end - first, encoding));
     }
-    warn_of_missing_starts(corpus, encoding->tokenizer);
-    return drop_last_end(corpus);
+    return STATUS_OK;
 }
 
 Status corpus_open(const InputList *inputs, const Encoding *encoding, Corpus **corpus) {

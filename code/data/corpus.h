@@ -10,6 +10,7 @@ typedef struct {
     const Tokenizer *tokenizer; // may be NULL if all inputs are .bin files
     int64_t vocab;
     Edges edges;
+    bool lacks_starts;  // the documents have no start token, though prompts get one
     int64_t token_bits; // of headerless files; 0 to follow the vocabulary
     RowFields fields;
     int threads;
@@ -23,9 +24,11 @@ static inline Documents encoding_documents(const Encoding *encoding, const Input
 typedef struct Corpus Corpus;
 
 // Tokenizes the documents, and reads only the headers of token files. Borrows the inputs' paths.
-// The end token that we put after the very last document is left out.
 Status corpus_open(const InputList *inputs, const Encoding *encoding, Corpus **corpus);
 void corpus_close(Corpus *corpus); // accepts NULL
+
+// Leaves out the end token that we put after the very last document.
+Status corpus_drop_last_end(Corpus *corpus);
 
 int64_t corpus_tokens(const Corpus *corpus);
 
