@@ -131,7 +131,9 @@ def write_containers(folder: Path, documents: list[str]) -> list[Path]:
     with (folder / "a.csv").open("w", newline="") as file:
         csv.writer(file).writerows([["id", "text"], *enumerate(documents)])
     table = pyarrow.json.read_json(jsonl)
-    pyarrow.parquet.write_table(table, folder / "a.parquet", row_group_size=1000, use_dictionary=False)
+    pyarrow.parquet.write_table(
+        table, folder / "a.parquet", row_group_size=1000, use_dictionary=False
+    )
     for packer in ["gzip", "xz", "bzip2", "zstd"]:
         subprocess.run([packer, "-1", "-k", "-q", jsonl], check=True)
     return sorted(folder.iterdir())

@@ -23,7 +23,13 @@ CHATS = [
     {"messages": [{"role": "user", "content": text}, {"role": "assistant", "content": "Yes."}]}
     for text in TEXTS
 ]
-PACKERS = {"": bytes, ".gz": gzip.compress, ".xz": lzma.compress, ".bz2": bz2.compress, ".zst": zstd}
+PACKERS = {
+    "": bytes,
+    ".gz": gzip.compress,
+    ".xz": lzma.compress,
+    ".bz2": bz2.compress,
+    ".zst": zstd,
+}
 PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + random.Random(1).randbytes(300)
 
 
@@ -40,7 +46,9 @@ def table(rows, **dialect):
 def parquet(rows, **options):
     arrow = pytest.importorskip("pyarrow")
     file = io.BytesIO()
-    pytest.importorskip("pyarrow.parquet").write_table(arrow.Table.from_pylist(rows), file, **options)
+    pytest.importorskip("pyarrow.parquet").write_table(
+        arrow.Table.from_pylist(rows), file, **options
+    )
     return file.getvalue()
 
 
@@ -149,8 +157,16 @@ FAULTS = [
     ("a.png", PNG, "a.png is not text"),
     ("a.png.gz", gzip.compress(PNG), "a.png.gz is not text"),
     ("a.pdf", b"%PDF-1.4\n1 0 obj\n", "a.pdf is not text"),
-    ("a.txt", b"x" * 99_999 + b"\xe9t\xe9", "a.txt is not UTF-8: it has the byte 0xe9 at offset 99999"),
-    ("a.txt", "été".encode()[:-1], "the byte 0xc3 at offset 3; name its encoding with data.encoding"),
+    (
+        "a.txt",
+        b"x" * 99_999 + b"\xe9t\xe9",
+        "a.txt is not UTF-8: it has the byte 0xe9 at offset 99999",
+    ),
+    (
+        "a.txt",
+        "été".encode()[:-1],
+        "the byte 0xc3 at offset 3; name its encoding with data.encoding",
+    ),
 ]
 
 
@@ -242,7 +258,9 @@ def test_what_is_not_text_is_left_out_of_a_folder_and_listed(octet):
     write("d/e.txt.gz", gzip.compress(b"tide"))
     for name in ["d", "d/*"]:
         assert documents(octet, name) == [b"tide"]
-        assert ", ".join(others) in octet.run("tokenize", name, "--tokenizer=bytes", "--json").stderr
+        assert (
+            ", ".join(others) in octet.run("tokenize", name, "--tokenizer=bytes", "--json").stderr
+        )
     assert "d/program is not text" in refusal(octet, "d", "d/program")
     write("d/f.txt", "marée".encode("latin-1"))
     assert "d/f.txt is not UTF-8" in refusal(octet, "d")

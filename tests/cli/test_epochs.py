@@ -101,4 +101,6 @@ def test_compare_gives_a_fine_tune_its_own_budget(octet, tuning, budget):
     assert len(folders) == 2
     for state in map(runs.state, folders):
         assert state["settings"]["train.length"] == "512"
-        assert state["step"] == 2 if "steps" in budget else state["settings"]["run.seconds"] == "0.2"
+        assert (
+            state["step"] == 2 if "steps" in budget else state["settings"]["run.seconds"] == "0.2"
+        )

@@ -1,9 +1,6 @@
 """Our ids against those of Hugging Face tokenizers."""
 
-import json
 import random
-import re
-import subprocess
 import sys
 import unicodedata
 from pathlib import Path
