@@ -36,7 +36,9 @@ static Text without_ending(Text text, Text mark) {
 }
 
 static Text without_start(const Tokenizer *tokenizer, Text text) {
-    const Text start = tokenizer_token(tokenizer, tokenizer_usage(tokenizer)->start);
+    const TokenizerUsage *usage = tokenizer_usage(tokenizer);
+    const Text start =
+        tokenizer_token(tokenizer, usage->adds_start ? usage->prefix.ids[0] : usage->start);
     return text_starts_with(text, start) ? text_slice(text, start.size, text.size) : text;
 }
 
@@ -176,7 +178,7 @@ static Status add_texts(const ChatLayout *layout, Encoder *encoder, Text prompt,
         prompt = usage->adds_start ? without_start(tokenizer, prompt) : prompt;
         completion = without_end(tokenizer, completion);
     }
-    TRY(tokens_append(tokens, &usage->start, usage->adds_start));
+    TRY(tokens_append(tokens, usage->prefix.ids, usage->prefix.count));
     TRY(encoder_encode(encoder, prompt, tokens));
     const int64_t first = tokens->count;
     TRY(encoder_encode(encoder, completion, tokens));

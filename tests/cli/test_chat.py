@@ -333,7 +333,8 @@ def test_a_run_of_version_0_2_resumes_on_the_same_tokens(octet, root, run):
     subprocess.run(["tar", "-xf", root / "tests/cli/samples/chat-runs-0.2.1.tar.gz"], check=True)
     assert len(octet.json("generate", run, "--chat", "--prompt=sky", "--tokens=2")["ids"]) == 2
     before = state(run)["data_fingerprint"]
-    octet.run("train", f"{run}.cfg", "--resume", "run.stop_after=1")
-    result = octet.json("train", f"{run}.cfg", "--resume")
+    resume = ["train", f"{run}.cfg", "optimizer.lr=5e-5", "--resume"]
+    octet.run(*resume, "run.stop_after=1")
+    result = octet.json(*resume)
     assert state(run)["data_fingerprint"] == before
-    assert result["loss"] == pytest.approx(json.loads(Path("losses.json").read_text())[run], 1e-4)
+    assert result["loss"] == pytest.approx(json.loads(Path("losses.json").read_text())[run], 1e-5)
