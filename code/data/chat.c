@@ -36,7 +36,9 @@ static Text without_ending(Text text, Text mark) {
 }
 
 static Text without_start(const Tokenizer *tokenizer, Text text) {
-    const Text start = tokenizer_token(tokenizer, tokenizer_usage(tokenizer)->start);
+    const TokenizerUsage *usage = tokenizer_usage(tokenizer);
+    const Text start =
+        tokenizer_token(tokenizer, usage->adds_start ? usage->prefix.ids[0] : usage->start);
     return text_starts_with(text, start) ? text_slice(text, start.size, text.size) : text;
 }
 
