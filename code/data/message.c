@@ -49,11 +49,14 @@ Status cell_as_string(const json_t *cell, const char *name, json_t **string) {
     if (json_is_array(cell) || json_is_object(cell)) {
         return BAD_INPUT("\"%s\" is not text", name);
     }
+    if (json_is_string(cell)) {
+        *string = json_incref((json_t *)cell);
+        return STATUS_OK;
+    }
     char text[40];
-    *string = json_is_string(cell)
-                  ? json_incref((json_t *)cell)
-                  : json_stringn(text, json_dumpb(cell, text, sizeof text,
-                                                  JSON_ENCODE_ANY | JSON_REAL_PRECISION(15)));
+    const size_t size =
+        json_dumpb(cell, text, sizeof text, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+    *string = size > 0 ? json_stringn(text, size) : NULL;
     return *string != NULL ? STATUS_OK : FAILED("out of memory");
 }
 

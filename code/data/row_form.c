@@ -60,7 +60,7 @@ LineKind row_kind(const json_t *row, const RowFields *fields) {
     const ExampleColumns columns = row_example_columns(row, fields);
     if (columns.form == FORM_PROMPT) {
         const bool has_messages = cell_holds_messages(json_object_get(row, columns.question)) ||
-                                  json_is_array(json_object_get(row, columns.answer));
+                                  cell_holds_messages(json_object_get(row, columns.answer));
         return has_messages ? LINE_CONVERSATION : LINE_COMPLETION;
     }
     if (columns.form != FORM_NONE) {

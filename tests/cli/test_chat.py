@@ -139,6 +139,7 @@ SAME_TALK = [
     {"instruction": "Add", "input": 2, "output": "Yo\n", "system": "Be brief", "text": "wrong"},
     {"instruction": "Add\n\n2", "input": "", "output": "Yo\n", "system": "Be brief"},
     {"prompt": TALK[:2], "completion": TALK[2:]},
+    {"prompt": "Add\n\n2", "completion": TALK[2:], "system": "Be brief"},
     {"prompt": TALK[:2], "completion": "Yo\n"},
 ]
 RESULT = {"role": "tool", "content": "4"}
