@@ -50,6 +50,13 @@ def test_the_tokens_around_documents(octet, processor, config, texts, ids):
         assert octet.json("eval", "m", "--data", data, *EXACT)["tokens"] == len(ids) - 1
 
 
+def test_training_has_the_end_of_its_last_document(octet, tiny):
+    write_tokenizer("t", STARTS)
+    data = [f"data.train={write_rows('rows.jsonl', ['a'])}", "data.tokenizer=t"]
+    assert "has 3 tokens" in octet.refuses("train", tiny, *data)
+    assert "has 1 tokens" in octet.refuses("train", tiny, *data, "data.edges=token")
+
+
 def test_a_long_text_starts_once(octet):
     write_tokenizer("t", STARTS)
     for name in ["1.txt", "2.txt"]:
@@ -132,6 +139,8 @@ def test_a_resumed_run_keeps_its_edges(octet, tiny):
     octet.run("train", *data, "run.stop_after=3", "data.edges=token")
     assert "data has changed" not in octet.run("train", *data, "--resume").stderr
     assert runs.model_bytes() == runs.model_bytes("whole") != runs.model_bytes("rows")
+    octet.run("export", "run", "out")
+    assert ids_of(octet, "out", "a") == [A]
 
 
 def test_a_checkpoint_that_names_no_edges_has_those_of_its_time(octet, tiny):
