@@ -9,6 +9,10 @@
 
 enum { MOST_INTEGER_DIGITS = 18 };
 
+static bool is_in_word(char letter) {
+    return isalnum((uint8_t)letter) || letter == '+' || letter == '-' || letter == '.';
+}
+
 static bool is_word(const char *word, size_t size, const char *name) {
     return size == strlen(name) && memcmp(word, name, size) == 0;
 }
@@ -36,8 +40,7 @@ static size_t make_standard(const char *bytes, size_t size, char *out) {
     bool in_string = false;
     for (size_t i = 0; i < size;) {
         size_t end = i;
-        while (!in_string && end < size &&
-               (isalnum((uint8_t)bytes[end]) || memchr("+-.", bytes[end], 3) != NULL)) {
+        while (!in_string && end < size && is_in_word(bytes[end])) {
             end++;
         }
         if (end > i) {

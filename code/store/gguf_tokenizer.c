@@ -21,12 +21,16 @@ typedef struct {
 // merges, as for bytes, any pattern gives the same ids.
 static const char *split_name(const Tokenizer *tokenizer) {
     static const char *const names[SPLIT_OTHER + 1][2] = {
-        [SPLIT_NONE] = {"smollm", NULL},
         [SPLIT_GPT2] = {"gpt-2", NULL},
         [SPLIT_SMOLLM2] = {"smollm", NULL},
         [SPLIT_LLAMA3] = {"dbrx", "llama-bpe"},
     };
-    return names[tokenizer_split_style(tokenizer)][tokenizer_rules(tokenizer)->bpe.whole_words];
+    const Rules *rules = tokenizer_rules(tokenizer);
+    const bool only_bytes =
+        rules->splitter == NULL || (rules->bpe.merged.count == 0 &&
+                                    splitter_has_patterns(rules->splitter, (const char *[]){NULL}));
+    const bool whole_words = rules->bpe.whole_words;
+    return names[only_bytes ? SPLIT_SMOLLM2 : tokenizer_split_style(tokenizer)][whole_words];
 }
 
 static Status check_added_tokens(const json_t *added) {

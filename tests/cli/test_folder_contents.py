@@ -149,7 +149,9 @@ def test_an_export_of_bytes_is_bytes_until_it_gains_a_token(octet):
     octet.run("export", "m", "out", "data.tokenizer=bytes")
     assert octet.json("info", "out")["tokenizer"] == "bytes"
     tokenizer = read_json("out/tokenizer.json")
-    write_json("out/tokenizer.json", tokenizer | {"added_tokens": [{"id": 256, "content": "<new>"}]})
+    write_json(
+        "out/tokenizer.json", tokenizer | {"added_tokens": [{"id": 256, "content": "<new>"}]}
+    )
     rows = write_rows("rows.jsonl", ["ÿ<new>"])
     assert ids_of(octet, "out", "ÿ<new>") == [*"ÿ".encode(), 256]
     assert octet.json("eval", "out", "--data", rows, *EXACT)["tokens"] == 2

@@ -115,13 +115,10 @@ START_TEST(tokens_go_both_ways) {
 END_TEST
 
 START_TEST(a_prompt_has_the_start_token) {
-    static const char *const SETTINGS[] = {"data.train=" OCTET_SOURCE_DIR
-                                           "/tests/data/samples/version2.tokens.zst",
-                                           "model.dims=e128h1d1w8",
-                                           "train.steps=1",
-                                           "train.length=8",
-                                           "run.dir=run",
-                                           NULL};
+    static const char DATA[] =
+        "data.train=" OCTET_SOURCE_DIR "/tests/data/samples/version2.tokens.zst";
+    static const char *const SETTINGS[] = {
+        DATA, "model.dims=e128h1d1w8", "train.steps=1", "train.length=8", "run.dir=run", NULL};
     ASSERT_DONE(octet_train(NULL, SETTINGS, false, NULL, NULL));
     OctetModel *model;
     ASSERT_DONE(octet_open("run", FP32, &model));

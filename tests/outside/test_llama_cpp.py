@@ -161,7 +161,10 @@ def test_sampling_defaults_and_the_template_for_tools_arrive(serve):
     templates = [{"name": name, "template": name + turns} for name in ["default", "tool_use"]]
     write_model("m", files={"generation_config.json": generation}, chat_template=templates)
     server = serve("m")
-    letter = {"n_predict": 1, "logit_bias": [[ord("a"), 100]]}  # the server refuses half a character
+    letter = {
+        "n_predict": 1,
+        "logit_bias": [[ord("a"), 100]],
+    }  # the server refuses half a character
     used = server.ask("/completion", prompt="a", **letter)["generation_settings"]
     assert {key: used[key] for key in defaults} == defaults
     tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
@@ -201,6 +204,16 @@ def test_smollm2_tuned_by_default_stops_everywhere(octet, serve):
 
         reply = server.ask("/v1/chat/completions", messages=chat, seed=seed, max_tokens=most)
         (choice,) = reply["choices"]
-        stops["llama.cpp"] += choice["finish_reason"] == "stop" and choice["message"]["content"] != ""
+        stops["llama.cpp"] += (
+            choice["finish_reason"] == "stop" and choice["message"]["content"] != ""
+        )
     print(stops)
     assert min(stops.values()) >= 9
+
+
+def test_bytes_with_an_added_token_give_the_same_ids(octet, serve):
+    write_random_llama("m")
+    octet.run("export", "m", "grown", "data.tokenizer=bytes")
+    write_json("grown/added_tokens.json", {"owls": 256})
+    assert 256 in samples.octet_ids(octet, "grown")
+    assert_same_ids(octet, "grown", serve("grown"))
