@@ -45,7 +45,7 @@ def test_an_untrained_model_scores_the_frequencies_of_its_data(octet, tiny):
     Path("val.txt").write_bytes(b"an owl\xff")
     counts = np.bincount(np.fromfile("text.txt", np.uint8), minlength=256) + 1
     expected = -np.log(counts / counts.sum())[list(b"n owl\xff")].mean()
-    assert evaluate(octet)["loss"] == pytest.approx(expected, abs=1e-5)
+    assert evaluate(octet, "data.encoding=bytes")["loss"] == pytest.approx(expected, abs=1e-5)
 
 
 def test_eval_refuses_what_it_cannot_score(octet, tiny):
