@@ -166,10 +166,11 @@ static Status write_config(const Export *export, AtomicFile *file) {
 }
 
 static Status fill_generation_config(const ExportedModel *model, json_t *object) {
+    TRY(add_token_ids(model, object));
     if (model->tokenizer != NULL) {
         TRY(json_put_all(object, tokenizer_usage(model->tokenizer)->generation));
     }
-    return add_token_ids(model, object);
+    return hf_config_write_ends(&model->config, object); // tuning may have added some
 }
 
 static Status write_generation_config(const Export *export, AtomicFile *file) {
