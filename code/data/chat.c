@@ -53,8 +53,8 @@ static Status drop_own_tokens(const Tokenizer *tokenizer, json_t *messages) {
         const Text content = cell_text(json_object_get(message, "content"));
         Text bare = i == 0 ? without_start(tokenizer, content) : content;
         if (message_has_role(message, "assistant")) {
-            const Text end_of_text = tokenizer_token(tokenizer, tokenizer_end_of_text(tokenizer));
-            bare = without_end(tokenizer, without_ending(bare, end_of_text));
+            const Text mark = tokenizer_token(tokenizer, tokenizer_end_of_text(tokenizer));
+            bare = without_end(tokenizer, without_ending(bare, mark));
         }
         if (bare.size < content.size) {
             TRY(json_put(message, "content", json_of_bytes(bare.bytes, bare.size)));

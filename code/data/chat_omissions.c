@@ -24,9 +24,9 @@ static bool has_content(const json_t *message) {
 }
 
 // Takes over `value`. Gives a shallow copy with that for the key; NULL if memory runs out.
-static json_t *changed(json_t *object, const char *key, json_t *value) {
+static json_t *changed(json_t *original, const char *key, json_t *value) {
     json_t *copy = json_object();
-    const bool copied = json_object_update(copy, object) == 0;
+    const bool copied = json_object_update(copy, original) == 0;
     if (json_object_set_new(copy, key, value) != 0 || !copied) {
         json_decref(copy);
         return NULL;

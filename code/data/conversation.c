@@ -176,12 +176,16 @@ static Status add_options(Conversation *conversation, const json_t *options, siz
                : FAILED("out of memory");
 }
 
+static bool is_column(const char *own, const char *name) {
+    return own != NULL && strcmp(own, name) == 0;
+}
+
 // The first of the columns that is filled, and is not the prompt or the answer itself; or NULL.
 static const char *find_column(const json_t *row, ExampleColumns own, const char *const *columns,
                                int64_t count) {
     for (int64_t i = 0; i < count; i++) {
-        if (filled_cell(row, columns[i]) != NULL && strcmp(columns[i], own.answer) != 0 &&
-            (own.question == NULL || strcmp(columns[i], own.question) != 0)) {
+        if (filled_cell(row, columns[i]) != NULL && !is_column(own.answer, columns[i]) &&
+            !is_column(own.question, columns[i])) {
             return columns[i];
         }
     }

@@ -45,13 +45,13 @@ void dict_set(Machine *machine, Value dict, Value key, Value value) {
 }
 
 Value dict_items(Machine *machine, Value dict, ValueKind kind) {
-    const Value items = new_container(machine, kind);
+    const Value pairs = new_container(machine, kind);
     for (int64_t i = 0; i < dict.list->count; i += 2) {
         const Value pair = new_container(machine, VALUE_TUPLE);
         *pair.list = (List){&dict.list->items[i], 2, 2};
-        append(machine, items, pair);
+        append(machine, pairs, pair);
     }
-    return items;
+    return pairs;
 }
 
 static Value container_of_json(Machine *machine, const json_t *json) {

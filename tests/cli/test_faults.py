@@ -3,6 +3,7 @@
 tests/faults/faults.c makes the faults. Plain tests take a sample of the places, and --full all.
 """
 
+import json
 import os
 import random
 import re
@@ -170,3 +171,25 @@ def test_a_signal_saves_without_validating_and_a_second_ends_the_run_at_once(fau
     done = faulty(f"interrupt {place}+")
     assert done.returncode == -signal.SIGINT
     assert runs.steps() == [1]
+
+
+def test_no_failed_allocation_changes_the_tokens_of_a_chat(octet):
+    call = {"role": "assistant", "function_call": {"name": "f", "arguments": '{"x": 1.5}'}}
+    answer = {"role": "assistant", "content": [{"text": "Yo"}], "reasoning": "Hm"}
+    messages = [{"role": "user", "content": 2}, call, {"role": "tool", "content": "3"}, answer]
+    row = {"messages": messages, "system": "Be brief", "tools": [{"name": "f"}]}
+    Path("chat.jsonl").write_text(json.dumps(row))
+    faulty = type(octet)(octet.program.with_name("octet-faulty"))
+    command = faulty.command("tokenize", "chat.jsonl", "--tokenizer=bytes", "--threads=1", "--json")
+
+    def run(place):
+        fault = {"OCTET_FAULT": f"allocation {place}", "ASAN_OPTIONS": "detect_leaks=0"}
+        return subprocess.run(command, env=os.environ | fault, capture_output=True, text=True)
+
+    whole = run(0)
+    assert any(json.loads(whole.stdout)["weights"])
+    places = range(1, int(re.search(r"calls (\d+)", whole.stderr)[1]) + 1)
+    for place in places if FULL else random.Random(1).sample(places, 40):
+        done = run(place)
+        check_outcome(done, "allocation")
+        assert done.returncode != 0 or done.stdout == whole.stdout

@@ -7,7 +7,8 @@
 
 static Status render(const char *source, JinjaOutput *output) {
     const struct tm day = {.tm_year = 124, .tm_mon = 6, .tm_mday = 26};
-    json_t *variables = json_loads("{\"m\": [{\"role\": \"a\", \"n\": 2.0}, {\"role\": \"é\"}]}", 0, NULL);
+    json_t *variables =
+        json_loads("{\"m\": [{\"role\": \"a\", \"n\": 2.0}, {\"role\": \"é\"}]}", 0, NULL);
     Jinja *template;
     *output = (JinjaOutput){0};
     Status status = jinja_parse(source, &template);
@@ -25,8 +26,10 @@ static const char *const RENDERINGS[][2] = {
     {"{% set n = 0 %}{% for x in m %}{% set n = n + 1 %}{% endfor %}{{ n }}", "0"},
     {"{% set s = namespace(n=0) %}{% for x in m %}{% set s.n = s.n + 1 %}{% endfor %}{{ s.n }}",
      "2"},
-    {"{{ m | tojson }} {{ m[1] }}", "[{\"role\": \"a\", \"n\": 2.0}, {\"role\": \"é\"}] {'role': 'é'}"},
-    {"{% macro f(a, b='!') %}{{ a ~ b }}{% endmacro %}{{ f(none) }}{{ f(1, b=true) }}", "None!1True"},
+    {"{{ m | tojson }} {{ m[1] }}",
+     "[{\"role\": \"a\", \"n\": 2.0}, {\"role\": \"é\"}] {'role': 'é'}"},
+    {"{% macro f(a, b='!') %}{{ a ~ b }}{% endmacro %}{{ f(none) }}{{ f(1, b=true) }}",
+     "None!1True"},
     {"{{ strftime_now('%d %b %Y') }}", "26 Jul 2024"},
 };
 
@@ -80,8 +83,8 @@ END_TEST
 
 START_TEST(generation_blocks_are_located) {
     JinjaOutput output;
-    ASSERT_OK(render("{% for x in m %}<{% generation %}{{ x.role }}{% endgeneration %}>{% endfor %}",
-                     &output));
+    ASSERT_OK(render(
+        "{% for x in m %}<{% generation %}{{ x.role }}{% endgeneration %}>{% endfor %}", &output));
     ck_assert_int_eq(output.generation_count, 2);
     ck_assert(output.generations[1].start == 4 && output.generations[1].end == 6);
     jinja_output_free(&output);

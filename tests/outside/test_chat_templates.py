@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+from support import export_samples as samples
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 CONTENTS = ["Hi!", "\nstarts a line", " padded \n", "", "2 + 2 = 4", "你好 🙂", "\u3000a\n\nb\x1f"]
@@ -65,7 +66,7 @@ def test_smollm2(octet):
     [
         ([], None),
         (["<|im_start|>", "<|im_end|>"], None),
-        (LLAMA3_TOKENS, None),
+        (LLAMA3_TOKENS, samples.HEADERS_TEMPLATE),
         (LLAMA3_TOKENS, DATED),
     ],
     ids=["no chat tokens", "ChatML", "Llama 3", "Llama 3.1"],

@@ -11,7 +11,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 MESSAGES = [{"role": "user", "content": "Hi"}]
 DATA = {
     "s": " Héllo, wor-ld's\u3000\n",
-    "d": {"b": 1, "A": [1.0, None, True], "items": {}, "q": "it's \"x\"\t\x7f\u200b🙂"},
+    "d": {"b": 1, "A": [1.0, None, True], "items": {}, "q": 'it\'s "x"\t\x7f\u200b🙂'},
     "rows": [{"k": "b", "n": 2}, {"k": "C", "n": 1}, {"k": "a", "n": 2}, {"n": 0}],
 }
 EXPRESSIONS = r"""
@@ -21,26 +21,36 @@ EXPRESSIONS = r"""
 'a' if x else 'b', 0 or '', 1 and [], not 1 == 2, 'l' in s, 'b' not in d, 1 in x, 1 ~ 2 * 3
 'a' "b" ~ '\x41\u00e9\101\\\\\'\n', {'a': {'b': ()}}, (1,), [1, 2,], "}}"
 s[1], s[-2], s[2:5], s[::-2], s[-99:99], s[5:2], s | length, rows[1:][::2], rows[-1:0:-1], rows.0.k
-s[99] is defined, d.z is defined, d.items is mapping, d['items'], d['keys'] is defined, none.a is defined
+s[99] is defined, d.z is defined, d.items is mapping, d['items']
+d['keys'] is defined, none.a is defined
 s.strip(), s.lstrip(' H'), s.rstrip('\n\u3000s'), s | trim, x | trim, none | trim, 5 | trim
 s.upper(), s | lower, s.title(), s | title, s | trim | capitalize
-s.split(), s.split('l'), s.split('l', 1), s.split(none, 1), s.rsplit('l', 1), s.rsplit(none, 1), ''.split(',')
-'a\r\nb\n\nc\x0b'.splitlines(), s.find('o'), s.find('z'), s.count('l'), s.index('l'), '-'.join(['a', 'b'])
-s.startswith(('x', ' H')), s.endswith(''), s.removeprefix(' H'), s.removesuffix('z'), s.replace('l', 'L', 2)
+s.split(), s.split('l'), s.split('l', 1), s.split(none, 1)
+s.rsplit('l', 1), s.rsplit(none, 1), ''.split(',')
+'a\r\nb\n\nc\x0b'.splitlines(), s.find('o'), s.find('z')
+s.count('l'), s.index('l'), '-'.join(['a', 'b'])
+s.startswith(('x', ' H')), s.endswith(''), s.removeprefix(' H')
+s.removesuffix('z'), s.replace('l', 'L', 2)
 d, d | string, d | tojson, d | tojson(ensure_ascii=true), d | tojson(indent=2), {1: 2} | tojson
-d | tojson(separators=(',', ':'), sort_keys=true), [[], {}, [[1]]] | tojson(indent='\t'), d | tojson(indent=0)
-d | dictsort, d | dictsort(true, reverse=true), d | items | list, d.keys() | list, d.values() | first, d | list
-d.get('b'), d.get('z'), d.get('z', 3), dict(d, b=2), dict([('a', 1)], **{'c': 2}), range(*[1, 7, 2]) | list
+d | tojson(separators=(',', ':'), sort_keys=true)
+[[], {}, [[1]]] | tojson(indent='\t'), d | tojson(indent=0)
+d | dictsort, d | dictsort(true, reverse=true), d | items | list
+d.keys() | list, d.values() | first, d | list
+d.get('b'), d.get('z'), d.get('z', 3), dict(d, b=2)
+dict([('a', 1)], **{'c': 2}), range(*[1, 7, 2]) | list
 rows | sort(attribute='n'), rows | sort(true, attribute='n'), rows[:3] | map(attribute='k') | sort
 rows | selectattr('k') | list, rows | rejectattr('n', 'gt', 1) | list, none | selectattr('a') | list
 rows | map(attribute='k', default='-') | map('upper') | join(','), rows | join('+', attribute='n')
 [0, 1, 2, 3] | select | list, range(5) | reject('odd') | list, ['a', 'b'] | select('in', 'a') | list
-['a', 'A', 'b'] | unique | list, [3, 1, 2] | max, ['b', 'A'] | min, rows | sum('n'), [1, 2] | reverse | list
-x | default('d'), '' | d('e', true), none | default(1), x | length, x | list, [] | first is defined, 'ab' | last
+['a', 'A', 'b'] | unique | list, [3, 1, 2] | max, ['b', 'A'] | min
+rows | sum('n'), [1, 2] | reverse | list
+x | default('d'), '' | d('e', true), none | default(1), x | length
+x | list, [] | first is defined, 'ab' | last
 '12' | int, 'z' | int(7), 2.9 | int, '2.5' | int, '1e3' | float, none | float, 3 | float, true | int
 '<' + ('<' | safe), '<' ~ ('<' | safe), '<&"' | e | string + '>' | string, 1
 'a\n\nb\n' | indent, 'a\n\nb' | indent(2, true, true), 'a\nb' | indent('> ')
-x is sequence, s is iterable, d is sequence, true is number, true is integer, 1 is float, none is none
+x is sequence, s is iterable, d is sequence, true is number
+true is integer, 1 is float, none is none
 1 is true, 0 is not false, x is sameas false, 6 is divisibleby 3, 1 is in [1], 1 is ne(2), 1 is even
 'y' if [] | select else 'n', 'y' if {}.items() else 'n', 'y' if range(0) else 'n'
 """.strip().splitlines()

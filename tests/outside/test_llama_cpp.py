@@ -128,7 +128,13 @@ def test_the_same_64_greedy_tokens(octet, serve, name):
 
 @pytest.mark.parametrize(
     ("layout", "dtype"),
-    [("chatml", "f32"), ("chatml", "q8_0"), ("llama3", "f16"), ("llama3", "bf16")],
+    [
+        ("chatml", "f32"),
+        ("chatml", "q8_0"),
+        ("llama3", "f16"),
+        ("llama3", "bf16"),
+        ("bytes", "f16"),
+    ],
 )
 def test_a_chat_tuned_export_answers_and_stops(octet, serve, tiny, layout, dtype):
     samples.tune_for_chat(octet, tiny, layout)
@@ -161,7 +167,10 @@ def test_sampling_defaults_and_the_template_for_tools_arrive(serve):
     templates = [{"name": name, "template": name + turns} for name in ["default", "tool_use"]]
     write_model("m", files={"generation_config.json": generation}, chat_template=templates)
     server = serve("m")
-    letter = {"n_predict": 1, "logit_bias": [[ord("a"), 100]]}  # the server refuses half a character
+    letter = {
+        "n_predict": 1,
+        "logit_bias": [[ord("a"), 100]],
+    }  # the server refuses half a character
     used = server.ask("/completion", prompt="a", **letter)["generation_settings"]
     assert {key: used[key] for key in defaults} == defaults
     tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
@@ -201,6 +210,8 @@ def test_smollm2_tuned_by_default_stops_everywhere(octet, serve):
 
         reply = server.ask("/v1/chat/completions", messages=chat, seed=seed, max_tokens=most)
         (choice,) = reply["choices"]
-        stops["llama.cpp"] += choice["finish_reason"] == "stop" and choice["message"]["content"] != ""
+        stops["llama.cpp"] += (
+            choice["finish_reason"] == "stop" and choice["message"]["content"] != ""
+        )
     print(stops)
     assert min(stops.values()) >= 9

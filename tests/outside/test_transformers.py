@@ -147,7 +147,7 @@ def test_exported_tokenizers_give_our_ids(octet, tokenizer):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("layout", samples.CHAT_TOKENS)
+@pytest.mark.parametrize("layout", samples.CHAT_ENDS)
 def test_a_chat_tuned_export_answers_and_stops(octet, tiny, layout):
     samples.tune_for_chat(octet, tiny, layout)
     octet.run("export", "run", "out")
@@ -158,7 +158,7 @@ def test_a_chat_tuned_export_answers_and_stops(octet, tiny, layout):
             chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
         )
         ids = model.generate(**prompt, max_new_tokens=30)[0, prompt.input_ids.shape[1] :]
-        assert tokenizer.decode(ids) == answer + samples.CHAT_TOKENS[layout][-1]
+        assert tokenizer.decode(ids) == answer + samples.CHAT_ENDS[layout]
 
 
 @pytest.mark.parametrize("model", [["optimizer.lr=0.05"], runs.LLAMA], ids=["tscale", "llama"])

@@ -27,6 +27,14 @@ CHAT_TOKENS = {
     "chatml": ["<|im_start|>", "<|im_end|>"],
     "llama3": ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
 }
+# Only llama3 comes with a template.
+CHAT_ENDS = {"chatml": "<|endoftext|>", "llama3": "<|eot_id|>", "bytes": "\x04"}
+HEADERS_TEMPLATE = (
+    "<|begin_of_text|>{% for turn in messages %}"
+    "<|start_header_id|>{{ turn.role }}<|end_header_id|>\n\n{{ turn.content }}<|eot_id|>"
+    "{% endfor %}{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n"
+    "{% endif %}"
+)
 ANSWERS = {"sky?": "It is blue.", "grass?": "Green, mostly."}
 
 
@@ -69,14 +77,16 @@ def octet_ids(octet, tokenizer):
 
 def tune_for_chat(octet, config, layout):
     """Trains run/, a llama, until it knows the ANSWERS."""
-    learn_tokenizer(octet, CHAT_TOKENS[layout])
+    learn_tokenizer(octet, CHAT_TOKENS.get(layout, []))
     if layout == "llama3":
         split_as_llama3()
+        Path("bpe/chat_template.jinja").write_text(HEADERS_TEMPLATE)
     chats = [
         [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         for question, answer in ANSWERS.items()
     ]
     Path("chat.jsonl").write_text("".join(json.dumps({"messages": c}) + "\n" for c in chats * 20))
     model = ["model.dims=auto", "model.arch=llama", "model.width=128", "model.layers=1"]
-    data = ["data.train=chat.jsonl", "data.tokenizer=bpe", "data.val_fraction=0"]
-    octet.run("train", config, *model, *data, "train.length=64", "train.steps=120")
+    data = ["data.train=chat.jsonl", "data.val_fraction=0"]
+    data += [] if layout == "bytes" else ["data.tokenizer=bpe"]
+    octet.run("train", config, *model, *data, "train.length=96", "train.steps=120")
