@@ -215,3 +215,11 @@ def test_smollm2_tuned_by_default_stops_everywhere(octet, serve):
         )
     print(stops)
     assert min(stops.values()) >= 9
+
+
+def test_bytes_with_an_added_token_give_the_same_ids(octet, serve):
+    write_random_llama("m")
+    octet.run("export", "m", "grown", "data.tokenizer=bytes")
+    write_json("grown/added_tokens.json", {"owls": 256})
+    assert 256 in samples.octet_ids(octet, "grown")
+    assert_same_ids(octet, "grown", serve("grown"))
