@@ -128,7 +128,13 @@ def test_the_same_64_greedy_tokens(octet, serve, name):
 
 @pytest.mark.parametrize(
     ("layout", "dtype"),
-    [("chatml", "f32"), ("chatml", "q8_0"), ("llama3", "f16"), ("llama3", "bf16")],
+    [
+        ("chatml", "f32"),
+        ("chatml", "q8_0"),
+        ("llama3", "f16"),
+        ("llama3", "bf16"),
+        ("bytes", "f16"),
+    ],
 )
 def test_a_chat_tuned_export_answers_and_stops(octet, serve, tiny, layout, dtype):
     samples.tune_for_chat(octet, tiny, layout)
