@@ -5,7 +5,6 @@
 #include "cli/train_settings.h"
 #include "dist/job/job.h"
 #include "train/config.h"
-#include "train/sizing.h"
 
 #include <inttypes.h>
 #include <signal.h>
@@ -58,7 +57,9 @@ static void suggest_next(const Run *run) {
     const char *folder = run->settings->run.dir;
     const char *quote = strpbrk(folder, " ()&;'") != NULL ? "\"" : "";
     const char *best = run_has_passed_its_best(run) ? "/" RUN_BEST : "";
-    log_line("next    octet generate %s%s%s%s --prompt \"The \"", quote, folder, best, quote);
+    const bool is_chat = dataset_facts(run->blueprint.dataset)->examples.kind == LINE_CONVERSATION;
+    log_line("next    octet generate %s%s%s%s %s", quote, folder, best, quote,
+             is_chat ? "--chat --prompt \"Hello\"" : "--prompt \"The \"");
     if (run->plan.model.shape.arch == ARCH_LLAMA) {
         log_line("        octet export %s%s%s%s model.gguf --dtype q8_0    # for llama.cpp", quote,
                  folder, best, quote);

@@ -2,9 +2,10 @@
 #include "base/memory.h"
 #include "base/output.h"
 #include "cli/document_flags.h"
+#include "data/selection.h"
 #include "data/vocab.h"
 
-enum { SIZE, OUT, CHAT, FIELD, THREADS, FORCE };
+enum { SIZE, OUT, CHAT, FIELD, ENCODING, THREADS, FORCE };
 
 // Before the work, which may be long.
 static Status check_out(const Output *out, const InputList *inputs) {
@@ -14,13 +15,19 @@ static Status check_out(const Output *out, const InputList *inputs) {
     return output_check(out);
 }
 
+static RowFields row_fields(const Invocation *call) {
+    return (RowFields){.text = call->flags[FIELD].text,
+                       .prefers_text = true,
+                       .encoding = call->flags[ENCODING].text};
+}
+
 static Status learn(Invocation *call, const InputList *inputs) {
     const FlagValue *flags = call->flags;
     const Output out = {.path = flags[OUT].text, .force = flags[FORCE].given};
     TRY(check_out(&out, inputs));
     const Documents documents = {.inputs = inputs->items,
                                  .input_count = inputs->count,
-                                 .field = flags[FIELD].text,
+                                 .fields = row_fields(call),
                                  .threads = (int)flags[THREADS].count};
     VocabPlan plan = {flags[SIZE].count, flags[CHAT].given};
     char *json;
@@ -37,7 +44,9 @@ static Status learn(Invocation *call, const InputList *inputs) {
 
 static Status run(Invocation *call) {
     InputList inputs = {0};
-    Status status = inputs_find((Paths){call->operands, call->operand_count}, true, &inputs);
+    const RowFields fields = row_fields(call);
+    Status status =
+        inputs_select((Paths){call->operands, call->operand_count}, &fields, true, &inputs);
     if (status == STATUS_OK) {
         status = learn(call, &inputs);
     }
@@ -71,6 +80,7 @@ const Command vocab_command = {
                       .kind = FLAG_SWITCH,
                       .help = "add <|im_start|> and <|im_end|>, for chat"},
             [FIELD] = FIELD_FLAG,
+            [ENCODING] = ENCODING_FLAG,
             [THREADS] = THREADS_FLAG,
             [FORCE] = {.name = "force", .help = "replace a file that is at --out"},
         },

@@ -1,3 +1,4 @@
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "data/hash.h"
@@ -112,6 +113,9 @@ static Status survey(CorpusSource *source, const Split *split, int64_t *token_co
         const int64_t block = i * (blocks - 1) / max_i64(surveyed - 1, 1);
         Sequence read;
         TRY(read_split(source, split, block * BLOCK_TOKENS, BLOCK_TOKENS, &read));
+        for (int64_t t = 0; t < read.count; t++) {
+            source->ids[t] &= TOKEN_ID_MASK;
+        }
         *fingerprint = hash_bytes(read.tokens, (size_t)read.count * sizeof(int32_t), *fingerprint);
         for (int64_t t = 0; token_counts != NULL && t < read.count; t++) {
             token_counts[read.tokens[t]]++;
@@ -128,7 +132,17 @@ Status corpus_source_open(const SourcePlan *plan, DataFacts *facts, Source *open
     source->length = options->length;
     TRY(corpus_open(plan->train, &plan->encoding, &source->train_corpus));
     TRY(corpus_open(plan->val, &plan->encoding, &source->val_corpus));
+    // Training learns the end of every document. A score is that of the text as it was given, and a
+    // mere separator only stands between documents.
+    TRY(corpus_drop_last_end(source->val_corpus));
+    if (plan->encoding.edges.rule == EDGES_TOKEN) {
+        TRY(corpus_drop_last_end(source->train_corpus));
+    }
     TRY(split(source, options));
+    if (plan->encoding.lacks_starts) {
+        log_line("warning: these documents lack the start token that prompts get; text or new "
+                 "shards have it under data.edges=rows");
+    }
     TRY(ALLOCATE(&source->ids, max_i64(BLOCK_TOKENS, options->length + 1)));
     TRY(survey(source, &source->train, plan->token_counts, &facts->fingerprint));
     TRY(survey(source, &source->val, NULL, &facts->fingerprint));

@@ -3,7 +3,9 @@
 // of examples for fine-tuning. One thread at a time may use a Dataset.
 #pragma once
 
+#include "data/chat.h"
 #include "data/inputs.h"
+#include "data/row_form.h"
 #include "data/tokenizer.h"
 #include "ops/batch.h"
 
@@ -19,11 +21,14 @@ typedef struct {
 
     // NULL to follow the data: shards bring their own, text gets bytes, and .bin files have none.
     const Tokenizer *tokenizer;
+    bool has_trained_model; // whose tokenizer that is, so prompts must begin as they have
 
-    const char *field;      // the JSONL key that holds the text
+    RowFields fields;
+    ChatOptions chat;
     int64_t vocab_size;     // 0 for the tokenizer's
     int64_t token_width;    // bits in a headerless file: 16, 32, or 0 to follow the vocabulary
-    int64_t document_token; // separates documents; NO_TOKEN for the tokenizer's end of text
+    int64_t document_token; // ends documents; NO_TOKEN for the tokenizer's end token
+    bool edges_at_token;    // EDGES_TOKEN of data/edges.h
     bool mask_documents;    // mark document starts in batches; otherwise all starts are 0
 
     int64_t length; // predictions per sequence
@@ -33,15 +38,28 @@ typedef struct {
 } DataOptions;
 
 #define DATA_DEFAULTS                                                                              \
-    ((DataOptions){.val_fraction = -1, .field = "text", .document_token = NO_TOKEN, .batch = 1})
+    ((DataOptions){                                                                                \
+        .val_fraction = -1, .fields.text = "text", .document_token = NO_TOKEN, .batch = 1})
+
+// The files of each, none of them in both. Free the lists even if this fails.
+Status data_find_inputs(const DataOptions *options, InputList *train, InputList *val);
+
+typedef struct {
+    LineKind kind;   // no example's kind if the data is not examples
+    TokenList first; // the marked tokens of the first one to be trained on
+    char date[16];   // that their template was given; empty if it has no use for one
+} ExampleFacts;
 
 typedef struct {
     const Tokenizer *tokenizer; // NULL for token files that came without one
     int64_t vocab;
     int32_t document_token; // or NO_TOKEN
+    bool edges_at_token;    // as asked, or since token files have no other edges
     int64_t train_tokens, val_tokens;
     int64_t epoch_sequences; // no sequence repeats within this many
     int64_t val_windows;     // 0 when there is no validation set
+
+    ExampleFacts examples;
 
     // [vocab]: occurrences in a fixed sample of the training tokens, all of them up to 8M.
     const int64_t *token_counts;

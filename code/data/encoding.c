@@ -67,20 +67,50 @@ static Status choose_vocab(const DataOptions *options, const Evidence *evidence,
     return STATUS_OK;
 }
 
-static int32_t implied_document_token(const Evidence *evidence, const Encoding *encoding) {
+// Text beside token files that know no rows gets the edges that those have.
+static Edges choose_edges(const DataOptions *options, const Evidence *evidence,
+                          const Encoding *encoding) {
     const Tokenizer *tokenizer = encoding->tokenizer;
     const LlmcFormat *llmc = evidence->llmc;
+    const bool only_token = options->edges_at_token || evidence->bin != NULL ||
+                            (evidence->shard != NULL && !shard_has_marks(&evidence->header));
+    const Edges edges = edges_choose(tokenizer, only_token, (int32_t)options->document_token);
+    if (options->document_token != NO_TOKEN) {
+        return edges;
+    }
     if (evidence->shard != NULL) {
-        return evidence->header.document_token;
+        return (Edges){edges.rule, evidence->header.document_token};
     }
     // llm.c's choice holds for its own vocabulary, padded or not. For Llama 3 that choice is the
     // start of text, so there it overrules the tokenizer.
     if (llmc != NULL && encoding->vocab >= llmc->vocab &&
         encoding->vocab <= round_up(llmc->vocab, 128) &&
         (tokenizer == NULL || llmc->token_bytes == 4)) {
-        return llmc->document_token;
+        return (Edges){edges.rule, llmc->document_token};
     }
-    return tokenizer != NULL ? tokenizer_end_of_text(tokenizer) : NO_TOKEN;
+    return edges;
+}
+
+// A new model that will never see a start token is not to be prompted with one. What .bin files
+// hold is unknown.
+static Status settle_start(const DataOptions *options, const Evidence *evidence, Encoding *encoding,
+                           Tokenizer **owned) {
+    if (encoding->edges.rule != EDGES_TOKEN || evidence->bin != NULL ||
+        encoding->tokenizer == NULL) {
+        return STATUS_OK;
+    }
+    TokenizerUsage usage = *tokenizer_usage(encoding->tokenizer);
+    const bool lacks_starts = usage.adds_start && usage.prefix.ids[0] != encoding->edges.end;
+    if (!lacks_starts || options->has_trained_model) {
+        encoding->lacks_starts = lacks_starts;
+        return STATUS_OK;
+    }
+    usage.adds_start = false;
+    Tokenizer *copy;
+    TRY(tokenizer_with_usage(encoding->tokenizer, &usage, &copy));
+    tokenizer_destroy(*owned);
+    encoding->tokenizer = *owned = copy;
+    return STATUS_OK;
 }
 
 Status encoding_choose(const DataOptions *options, const InputList *train, const InputList *val,
@@ -98,16 +128,15 @@ Status encoding_choose(const DataOptions *options, const InputList *train, const
     }
     *encoding = (Encoding){.tokenizer = options->tokenizer != NULL ? options->tokenizer : *owned,
                            .token_bits = options->token_width,
-                           .field = options->field,
+                           .fields = options->fields,
                            .threads = options->threads};
     TRY(choose_vocab(options, &evidence, encoding));
-    const int64_t token = options->document_token != NO_TOKEN
-                              ? options->document_token
-                              : implied_document_token(&evidence, encoding);
+    encoding->edges = choose_edges(options, &evidence, encoding);
+    const int64_t token =
+        options->document_token != NO_TOKEN ? options->document_token : encoding->edges.end;
     if (token < NO_TOKEN || token >= encoding->vocab) {
         return BAD_INPUT("data.document_token is %lld, outside the vocabulary of %lld",
                          (long long)token, (long long)encoding->vocab);
     }
-    encoding->document_token = (int32_t)token;
-    return STATUS_OK;
+    return settle_start(options, &evidence, encoding, owned);
 }

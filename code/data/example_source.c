@@ -1,4 +1,3 @@
-#include "base/log.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "data/examples.h"
@@ -9,9 +8,10 @@ enum { DEFAULT_VAL_LIMIT = 2000 }; // examples
 
 typedef struct {
     uint64_t key;
-    Tokenizer *adapted;
+    ChatLayout layout;
     Examples *train_examples, *val_examples;
     Packing train, val;
+    TokenList first;
     int32_t *tokens; // room for a sequence
 } ExampleSource;
 
@@ -38,11 +38,12 @@ static Status val_sequence(void *state, int64_t window, Sequence *sequence) {
 static void close_source(void *state) {
     ExampleSource *source = state;
     free(source->tokens);
+    free(source->first.ids);
     free(source->train.bounds);
     free(source->val.bounds);
     examples_destroy(source->train_examples);
     examples_destroy(source->val_examples);
-    tokenizer_destroy(source->adapted);
+    chat_layout_close(&source->layout);
     free(source);
 }
 
@@ -90,17 +91,38 @@ static Status survey(ExampleSource *source, const Packing *packing, int64_t *tok
     return STATUS_OK;
 }
 
+static Status describe(ExampleSource *source, const SourcePlan *plan, ExampleFacts *facts) {
+    Sequence sequence;
+    TRY(read_sequence(source, &source->train, 0, &sequence));
+    int64_t end = min_i64(1, sequence.count);
+    while (end < sequence.count && (sequence.tokens[end] & TOKEN_IS_FIRST) == 0) {
+        end++;
+    }
+    TRY(tokens_append(&source->first, sequence.tokens, end));
+    facts->first = source->first;
+    const ChatTemplate *template = &source->layout.template;
+    if (template->uses_date) {
+        strftime(facts->date, sizeof facts->date, "%Y-%m-%d", &template->today);
+    }
+    const InputList *inputs = plan->train->count > 0 ? plan->train : plan->val;
+    const Documents documents = encoding_documents(&plan->encoding, inputs->items, inputs->count);
+    return examples_announce(&documents, &source->layout,
+                             examples_count(source->train_examples) +
+                                 examples_count(source->val_examples));
+}
+
 Status example_source_open(const SourcePlan *plan, LineKind kind, DataFacts *facts,
                            Source *opened) {
     ExampleSource *source;
     TRY(ALLOCATE(&source, 1));
     *opened = (Source){source, true, train_sequence, val_sequence, close_source};
     source->key = random_bits(plan->options->seed, RANDOM_DATA_ORDER);
-    ChatLayout layout;
-    TRY(chat_choose_layout(facts->tokenizer, kind, &layout, &source->adapted));
-    facts->tokenizer = source->adapted != NULL ? source->adapted : facts->tokenizer;
-    TRY(read_examples(plan, plan->train, &layout, &source->train_examples));
-    TRY(read_examples(plan, plan->val, &layout, &source->val_examples));
+    const DataOptions *options = plan->options;
+    ChatLayout *layout = &source->layout;
+    TRY(chat_layout_open(facts->tokenizer, kind, &options->fields, &options->chat, layout));
+    facts->tokenizer = layout->tokenizer;
+    TRY(read_examples(plan, plan->train, layout, &source->train_examples));
+    TRY(read_examples(plan, plan->val, layout, &source->val_examples));
     TRY(split(source, plan->options));
     TRY(ALLOCATE(&source->tokens, plan->options->length + 1));
     TRY(survey(source, &source->train, plan->token_counts, &facts->fingerprint));
@@ -109,9 +131,6 @@ Status example_source_open(const SourcePlan *plan, LineKind kind, DataFacts *fac
     facts->val_tokens = source->val.tokens;
     facts->epoch_sequences = source->train.sequences;
     facts->val_windows = source->val.sequences;
-    log_line("data    %lld examples, laid out as %s; only the answers count",
-             (long long)examples_count(source->train_examples) +
-                 examples_count(source->val_examples),
-             layout.name != NULL ? layout.name : "plain text");
-    return STATUS_OK;
+    facts->examples.kind = kind;
+    return describe(source, plan, &facts->examples);
 }

@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "base/size.h"
 #include "base/utf8.h"
+#include "data/edges.h"
 
 typedef struct {
     const Generation *generation;
@@ -26,12 +27,7 @@ static Status append(TokenList *tokens, int32_t id) {
 // An empty prompt stands for the start of a document, or else of a line.
 Status generation_encode(const Generation *generation, const char *prompt, TokenList *tokens) {
     const Tokenizer *tokenizer = generation->tokenizer;
-    const TokenizerUsage *usage = tokenizer_usage(tokenizer);
-    const Text start = tokenizer_token(tokenizer, usage->start);
-    if (usage->adds_start && start.size > 0 && strncmp(prompt, start.bytes, start.size) != 0) {
-        TRY(append(tokens, usage->start));
-    }
-    TRY(tokenizer_encode(tokenizer, (Text){prompt, strlen(prompt)}, tokens));
+    TRY(edges_encode_prompt(tokenizer, text_of(prompt), tokens));
     if (tokens->count == 0 && generation->separator != NO_TOKEN) {
         TRY(append(tokens, generation->separator));
     }
@@ -79,15 +75,6 @@ static Status show_token(Generator *generator, int32_t id) {
     return release_text(generator, utf8_complete_prefix(generator->held, (size_t)count));
 }
 
-static bool is_end(const EndTokens *ends, int32_t id) {
-    for (int i = 0; i < ends->count; i++) {
-        if (ends->ids[i] == id) {
-            return true;
-        }
-    }
-    return false;
-}
-
 // Leaves the logits of the token to follow. The last `fresh` tokens are new to the model.
 static Status read_tokens(Generator *generator, const TokenList *tokens, int64_t fresh) {
     enum { LENGTH_STEP = 32 }; // a GPU plans its matmuls anew for each length
@@ -114,7 +101,7 @@ static Status decode(Generator *generator, TokenList *tokens, int64_t *passes) {
         }
         int32_t id;
         TRY(choose_token(generator, tokens->count, &id));
-        if (is_end(&generation->ends, id)) {
+        if (end_tokens_have(&generation->ends, id)) {
             break;
         }
         TRY(append(tokens, id));

@@ -3,7 +3,9 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "data/charset.h"
 #include "train/settings_table.h"
+#include "train/sizing.h"
 
 #include <inttypes.h>
 
@@ -17,6 +19,25 @@ static Status needs_other_moments(const char *key, const Checkpoint *checkpoint)
     return BAD_INPUT("%s differs from that of %s, so its optimizer cannot go on; start a new run "
                      "with model.init=%s",
                      key, checkpoint->folder, checkpoint->folder);
+}
+
+// Before there was a data.encoding, files were taken as they are.
+static Status keep_encoding(const SavedModel *saved, Settings *settings) {
+    const char *before = json_text_at(saved->checkpoint.state.settings, "data.encoding");
+    return settings->data.encoding == NULL && (before == NULL || charset_is_raw(before))
+               ? settings_set(settings, "data.encoding", RAW_BYTES)
+               : STATUS_OK;
+}
+
+// Before there was a data.verbatim, all examples were read that way, and on one day.
+static Status keep_examples(const SavedModel *saved, Settings *settings) {
+    const bool is_older = json_text_at(saved->checkpoint.state.settings, "data.verbatim") == NULL;
+    const char *date = is_older ? "2024-07-26" : saved->settings.data.date;
+    if (settings->data.verbatim == SETTING_AUTO) {
+        settings->data.verbatim = is_older ? true : saved->settings.data.verbatim;
+    }
+    return settings->data.date == NULL && date != NULL ? settings_set(settings, "data.date", date)
+                                                       : STATUS_OK;
 }
 
 // Whether the checkpoint's value of a count stays in force: this sitting has none of its own, or
@@ -65,6 +86,9 @@ static Status keep_count(const Checkpoint *checkpoint, RunOwner *owner, const ch
 Status resume_adopt(const SavedModel *saved, const RunOptions *options, Settings *settings) {
     const Settings *before = &saved->settings;
     const Checkpoint *checkpoint = &saved->checkpoint;
+    if (settings->data.edges == SETTING_AUTO) {
+        settings->data.edges = before->data.edges;
+    }
     if (settings->optimizer.kind == SETTING_AUTO) {
         settings->optimizer.kind = before->optimizer.kind;
     }
@@ -74,10 +98,9 @@ Status resume_adopt(const SavedModel *saved, const RunOptions *options, Settings
     if (strcmp(or_nothing(settings->train.freeze), or_nothing(before->train.freeze)) != 0) {
         return needs_other_moments("train.freeze", checkpoint);
     }
-    if (settings->run.seconds == 0 && settings->train.steps < checkpoint->state.step) {
-        return BAD_INPUT("train.steps is %" PRId64 ", and %s is already past that; raise it",
-                         settings->train.steps, checkpoint->folder);
-    }
+    settings_keep_fit(settings, before);
+    TRY(keep_encoding(saved, settings));
+    TRY(keep_examples(saved, settings));
     if (settings->run.stop_after > 0 && settings->run.stop_after < options->resume_from) {
         return BAD_INPUT("run.stop_after is %" PRId64 ", and %s is already past that; raise it",
                          settings->run.stop_after, checkpoint->folder);
@@ -86,6 +109,15 @@ Status resume_adopt(const SavedModel *saved, const RunOptions *options, Settings
     TRY(keep_count(checkpoint, options->owner, "train.skip_batches", skips_more,
                    &settings->train.skip_batches));
     precision_inherit(&settings->precision, &before->precision);
+    return STATUS_OK;
+}
+
+Status resume_check_steps(const SavedModel *saved, const Settings *settings) {
+    const Checkpoint *checkpoint = &saved->checkpoint;
+    if (settings->run.seconds == 0 && settings->train.steps < checkpoint->state.step) {
+        return BAD_INPUT("train.steps is %" PRId64 ", and %s is already past that; raise it",
+                         settings->train.steps, checkpoint->folder);
+    }
     return STATUS_OK;
 }
 
@@ -131,6 +163,7 @@ static bool reads_files_otherwise(const Settings *before, const Settings *now) {
     return now->train.length != before->train.length ||
            now->data.val_fraction != before->data.val_fraction ||
            now->data.document_token != before->data.document_token ||
+           (now->data.edges == EDGES_TOKEN) != (before->data.edges == EDGES_TOKEN) ||
            now->data.token_width != before->data.token_width ||
            strcmp(now->data.field, before->data.field) != 0;
 }

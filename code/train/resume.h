@@ -15,3 +15,6 @@ int64_t resume_data_offset(const SavedModel *saved, const Settings *settings);
 // from, and all that has changed. The settings must be settled.
 Status resume_report(const SavedModel *saved, const RunOptions *options, const Settings *settings,
                      const DataFacts *data);
+
+// Refuses train.steps that the checkpoint is past. They are known only once the data is open.
+Status resume_check_steps(const SavedModel *saved, const Settings *settings);

@@ -11,6 +11,7 @@
 #include "train/run_claim.h"
 #include "train/safe_formats.h"
 #include "train/sample_text.h"
+#include "train/sizing.h"
 #include "train/validation.h"
 
 #include <inttypes.h>
@@ -127,6 +128,23 @@ static Status plan_model(Run *run) {
     return STATUS_OK;
 }
 
+static Status open_data(Run *run) {
+    Settings *settings = run->settings;
+    if (!run->resumed && settings->data.train.count > 0) {
+        TRY(settings_fit_data(settings, &run->blueprint, run->backend->is_gpu));
+    }
+    TRY(blueprint_open_data(&run->blueprint, settings));
+    if (dataset_facts(run->blueprint.dataset)->edges_at_token) {
+        settings->data.edges = EDGES_TOKEN; // so that the model is scored as it was trained
+    }
+    TRY(settings_count_steps(settings, dataset_facts(run->blueprint.dataset)));
+    const char *date = dataset_facts(run->blueprint.dataset)->examples.date;
+    if (date[0] != '\0') { // so that the run's examples are the same tomorrow
+        TRY(settings_set(settings, "data.date", date));
+    }
+    return run->resumed ? resume_check_steps(&run->blueprint.origin, settings) : STATUS_OK;
+}
+
 static Status plan(Run *run) {
     Settings *settings = run->settings;
     const RunOptions *options = &run->options;
@@ -153,7 +171,7 @@ static Status plan(Run *run) {
     if (options->dry && !run->resumed && settings->data.train.count == 0) {
         log_line("warning: data.train is not set, so this plan leaves the data unchecked");
     } else {
-        TRY(blueprint_open_data(&run->blueprint, settings));
+        TRY(open_data(run));
     }
     if (options->team != NULL) {
         TRY(ranks_check_programs(run));
@@ -233,7 +251,11 @@ static Status start(Run *run) {
                          run->settings->run.dir);
     }
     TRY(team_agree(team, STATUS_OK));
-    return team_leads(team) ? run_claim_open(run) : STATUS_OK;
+    if (!team_leads(team)) {
+        return STATUS_OK;
+    }
+    TRY(run_claim_open(run));
+    return sample_text_show_example(run);
 }
 
 Status run_start(Run *run) {

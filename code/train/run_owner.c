@@ -20,9 +20,9 @@ typedef enum {
 
 // Going on with other values of these is still training the same model.
 static const char *const ADJUSTABLE[] = {
-    "train.steps",        "run.seconds",     "train.eval_every",
-    "train.eval_batches", "model.context",   "train.patience",
-    "train.micro_batch",  "train.recompute", "train.skip_batches"};
+    "train.steps",        "train.epochs",      "run.seconds",    "train.eval_every",
+    "train.eval_batches", "model.context",     "train.patience", "train.micro_batch",
+    "train.recompute",    "train.skip_batches"};
 
 // No run can go on with other values of these, nor of [model] but its context.
 static const char *const FIXED[] = {"data.tokenizer", "data.vocab_size", "optimizer.kind",
@@ -185,10 +185,12 @@ static Fit fit_of_run(const Search *search, const Candidate *run) {
 }
 
 static bool leaves_work(const Search *search, const Candidate *run) {
-    const bool keeps_length =
-        search->request->inherits && request_argument(search->record, "train.steps") == NULL;
-    return run->settings.run.seconds > 0 || search->settings->run.seconds > 0 ||
-           run->last_step < (keeps_length ? &run->settings : search->settings)->train.steps;
+    const Settings *asked = search->settings;
+    const bool keeps_length = (search->request->inherits || asked->train.fit_data) &&
+                              !settings_given(asked, "train.steps");
+    // The steps of epochs are known only once the data is open.
+    return run->settings.run.seconds > 0 || asked->run.seconds > 0 || asked->train.epochs > 0 ||
+           run->last_step < (keeps_length ? &run->settings : asked)->train.steps;
 }
 
 // Someone who began a run by hand may go on with it as they like. One that a job began is left to

@@ -7,7 +7,6 @@
 #include "data/hash.h"
 #include "train/config.h"
 #include "train/settings_table.h"
-#include "train/sizing.h"
 
 #include <inttypes.h>
 #include <limits.h>

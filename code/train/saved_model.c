@@ -40,14 +40,30 @@ static Status read_settings(json_t *stored, const char *file, SavedModel *saved)
     return settings_set(&saved->settings, "data.tokenizer", "auto");
 }
 
+// A model that has learnt from examples has an end token, and perhaps a template.
+static Status open_byte_tokenizer(SavedModel *saved) {
+    char *path;
+    TRY(path_join(saved->folder, TOKENIZER_CONFIG, &path));
+    MappedFile config = {0};
+    Status status =
+        path_exists(path) ? file_map_within(path, TOKENIZER_MOST_CONFIG_BYTES, &config) : STATUS_OK;
+    if (status == STATUS_OK) {
+        status = tokenizer_parse((TokenizerFiles){.config = {config.bytes, config.size}}, "bytes",
+                                 &saved->tokenizer);
+    }
+    file_unmap(&config);
+    free(path);
+    return status;
+}
+
 static Status open_tokenizer(TokenizerKind kind, SavedModel *saved) {
     if (kind == TOKENIZER_BYTES) {
-        return tokenizer_open("bytes", &saved->tokenizer);
+        return open_byte_tokenizer(saved);
     }
     char *path;
     TRY(path_join(saved->folder, CHECKPOINT_TOKENIZER, &path));
     const Status status =
-        kind == TOKENIZER_FILE ? tokenizer_open(path, &saved->tokenizer) : STATUS_OK;
+        kind == TOKENIZER_FILE ? tokenizer_open_stored(path, &saved->tokenizer) : STATUS_OK;
     free(path);
     return status;
 }
@@ -56,6 +72,9 @@ static Status read_checkpoint(SavedModel *saved) {
     const CheckpointState *state = &saved->checkpoint.state;
     TRY(text_format(&saved->folder, "%s", saved->checkpoint.folder));
     TRY(read_settings(state->settings, CHECKPOINT_STATE, saved));
+    if (json_object_get(state->settings, "data.edges") == NULL) {
+        saved->settings.data.edges = EDGES_TOKEN; // the only rule before version 0.3
+    }
     TRY(settings_shape(&saved->settings, state->vocab, &saved->shape));
     return open_tokenizer(state->tokenizer, saved);
 }
@@ -74,9 +93,7 @@ static Status read_hf_folder(const char *path, SavedModel *saved) {
     TRY(settings_adopt_shape(settings, &saved->shape));
     settings->model.context =
         architecture_of(saved->shape.arch)->reach == REACH_CONTEXT ? config->context : SETTING_AUTO;
-    const bool has_file = folder_holds(path, CHECKPOINT_TOKENIZER);
-    const TokenizerKind kind = has_file ? TOKENIZER_FILE : TOKENIZER_NONE;
-    return open_tokenizer(config->byte_tokens ? TOKENIZER_BYTES : kind, saved);
+    return hf_folder_open_tokenizer(saved->hf, &saved->tokenizer);
 }
 
 // For a path that is no folder: RUN/best stands for the run's best weights wherever they are.
@@ -184,7 +201,7 @@ static Status open_model(const char *path, CheckpointNeed need, SavedModel *save
 Status saved_model_open(const char *path, const char *const *overrides, SavedModel *saved) {
     TRY(open_model(path, NEED_MODEL, saved));
     TRY(settings_override(&saved->settings, overrides));
-    return saved_model_reconcile(saved, &saved->settings);
+    return saved_model_reconcile(saved, &saved->settings, false);
 }
 
 Status saved_model_open_to_resume(const char *path, SavedModel *saved) {
@@ -202,14 +219,23 @@ void saved_model_close(SavedModel *saved) {
     *saved = (SavedModel){0};
 }
 
-static Status reconcile_tokenizer(SavedModel *saved, const char *name) {
+static Status reconcile_tokenizer(SavedModel *saved, const char *name, bool is_resumed) {
     if (saved->tokenizer == NULL) {
-        TRY(tokenizer_open(name, &saved->tokenizer));
+        TRY(tokenizer_open_for_model(name, saved->shape.vocab, &saved->tokenizer));
         return check_vocab(saved);
     }
     Tokenizer *named;
-    TRY(tokenizer_open(name, &named));
-    const bool same = tokenizer_fingerprint(named) == tokenizer_fingerprint(saved->tokenizer);
+    TRY(tokenizer_open_for_model(name, saved->shape.vocab, &named));
+    const bool same = tokenizer_reads(named, tokenizer_fingerprint(saved->tokenizer)) ||
+                      tokenizer_reads(saved->tokenizer, tokenizer_fingerprint(named));
+    if (same && !is_resumed && tokenizer_usage(named)->chat_template != NULL) {
+        TokenizerUsage usage = *tokenizer_usage(named);
+        usage.generation = tokenizer_usage(saved->tokenizer)->generation; // that is the model's
+        const Status status = tokenizer_set_usage(named, &usage);
+        tokenizer_destroy(saved->tokenizer);
+        saved->tokenizer = named;
+        return status == STATUS_OK ? check_vocab(saved) : status;
+    }
     tokenizer_destroy(named);
     if (!same) {
         return BAD_INPUT("data.tokenizer = %s is not the tokenizer of the model in %s; leave it "
@@ -219,7 +245,7 @@ static Status reconcile_tokenizer(SavedModel *saved, const char *name) {
     return STATUS_OK;
 }
 
-Status saved_model_reconcile(SavedModel *saved, const Settings *settings) {
+Status saved_model_reconcile(SavedModel *saved, const Settings *settings, bool is_resumed) {
     const char *folder = saved->folder;
     char *owner;
     TRY(text_format(&owner, "the model in %s", folder));
@@ -233,11 +259,12 @@ Status saved_model_reconcile(SavedModel *saved, const Settings *settings) {
                          vocab, folder, saved->shape.vocab);
     }
     const char *tokenizer = settings->data.tokenizer;
-    return tokenizer != NULL ? reconcile_tokenizer(saved, tokenizer) : STATUS_OK;
+    return tokenizer != NULL ? reconcile_tokenizer(saved, tokenizer, is_resumed) : STATUS_OK;
 }
 
 Status saved_model_open_data(const SavedModel *saved, DataOptions options, Dataset **dataset) {
     options.tokenizer = saved->tokenizer;
+    options.has_trained_model = true;
     options.vocab_size = saved->shape.vocab;
     TRY(dataset_open(&options, dataset));
     // Text would be read as bytes, which this model's ids may not stand for.
@@ -256,18 +283,19 @@ int64_t saved_model_context(const SavedModel *saved) {
 
 int32_t saved_model_separator(const SavedModel *saved) {
     const int64_t chosen = saved->settings.data.document_token;
-    if (chosen != SETTING_AUTO && chosen < saved->shape.vocab) {
-        return (int32_t)chosen;
-    }
-    return saved->tokenizer != NULL ? tokenizer_end_of_text(saved->tokenizer) : NO_TOKEN;
+    const bool is_usable = chosen != SETTING_AUTO && chosen < saved->shape.vocab;
+    return edges_choose(saved->tokenizer, saved->settings.data.edges == EDGES_TOKEN,
+                        is_usable ? (int32_t)chosen : NO_TOKEN)
+        .end;
 }
 
 EndTokens saved_model_ends(const SavedModel *saved) {
     EndTokens ends = saved->hf != NULL ? hf_folder_config(saved->hf)->ends : (EndTokens){0};
-    end_tokens_add(&ends, saved_model_separator(saved));
     if (saved->tokenizer != NULL) {
-        end_tokens_add(&ends, tokenizer_usage(saved->tokenizer)->end);
+        usage_add_ends(tokenizer_usage(saved->tokenizer), &ends);
+        end_tokens_add(&ends, tokenizer_end_of_text(saved->tokenizer));
     }
+    end_tokens_add(&ends, saved_model_separator(saved));
     return ends;
 }
 

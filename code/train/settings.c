@@ -60,6 +60,7 @@ Status setting_find(const char *key, const Setting **setting) {
 Status settings_set(Settings *settings, const char *key, const char *value) {
     const Setting *setting;
     TRY(setting_find(key, &setting));
+    settings->given[setting - SETTINGS] = true;
     return setting_parse(setting, value, NULL, settings);
 }
 
@@ -90,14 +91,46 @@ static Status apply_override(Settings *settings, const char *override, const cha
                              ? "list all its paths in one, with commas between"
                              : "give one of them");
     }
-    return setting_parse(setting, equals + 1, NULL, settings);
+    return settings_set(settings, key, equals + 1);
 }
 
-Status settings_override(Settings *settings, const char *const *overrides) {
+bool settings_given(const Settings *settings, const char *key) {
+    const Setting *setting;
+    return setting_find(key, &setting) == STATUS_OK && settings->given[setting - SETTINGS];
+}
+
+bool overrides_hold(const char *const *overrides, const char *key) {
+    for (; overrides != NULL && *overrides != NULL; overrides++) {
+        if (strncasecmp(*overrides, key, strlen(key)) == 0 && (*overrides)[strlen(key)] == '=') {
+            return true;
+        }
+    }
+    return false;
+}
+
+static Status two_extents(void) {
+    return BAD_INPUT("train.steps and train.epochs both say how long to train; set one of them");
+}
+
+// Either one on the command line replaces the other of a config.
+static Status settle_extent(Settings *settings, const char *const *overrides) {
+    if (settings->train.epochs == 0 || !overrides_hold(overrides, "train.steps")) {
+        return STATUS_OK;
+    }
+    settings->train.epochs = 0;
+    return overrides_hold(overrides, "train.epochs") ? two_extents() : STATUS_OK;
+}
+
+static Status apply_overrides(Settings *settings, const char *const *overrides) {
     for (; overrides != NULL && *overrides != NULL; overrides++) {
         TRY(apply_override(settings, *overrides, overrides + 1));
     }
     return STATUS_OK;
+}
+
+Status settings_override(Settings *settings, const char *const *overrides) {
+    TRY(apply_overrides(settings, overrides));
+    return settle_extent(settings, overrides);
 }
 
 Status settings_load(const char *path, const char *const *overrides, Settings *settings) {
@@ -107,6 +140,9 @@ Status settings_load(const char *path, const char *const *overrides, Settings *s
     }
     if (path != NULL) {
         TRY(config_read(path, settings));
+    }
+    if (settings->train.epochs > 0 && settings_given(settings, "train.steps")) {
+        return two_extents();
     }
     return settings_override(settings, overrides);
 }
@@ -170,10 +206,16 @@ DataOptions settings_data(const Settings *settings, const Tokenizer *tokenizer) 
         .val = borrow(settings->data.val),
         .val_fraction = settings->data.val_fraction,
         .tokenizer = tokenizer,
-        .field = settings->data.field,
+        .fields = {.text = settings->data.field,
+                   .prompt = settings->data.prompt_field,
+                   .completion = settings->data.completion_field,
+                   .encoding = settings->data.encoding,
+                   .prefers_text = settings->data.verbatim == true},
+        .chat = {.date = settings->data.date, .is_verbatim = settings->data.verbatim == true},
         .vocab_size = max_i64(settings->data.vocab_size, 0),
         .token_width = max_i64(settings->data.token_width, 0),
         .document_token = document_token == SETTING_AUTO ? NO_TOKEN : document_token,
+        .edges_at_token = settings->data.edges == EDGES_TOKEN,
         .mask_documents = settings->data.mask_documents,
         .length = settings->train.length,
         .batch = settings->train.batch,
@@ -185,4 +227,35 @@ DataOptions settings_data(const Settings *settings, const Tokenizer *tokenizer) 
 double settings_progress(const Settings *settings, int64_t steps, double seconds) {
     const double budget = settings->run.seconds;
     return fmin(1, budget > 0 ? seconds / budget : (double)steps / (double)settings->train.steps);
+}
+
+static bool lists_path(PathList list, const char *path) {
+    bool found = false;
+    for (int64_t i = 0; i < list.count; i++) {
+        found |= strcmp(list.items[i], path) == 0;
+    }
+    return found;
+}
+
+Status settings_replace_data(Settings *settings, const char *key, const char *paths,
+                             const char *const *overrides) {
+    Settings other;
+    Status status = settings_load(NULL, overrides, &other);
+    if (status == STATUS_OK) {
+        status = settings_set(&other, "data.train", paths);
+    }
+    bool keeps_encoding = true;
+    for (int64_t i = 0; i < other.data.train.count && other.data.encoding == NULL; i++) {
+        const char *path = other.data.train.items[i];
+        keeps_encoding &=
+            lists_path(settings->data.train, path) || lists_path(settings->data.val, path);
+    }
+    const bool is_empty = other.data.train.count == 0;
+    settings_destroy(&other);
+    TRY(status);
+    if (is_empty) {
+        return BAD_INPUT("--data names no file");
+    }
+    TRY(keeps_encoding ? STATUS_OK : settings_set(settings, "data.encoding", ""));
+    return settings_set(settings, key, paths);
 }

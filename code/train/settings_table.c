@@ -1,5 +1,7 @@
 #include "train/settings_table.h"
 
+#include "data/charset.h"
+
 static const Choice BOOLEANS[] = {{"true", true}, {"false", false}, {"yes", true},
                                   {"no", false},  {"on", true},     {"off", false},
                                   {"1", true},    {"0", false},     {0}};
@@ -11,6 +13,7 @@ static const Choice SQUASHES[] = {{"tanh", SQUASH_TANH},
                                   {"hardtanh", SQUASH_HARDTANH},
                                   {0}};
 static const Choice TOKENIZERS[] = {{"bytes", 0}, {0}};
+static const Choice EDGE_RULES[] = {{"rows", EDGES_ROWS}, {"token", EDGES_TOKEN}, {0}};
 static const Choice TOKEN_WIDTHS[] = {{"16", 16}, {"32", 32}, {0}};
 static const Choice OPTIMIZERS[] = {{"tscale", OPTIMIZER_TSCALE}, {"adamw", OPTIMIZER_ADAMW}, {0}};
 static const Choice SCHEDULES[] = {
@@ -102,8 +105,8 @@ const Setting SETTINGS[] = {
      .help = "A model to start from: its weights, shape and tokenizer, with a fresh optimizer"},
 
     {SETTING(data.train, INPUTS, ""),
-     .help = "Training data: text, JSONL, shards or .bin files; files, folders or globs, "
-             "comma-separated"},
+     .help = "Training data: text, JSON, JSONL, CSV, TSV, Parquet, shards or .bin files; files, "
+             "folders or globs, comma-separated"},
     {SETTING(data.val, INPUTS, ""), .help = "Validation data, in place of val_fraction"},
     {SETTING(data.val_fraction, NUMBER, "auto"), .range = {0, 0.99},
      .help = "The part at the end that is held out for validation; auto is a twentieth, at most "
@@ -111,21 +114,42 @@ const Setting SETTINGS[] = {
     {SETTING(data.tokenizer, INPUT, "auto"), .choices = TOKENIZERS,
      .help = "bytes, or a tokenizer.json or its folder; auto is that of init or of the shards, or "
              "bytes for text"},
-    {SETTING(data.field, TEXT, "text"), .help = "The JSONL key that holds each document's text"},
+    {SETTING(data.field, TEXT, "text"), .help = "The column that holds each document's text"},
+    {SETTING(data.prompt_field, TEXT, ""),
+     .help = "The column that holds each example's prompt, if its form is not a usual one"},
+    {SETTING(data.completion_field, TEXT, ""), .help = "The column that holds its answer"},
+    {SETTING(data.encoding, WORD, ""), .check = charset_check,
+     .help = "The text's encoding, such as cp1251 or utf-16, if it is not UTF-8; bytes takes "
+             "files as they are, whatever they hold"},
+    {SETTING(data.date, TEXT, ""),
+     .help = "The day, as YYYY-MM-DD, that a chat template takes for today; left out, the run's "
+             "first"},
+    {SETTING(data.verbatim, CHOICE, "auto"), .choices = BOOLEANS,
+     .help = "Prefer a row's text to its messages, and take only their roles and contents; auto "
+             "is false, or what a resumed run had"},
     {SETTING(data.vocab_size, COUNT, "auto"), .range = {1, MOST_TOKENS},
      .help = "The vocabulary of token files that come without a tokenizer"},
     {SETTING(data.token_width, CHOICE, "auto"), .choices = TOKEN_WIDTHS,
      .help = "Bits per token in headerless .bin files; auto follows the vocabulary"},
     {SETTING(data.document_token, COUNT, "auto"), .range = {0, MOST_TOKENS},
-     .help = "The id that separates documents; auto is the tokenizer's end-of-text token"},
+     .help = "The id that ends documents, also inside a text; auto is the tokenizer's end token"},
+    {SETTING(data.edges, CHOICE, "auto"), .choices = EDGE_RULES,
+     .help = "rows makes each row or file one document; token adds no start token, and parts "
+             "documents at every end of text; auto is rows, or what a resumed run had"},
     {SETTING(data.mask_documents, SWITCH, "true"), .choices = BOOLEANS,
      .help = "Keep attention inside each document"},
 
     {SETTING(train.batch, COUNT, "16"), .range = {1, MOST_TOKENS},
      .help = "Sequences per optimizer step, over all ranks"},
     {SETTING(train.length, COUNT, "128"), .range = {1, MOST_TOKENS},
-     .help = "Predictions per sequence"},
+     .help = "Predictions per sequence; left unset, examples get a length that holds them"},
     {SETTING(train.steps, COUNT, "1000"), .range = {1, MOST_STEPS}, .help = "Optimizer steps"},
+    {SETTING(train.epochs, NUMBER, "0"), .range = {0, 1e6},
+     .help =
+         "Passes over the data, in place of steps; a run records them as its steps. 0 for none"},
+    {SETTING(train.fit_data, SWITCH, "false"), .choices = BOOLEANS,
+     .help = "Choose the length, batch, micro_batch, epochs, eval_every and warmup that are left "
+             "unset to suit the data, as --data alone does"},
     {SETTING(train.seed, COUNT, "1"),
      .help = "Decides the initial weights, the order of the data, dropout and dithering"},
     {SETTING(train.micro_batch, COUNT, "0"), .range = {0, MOST_TOKENS},
@@ -235,7 +259,8 @@ const Setting SETTINGS[] = {
      .help = "Write the metrics as TensorBoard events too"},
     {SETTING(run.sample_tokens, COUNT, "0"), .range = {0, 1e6},
      .help = "Tokens of sample text to generate at each validation; 0 for none"},
-    {SETTING(run.sample_prompt, TEXT, ""), .help = "The text that each sample continues"},
+    {SETTING(run.sample_prompt, TEXT, ""),
+     .help = "The text that each sample continues, or in a chat answers"},
 
     {SETTING(distributed.compress, CHOICE, "none"), .choices = COMPRESSIONS,
      .help = "How ranks send their gradients: in fp32, bf16, dithered int8, or one bit a weight"},
@@ -247,3 +272,5 @@ const Setting SETTINGS[] = {
      .help = "Seconds to wait for another rank before the job is ended"},
     {0},
 };
+
+_Static_assert(sizeof SETTINGS / sizeof *SETTINGS <= MOST_SETTINGS, "Settings.given has room");

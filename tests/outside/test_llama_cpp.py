@@ -12,11 +12,14 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.numpy import save_file
 from support import export_samples as samples
 from support import runs
 from support.export_samples import AWKWARD, CPU
 from support.model_files import write_json, write_random_llama
+from support.tokenizer_folders import IDS, ROBERTA, STARTS, write_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PROMPT = "Round the rugged rock the ragged rascal ran."
 SOCKET = "llama.sock"
@@ -125,7 +128,13 @@ def test_the_same_64_greedy_tokens(octet, serve, name):
 
 @pytest.mark.parametrize(
     ("layout", "dtype"),
-    [("chatml", "f32"), ("chatml", "q8_0"), ("llama3", "f16"), ("llama3", "bf16")],
+    [
+        ("chatml", "f32"),
+        ("chatml", "q8_0"),
+        ("llama3", "f16"),
+        ("llama3", "bf16"),
+        ("bytes", "f16"),
+    ],
 )
 def test_a_chat_tuned_export_answers_and_stops(octet, serve, tiny, layout, dtype):
     samples.tune_for_chat(octet, tiny, layout)
@@ -143,3 +152,74 @@ def test_smollm2(octet, serve):
     assert_same_ids(octet, folder, server)
     assert len(ours) == 64
     assert server.greedy("Once upon a time") == ours
+
+
+@pytest.mark.parametrize("processor", [None, STARTS, ROBERTA])
+def test_the_same_tokens_go_around_a_text(octet, serve, processor):
+    write_model("m", processor, bos_token="<turn>", add_bos_token=processor is None)
+    assert_same_ids(octet, "m", serve("m"))
+
+
+def test_sampling_defaults_and_the_template_for_tools_arrive(serve):
+    defaults = {"temperature": 0.5, "top_k": 7, "top_p": 0.75}
+    generation = {"do_sample": True, "eos_token_id": list(IDS.values()), **defaults}
+    turns = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    templates = [{"name": name, "template": name + turns} for name in ["default", "tool_use"]]
+    write_model("m", files={"generation_config.json": generation}, chat_template=templates)
+    server = serve("m")
+    letter = {
+        "n_predict": 1,
+        "logit_bias": [[ord("a"), 100]],
+    }  # the server refuses half a character
+    used = server.ask("/completion", prompt="a", **letter)["generation_settings"]
+    assert {key: used[key] for key in defaults} == defaults
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    assert server.ask("/apply-template", **chat)["prompt"] == "defaultHi"
+    assert server.ask("/apply-template", **chat, tools=tools)["prompt"] == "tool_useHi"
+
+
+def test_smollm2_tuned_by_default_stops_everywhere(octet, serve):
+    """The base model has ChatML's tokens, untrained, and no template."""
+
+    def ask(number):
+        return [{"role": "user", "content": f"After {number}?"}]
+
+    rows = [[*ask(n), {"role": "assistant", "content": f"It is {n + 1}."}] for n in range(300)]
+    Path("chats.jsonl").write_text("".join(json.dumps({"messages": row}) + "\n" for row in rows))
+    base = samples.smollm2_base()
+    octet.run("train", "--data", "chats.jsonl", f"model.init={base}", "run.dir=run")
+    octet.run("export", "run", "exported")
+    server = serve("run", "--dtype", "q8_0")
+    tokenizer = AutoTokenizer.from_pretrained("exported")
+    model = AutoModelForCausalLM.from_pretrained("exported", dtype=torch.float32)
+
+    most = 24
+    stops = {"octet": 0, "transformers": 0, "llama.cpp": 0}
+    for seed in range(10):
+        chat = ask(305 + 11 * seed)
+        options = ["--prompt", chat[0]["content"], "--tokens", most, "--seed", seed]
+        stops["octet"] += 0 < len(octet.json("generate", "run", "--chat", *options)["ids"]) < most
+
+        torch.manual_seed(seed)
+        prompt = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+        ids = model.generate(**prompt, do_sample=True, max_new_tokens=most)
+        stops["transformers"] += 1 < ids.shape[1] - prompt["input_ids"].shape[1] < most
+
+        reply = server.ask("/v1/chat/completions", messages=chat, seed=seed, max_tokens=most)
+        (choice,) = reply["choices"]
+        stops["llama.cpp"] += (
+            choice["finish_reason"] == "stop" and choice["message"]["content"] != ""
+        )
+    print(stops)
+    assert min(stops.values()) >= 9
+
+
+def test_bytes_with_an_added_token_give_the_same_ids(octet, serve):
+    write_random_llama("m")
+    octet.run("export", "m", "grown", "data.tokenizer=bytes")
+    write_json("grown/added_tokens.json", {"owls": 256})
+    assert 256 in samples.octet_ids(octet, "grown")
+    assert_same_ids(octet, "grown", serve("grown"))

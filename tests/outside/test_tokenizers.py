@@ -1,9 +1,6 @@
 """Our ids against those of Hugging Face tokenizers."""
 
-import json
 import random
-import re
-import subprocess
 import sys
 import unicodedata
 from pathlib import Path
@@ -61,7 +58,7 @@ def assert_same_ids(octet, path, text):
     Path("text.txt").write_bytes(text.encode())
     ours = octet.json("tokenize", "text.txt", "--tokenizer", path)["ids"]
     reference = Tokenizer.from_file(str(path))
-    theirs = reference.encode(text, add_special_tokens=False)
+    theirs = reference.encode(text)
     if ours != theirs.ids:
         pairs = enumerate(zip([*ours, None], [*theirs.ids, None], strict=False))
         place = next(i for i, (our, their) in pairs if our != their)
@@ -111,6 +108,7 @@ def test_published_on_long_runs(octet, published):
     assert_same_ids(octet, published, "x".join(runs))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("ignore_merges", [False, True])
 @pytest.mark.parametrize("style", STYLES)
 def test_styles(octet, unsplit, style, ignore_merges):
@@ -158,7 +156,7 @@ def test_our_vocabulary_loads_and_compresses_as_well_as_theirs(octet, source_cod
     assert len(ours.encode(text).ids) == pytest.approx(len(theirs.encode(text).ids), rel=0.005)
 
 
-def test_the_manuals_parquet_conversion(octet, root):
+def test_parquet_that_duckdb_wrote(octet):
     import duckdb
 
     texts = ['line one\nline "two"', "naïve 你好 🙂", "back\\slash"]
@@ -166,10 +164,5 @@ def test_the_manuals_parquet_conversion(octet, root):
     for i, text in enumerate(texts):
         table = duckdb.sql("SELECT ? AS text, 0.5 AS score", params=[text])
         table.write_parquet(f"fineweb-edu/sample/10BT/{i:03}_00000.parquet")
-    manual = (root / "doc/data.md").read_text()
-    (command,) = re.findall(r"^ *python3 (-c .*\.parquet.*?) \|", manual, flags=re.MULTILINE)
-    lines = subprocess.check_output(f"'{sys.executable}' {command}", shell=True, text=True)
-    assert [json.loads(line) for line in lines.splitlines()] == [{"text": t} for t in texts]
-    ids = octet.json("tokenize", "-", "--tokenizer", "bytes", stdin=lines)["ids"]
+    ids = octet.json("tokenize", "fineweb-edu", "--tokenizer", "bytes")["ids"]
     assert bytes(ids).decode() == "".join(texts)
-    assert "Parquet" in octet.refuses("tokenize", "fineweb-edu", "--tokenizer=bytes", "--json")
