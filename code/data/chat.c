@@ -3,7 +3,6 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "base/size.h"
 #include "data/rules.h"
 
 // A conversation on its way to tokens.
@@ -91,8 +90,7 @@ static Status find_token(Builder *builder, size_t place, int64_t *token, bool *s
     const TokenList *tokens = builder->tokens;
     const Text whole = rendered_text(&builder->whole);
     builder->part.count = 0;
-    TRY(encoder_encode(builder->encoder,
-                       text_slice(whole, size_min(builder->known_byte, place), place),
+    TRY(encoder_encode(builder->encoder, text_slice(whole, builder->known_byte, place),
                        &builder->part));
     int64_t same = 0;
     while (same < builder->part.count && builder->known_token + same < tokens->count &&
@@ -106,6 +104,9 @@ static Status find_token(Builder *builder, size_t place, int64_t *token, bool *s
 
 // A token that lies partly in the answer belongs to it.
 static Status mark_span(Builder *builder, JinjaSpan span) {
+    if (span.start >= span.end || span.start < builder->known_byte) {
+        return STATUS_OK;
+    }
     int64_t first;
     int64_t end;
     bool splits;
@@ -127,6 +128,35 @@ static Status mark_span(Builder *builder, JinjaSpan span) {
     return STATUS_OK;
 }
 
+static bool learns_every_answer(const Conversation *conversation) {
+    for (size_t i = 0; i < json_array_size(conversation->messages); i++) {
+        if (!conversation->is_learnt[i] &&
+            message_has_role(json_array_get(conversation->messages, i), "assistant")) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static Status mark_answers(Builder *builder) {
+    const Conversation *conversation = &builder->conversation;
+    const JinjaOutput *whole = &builder->whole;
+    if (whole->generation_count > 0 && learns_every_answer(conversation)) {
+        for (int64_t i = 0; i < whole->generation_count; i++) {
+            TRY(mark_span(builder, whole->generations[i]));
+        }
+        return STATUS_OK;
+    }
+    for (size_t i = 0; i < json_array_size(conversation->messages); i++) {
+        JinjaSpan span = {0};
+        if (conversation->is_learnt[i]) {
+            TRY(chat_find_answer(&builder->layout->template, conversation, whole, i, &span));
+        }
+        TRY(mark_span(builder, span));
+    }
+    return STATUS_OK;
+}
+
 static Status build(Builder *builder, const json_t *row) {
     const ChatLayout *layout = builder->layout;
     Conversation *conversation = &builder->conversation;
@@ -144,16 +174,10 @@ static Status build(Builder *builder, const json_t *row) {
     TRY(check_omissions(builder));
     builder->known_token = builder->tokens->count;
     TRY(encoder_encode(builder->encoder, rendered_text(&builder->whole), builder->tokens));
-    for (size_t i = 0; i < json_array_size(conversation->messages); i++) {
-        JinjaSpan span = {0};
-        if (conversation->is_learnt[i]) {
-            TRY(chat_find_answer(&layout->template, conversation, &builder->whole, i, &span));
-        }
-        if (span.start < span.end) {
-            TRY(mark_span(builder, span));
-        }
+    if (is_verbatim) {
+        builder->whole.generation_count = 0;
     }
-    return STATUS_OK;
+    return mark_answers(builder);
 }
 
 static Status add_conversation(const ChatLayout *layout, Encoder *encoder, const json_t *row,

@@ -14,7 +14,8 @@ typedef struct {
     bool only_shows;  // text that the template leaves out is warned of, and not refused
 
     // As in runs that were started by version 0.2: a message is only its role and content, a start
-    // or end token may be doubled, and a tokenizer that has no end token is given none.
+    // or end token may be doubled, and a tokenizer that has no end token is given none. A
+    // template's {% generation %} marks are ignored.
     bool is_verbatim;
 } ChatOptions;
 

@@ -143,7 +143,8 @@ def test_a_chat_tuned_export_answers_and_stops(octet, serve, tiny, layout, dtype
         chat = [{"role": "user", "content": question}]
         reply = server.ask("/v1/chat/completions", messages=chat, temperature=0, max_tokens=20)
         (choice,) = reply["choices"]
-        assert (choice["message"]["content"], choice["finish_reason"]) == (answer, "stop")
+        shown = answer + ("\x04" if layout == "bytes" else "")  # it hides only special tokens
+        assert (choice["message"]["content"], choice["finish_reason"]) == (shown, "stop")
 
 
 def test_smollm2(octet, serve):
