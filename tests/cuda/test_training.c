@@ -9,7 +9,7 @@
 #include <stdio.h>
 
 // The first step leaves most gradients zero, the second is captured, and the rest are replayed.
-enum { STEPS = 4, VOCAB = 101, MOST_SETTINGS = 24 };
+enum { STEPS = 4, VOCAB = 101, MOST_OVERRIDES = 24 };
 
 // Settings, as on a command line.
 #define TSCALE "model.dims=e128h1d1w16 optimizer.lr=0.01 "
@@ -43,7 +43,7 @@ static Status fill(void *context, int64_t step, const Batch *batch) {
 static Trainer *create_trainer(Backend *backend, const char *words, double *lr) {
     char text[512];
     snprintf(text, sizeof text, "train.batch=3 train.length=21 %s", words);
-    const char *overrides[MOST_SETTINGS] = {strtok(text, " ")};
+    const char *overrides[MOST_OVERRIDES] = {strtok(text, " ")};
     for (int i = 1; overrides[i - 1] != NULL; i++) {
         overrides[i] = strtok(NULL, " ");
     }
