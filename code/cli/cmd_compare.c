@@ -46,8 +46,8 @@ static Status read_variants(const FlagValue *vary, int64_t seeds, Variants *vari
 }
 
 // The variant's values and the budget, and then the command line's overrides, which may not
-// contradict them. The first
-// `*owned` items are the caller's to free, as is the list, even if this fails.
+// contradict them. The first `*owned` items are the caller's to free, as is the list, even if this
+// fails.
 static Status list_overrides(const Comparison *comparison, const Invocation *call, int64_t variant,
                              char ***list, int64_t *owned) {
     const Variants *variants = &comparison->variants;

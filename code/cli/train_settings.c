@@ -87,6 +87,9 @@ static Status find_earlier_config(const char *folder, char **path) {
 
 static Status find_own_run(const TrainRequest *request, const RunOptions *options,
                            Settings *settings) {
+    if (options->owner == NULL) {
+        return STATUS_OK;
+    }
     char path[PATH_MAX];
     const RunRequest whole = {.name = options->name,
                               .config = config_identity(request->config, path),

@@ -16,7 +16,7 @@ typedef struct {
     char text[NAME_MAX - 15];
 } RunName;
 
-// Fills in `name`, which options->name points into, and options->owner. Destroy `settings` and
+// Fills in `name`, which options->name points into, and any options->owner. Destroy `settings` and
 // close the owner even if this fails.
 Status train_settings_load(const TrainRequest *request, const RunOptions *options, RunName *name,
                            Settings *settings);
