@@ -131,9 +131,15 @@ Status request_record(const RunRequest *request, const Settings *settings, json_
 }
 
 Status request_keep_source(const json_t *earlier, json_t *record) {
-    json_t *config = json_object_get(earlier, REQUEST_CONFIG);
-    json_object_del(record, REQUEST_CONFIG);
-    TRY(config != NULL ? json_put(record, REQUEST_CONFIG, json_incref(config)) : STATUS_OK);
+    static const char *const kept[] = {REQUEST_CONFIG, REQUEST_CHOSEN};
+    for (int64_t i = 0; i < COUNT_OF(kept); i++) {
+        json_t *value = json_object_get(earlier, kept[i]);
+        if (value != NULL) {
+            TRY(json_put(record, kept[i], json_incref(value)));
+        } else {
+            json_object_del(record, kept[i]);
+        }
+    }
     const char *key;
     json_t *value;
     json_object_foreach(json_object_get(earlier, REQUEST_ARGUMENTS), key, value) {
