@@ -256,3 +256,12 @@ def test_a_signal_leaves_all_of_an_export_or_none(octet, weights):
         assert read_safetensors("out/model.safetensors").keys() == weights.keys()
     else:
         assert process.returncode == 128 + signal.SIGINT
+
+
+def test_an_export_of_version_1_still_opens(octet, root):
+    """It is in int8, and the loss is that of the build that wrote it."""
+    subprocess.run(["tar", "-xf", root / "tests/cli/samples/export-v1.tar.gz"], check=True)
+    Path("text.txt").write_text("abcabd" * 20)
+    exact = ["run.device=cpu", "precision.matmul=fp32", "precision.attention=fp32"]
+    score = octet.json("eval", "export", "--data", "text.txt", *exact)
+    assert score["loss"] == pytest.approx(2.778618, abs=1e-5)
