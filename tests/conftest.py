@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import signal
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,9 @@ import pytest
 ROOT = Path(__file__).resolve().parent.parent
 USERS_CACHE = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
 HF_HOME = os.environ.get("HF_HOME", f"{USERS_CACHE}/huggingface")
+
+# A shell starts its background jobs with Ctrl-C ignored, and octet would inherit and respect that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def setting_key(words, place):

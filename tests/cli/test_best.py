@@ -45,8 +45,10 @@ def test_every_command_takes_the_best_as_a_model(octet, overfitting, tiny):
     octet.run("generate", "run/best", "--tokens=2")
     octet.run("precision", "run/best", "--samples=1", "run.threads=1")
     octet.run("export", "run/best", "exported")
-    losses = [octet.json("eval", model, "--data=text.txt") for model in ("run/best", "exported")]
-    assert losses[0] == losses[1] != octet.json("eval", "run", "--data=text.txt")
+    # In int8 an export would have its outlier channels measured anew.
+    scoring = ["--data=text.txt", "precision.matmul=fp32", "precision.attention=fp32"]
+    losses = [octet.json("eval", model, *scoring) for model in ("run/best", "exported", "run")]
+    assert losses[0] == losses[1] != losses[2]
     octet.run("train", tiny, "model.dims=auto", "model.init=run/best", "run.dir=tuned")
 
 

@@ -115,11 +115,11 @@ def test_a_checkpoint_carries_the_chat_template_and_its_end_token(octet, tiny):
     end = description["added_tokens"][0]
     description["added_tokens"].append(end | {"id": 280, "content": "<|turn|>"})
     Path("words/tokenizer.json").write_text(json.dumps(description))
-    usage = {"eos_token": "<|turn|>", "chat_template": "{{ messages }}"}
+    usage = {"eos_token": "<|turn|>", "chat_template": "{% include 'other' %}"}
     Path("words/tokenizer_config.json").write_text(json.dumps(usage))
     ids = description["model"]["vocab"]
     plant_chain(octet, tiny, [ids["a"], ids["b"], 280, ids["c"]], "data.tokenizer=words")
     saved = json.loads((runs.checkpoint() / "tokenizer_config.json").read_text())
     assert usage.items() <= saved.items()
     assert generate(octet, "--prompt", "a")["text"] == "b"
-    assert "template" in octet.refuses("generate", "run", "--chat", "--prompt", "a")
+    assert "include" in octet.refuses("generate", "run", "--chat", "--prompt", "a")

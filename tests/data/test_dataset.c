@@ -224,22 +224,24 @@ static void write_examples(void) {
                           "{\"prompt\": \"ijkl\", \"completion\": \"MNOP\"}\n");
 }
 
+// With bytes, an answer ends in the byte 4.
 START_TEST(examples_are_packed_whole_and_only_their_answers_count) {
     write_examples();
-    const DataOptions options = scoring(PATHS("a.jsonl"), 5);
+    const DataOptions options = scoring(PATHS("a.jsonl"), 7);
     Dataset *dataset = open_dataset(&options);
     ck_assert_int_eq(dataset_facts(dataset)->val_windows, 3);
-    const Batch batch = new_batch(4, 5);
+    const Batch batch = new_batch(4, 7);
     ASSERT_OK(dataset_val_batch(dataset, 0, &batch));
-    const char targets[4 * 5] = "bCdEFH\0\0\0\0jklMN";
+    const char targets[4 * 7] = "bC\4dEF\4H\4\0\0\0\0\0jklMNOP";
     for (int i = 0; i < COUNT_OF(targets); i++) {
         ck_assert_int_eq(batch.targets[i], targets[i]);
-        ck_assert(batch.weights[i] == (targets[i] >= 'A' && targets[i] <= 'Z'));
-        ck_assert_int_eq(batch.starts[i], i == 3 || i == 4 ? 3 : 0);
+        ck_assert(batch.weights[i] ==
+                  (targets[i] == 4 || (targets[i] >= 'A' && targets[i] <= 'Z')));
+        ck_assert_int_eq(batch.starts[i], i >= 4 && i < 7 ? 4 : 0);
     }
     int64_t bytes;
     ASSERT_OK(dataset_val_bytes(dataset, &bytes));
-    ck_assert_int_eq(bytes, strlen("CEFHMN"));
+    ck_assert_int_eq(bytes, strlen("CEFHMNOP"));
     free_batch(&batch);
     dataset_close(dataset);
 }
@@ -247,16 +249,16 @@ END_TEST
 
 START_TEST(each_epoch_takes_every_example_that_is_not_held_out) {
     write_examples();
-    DataOptions options = training_on(PATHS("a.jsonl"), 5);
+    DataOptions options = training_on(PATHS("a.jsonl"), 7);
     options.val_fraction = 0.25;
     options.batch = 2;
     Dataset *dataset = open_dataset(&options);
-    ck_assert_int_eq(dataset_facts(dataset)->val_tokens, strlen("ijklMN"));
-    const Batch batch = new_batch(2, 5);
+    ck_assert_int_eq(dataset_facts(dataset)->val_tokens, strlen("ijklMNOP"));
+    const Batch batch = new_batch(2, 7);
     int in_order = 0;
     for (int64_t step = 0; step < 20; step++) {
         ASSERT_OK(dataset_train_batch(dataset, step, 0, &batch));
-        ck_assert_int_eq(batch.tokens[0] + batch.tokens[5], 'a' + 'g');
+        ck_assert_int_eq(batch.tokens[0] + batch.tokens[7], 'a' + 'g');
         in_order += batch.tokens[0] == 'a';
     }
     ck_assert(in_order > 0 && in_order < 20);
@@ -270,7 +272,7 @@ START_TEST(each_epoch_takes_every_example_that_is_not_held_out) {
     assert_refused(&options, "b.txt is text, which cannot be mixed");
     write_text("a.jsonl", "{\"prompt\": \"far too long\", \"completion\": \"X\"}");
     options.train = PATHS("a.jsonl");
-    assert_refused(&options, "no example in a.jsonl has an answer within its first 6 tokens");
+    assert_refused(&options, "no example in a.jsonl has an answer within its first 8 tokens");
 }
 END_TEST
 

@@ -226,7 +226,8 @@ START_TEST(shards_cannot_be_read_or_rewritten_while_they_are_being_written) {
         const DataOptions options = scoring(ways[i], 1);
         assert_refused(&options, "are incomplete");
     }
-    ASSERT_ERROR(shard_writer_open(&plan, &second), STATUS_BAD_INPUT, "another `octet tokenize`");
+    ASSERT_ERROR(shard_writer_open(&plan, &second), STATUS_BAD_INPUT,
+                 "another octet is writing into shards");
     ShardTotals totals;
     ck_assert_int_eq(shard_writer_close(writer, STATUS_FAILED, &totals), STATUS_FAILED);
     ck_assert(!path_exists("shards"));
