@@ -157,6 +157,27 @@ static Status mark_answers(Builder *builder) {
     return STATUS_OK;
 }
 
+// Under a template that ends no answer with a token, the model could never learn to stop.
+static Status end_last_answer(const Builder *builder) {
+    const ChatLayout *layout = builder->layout;
+    const size_t last = json_array_size(builder->conversation.messages) - 1;
+    const int32_t end = tokenizer_usage(layout->tokenizer)->end;
+    if (layout->template.end != NO_TOKEN || end == NO_TOKEN || layout->options.only_shows ||
+        layout->options.is_verbatim || !builder->conversation.is_learnt[last]) {
+        return STATUS_OK;
+    }
+    // What the template writes after the answer is learnt too, since it leads to the end.
+    TokenList *tokens = builder->tokens;
+    int64_t first = tokens->count;
+    while (first > builder->known_token && (tokens->ids[first - 1] & TOKEN_IS_ANSWER) == 0) {
+        first--;
+    }
+    const bool has_answer = first > builder->known_token;
+    TRY(tokens_append(tokens, &end, has_answer));
+    mark_answer(tokens, has_answer ? first : tokens->count, tokens->count);
+    return STATUS_OK;
+}
+
 static Status build(Builder *builder, const json_t *row) {
     const ChatLayout *layout = builder->layout;
     Conversation *conversation = &builder->conversation;
@@ -177,7 +198,8 @@ static Status build(Builder *builder, const json_t *row) {
     if (is_verbatim) {
         builder->whole.generation_count = 0;
     }
-    return mark_answers(builder);
+    TRY(mark_answers(builder));
+    return end_last_answer(builder);
 }
 
 static Status add_conversation(const ChatLayout *layout, Encoder *encoder, const json_t *row,

@@ -88,7 +88,10 @@ static Status ship_template(ChatLayout *layout, Buffer *source) {
 // The token that ends the template's answers becomes the model's end token.
 static Status follow_template(ChatLayout *layout, Buffer *source) {
     TokenizerUsage usage = *tokenizer_usage(layout->tokenizer);
-    if (layout->template.end == NO_TOKEN || layout->template.end == usage.end) {
+    if (layout->template.end == NO_TOKEN) {
+        return provide_end_token(layout);
+    }
+    if (layout->template.end == usage.end) {
         return STATUS_OK;
     }
     source->size = 0;

@@ -96,10 +96,6 @@ Status examples_announce(const Documents *documents, const ChatLayout *layout, i
     log_line("data    %lld examples in %s%s%s, laid out %s; only the answers count",
              (long long)count, question != NULL ? question : "", question != NULL ? " and " : "",
              ahead.columns.answer, is_plain ? "as plain text" : by);
-    if (!is_plain && layout->template.end == NO_TOKEN && !layout->options.is_verbatim) {
-        log_line("warning: the template ends no answer with a special token, so the model will "
-                 "not learn to stop");
-    }
     return STATUS_OK;
 }
 

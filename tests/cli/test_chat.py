@@ -304,6 +304,16 @@ def test_a_model_learns_to_answer_and_to_stop(octet, tokenizer, name, template, 
     assert_answers_and_stops(octet, "exported")
 
 
+def test_a_model_stops_also_if_its_template_has_no_end_token(octet, tokenizer):
+    plain = "{% for m in messages %}{{ m.role + ': ' + m.content + '.' }}{% endfor %}"
+    tokenizer(CHATML, chat_template=plain + "{{ 'assistant: ' if add_generation_prompt }}")
+    settings = ["model.dims=e128h1d4w64", *SMALL[1:], "train.steps=150", "data.tokenizer=."]
+    octet.run("train", "--data", write_colours(), *settings, "run.dir=run")
+    for question, answer in ANSWERS.items():
+        result = octet.json("generate", "run", "--chat", "--prompt", question, "--temperature=0")
+        assert result["text"] == answer + "."
+
+
 def test_a_named_tokenizers_template_is_used_and_its_unseen_end_is_learnt(octet, tokenizer):
     unused = [*CHATML, *(f"<unused{i}>" for i in range(9))]
     tokenizer(unused)
