@@ -203,7 +203,10 @@ static Status check_columns(const json_t *row, ExampleColumns own) {
     }
     for (int64_t i = 0; i < COUNT_OF(WEIGHT_COLUMNS); i++) {
         const char *column = find_column(row, own, &WEIGHT_COLUMNS[i], 1);
-        const double weight = column != NULL ? cell_number(filled_cell(row, column)) : 1;
+        if (column == NULL) {
+            continue;
+        }
+        const double weight = cell_number(filled_cell(row, column));
         // Any other number as a label is a class, and says nothing against the answer.
         if (weight != 1 && !isnan(weight) && (weight == 0 || strcmp(column, "label") != 0)) {
             return BAD_INPUT("\"%s\" is %g here, but every example is learnt alike; leave out the "

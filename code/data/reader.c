@@ -168,7 +168,8 @@ static Status start(Reader *reader) {
     const char *name = reader_name(reader);
     if (is_binary) {
         return BAD_INPUT("%s is not text, JSON, CSV or Parquet; convert or unpack it. UTF-16 needs "
-                         "data.encoding or --encoding, and token files a name that ends in .bin",
+                         "data.encoding or --encoding, token files a name that ends in .bin, and "
+                         "any other bytes the encoding \"bytes\"",
                          name);
     }
     if (is_parquet(reader)) {

@@ -54,9 +54,9 @@ STYLES = {
 }
 
 
-def assert_same_ids(octet, path, text):
+def assert_same_ids(octet, path, text, *flags):
     Path("text.txt").write_bytes(text.encode())
-    ours = octet.json("tokenize", "text.txt", "--tokenizer", path)["ids"]
+    ours = octet.json("tokenize", "text.txt", "--tokenizer", path, *flags)["ids"]
     reference = Tokenizer.from_file(str(path))
     theirs = reference.encode(text)
     if ours != theirs.ids:
@@ -134,7 +134,9 @@ def test_every_character_of_unicode_14_is_classed_alike(octet):
         pytest.skip("only Python 3.11 lists the characters of Unicode 14")
     characters = map(chr, range(sys.maxunicode + 1))
     known = [c for c in characters if unicodedata.category(c) not in ("Cn", "Cs", "Co")]
-    assert_same_ids(octet, "tokenizer.json", "".join(f"a{c}1{c}!{c}x\t{c}\t" for c in known))
+    text = "".join(f"a{c}1{c}!{c}x\t{c}\t" for c in known)
+    # It starts with all the control characters, as a binary file would.
+    assert_same_ids(octet, "tokenizer.json", text, "--encoding=bytes")
 
 
 def test_our_vocabulary_loads_and_compresses_as_well_as_theirs(octet, source_code):
