@@ -186,6 +186,16 @@ Status safetensors_find_shaped(const Safetensors *file, const char *name, int64_
     return STATUS_OK;
 }
 
+static inline void decode_values(Format format, const char *bytes, int64_t count, float *values) {
+    const size_t width = (size_t)format_bytes(format);
+    for (int64_t i = 0; i < count; i++) {
+        uint16_t half = 0;
+        uint32_t word = 0;
+        memcpy(width <= sizeof half ? (void *)&half : &word, bytes + (size_t)i * width, width);
+        values[i] = format_decode(format, half | word);
+    }
+}
+
 void stored_tensor_read(const StoredTensor *tensor, int64_t first, int64_t count, float *values) {
     const size_t width = (size_t)format_bytes(tensor->format);
     const char *bytes = (const char *)tensor->data + (size_t)first * width;
@@ -193,10 +203,10 @@ void stored_tensor_read(const StoredTensor *tensor, int64_t first, int64_t count
         memcpy(values, bytes, (size_t)count * width);
         return;
     }
-    for (int64_t i = 0; i < count; i++) {
-        uint32_t code = 0;
-        memcpy(&code, bytes + (size_t)i * width, width);
-        values[i] = format_decode(tensor->format, code);
+    if (tensor->format == FORMAT_BF16) { // as most models are; with a constant the loop vectorises
+        decode_values(FORMAT_BF16, bytes, count, values);
+    } else {
+        decode_values(tensor->format, bytes, count, values);
     }
 }
 
