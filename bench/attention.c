@@ -74,6 +74,7 @@ static Status run(int argc, char **argv) {
         .heads = sizes[2],
         .kv_heads = sizes[2],
         .head_width = sizes[3],
+        .value_width = sizes[3],
         .null_slot = true,
         .scale = 1 / sqrtf((float)sizes[3]),
     };

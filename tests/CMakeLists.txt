@@ -17,7 +17,7 @@ foreach(source ${programs})
 endforeach()
 
 # Software intrinsics pass wide vectors by value, and take long to optimise fully.
-foreach(isa avx512_bf16 avx_vnni)
+foreach(isa amx avx512_bf16 avx_vnni)
     target_compile_options(test_cpu_${isa} PRIVATE -O1 -Wno-psabi)
 endforeach()
 

@@ -179,13 +179,27 @@ static Status report_kernel(const KernelTime *kernel, Timing timing, const Invoc
         }
         printf("\n");
     }
-    json_t *row = json_pack("{s:s, s:I, s:f, s:f, s:o, s:o}", "name", kernel->name, "calls",
-                            (json_int_t)calls, "seconds", seconds, "share", share, "ops_per_s",
+    json_t *row = json_pack("{s:s, s:I, s:f, s:f, s:f, s:o, s:o}", "name", kernel->name, "calls",
+                            (json_int_t)calls, "seconds", seconds, "share", share, "fine_share",
+                            kernel->fine_seconds / timing.seconds, "ops_per_s",
                             rate_or_null(kernel->operations, kernel->seconds), "bytes_per_s",
                             rate_or_null(kernel->bytes, kernel->seconds));
     return json_array_append_new(json_object_get(call->result, "kernels"), row) == 0
                ? STATUS_OK
                : FAILED("out of memory");
+}
+
+// What more cores could share. The step's time outside operations counts against it.
+static Status report_fine_share(const KernelTime *kernels, int64_t count, Timing timing,
+                                Invocation *call) {
+    double share = 0;
+    for (int64_t i = 0; i < count; i++) {
+        share += kernels[i].fine_seconds / timing.seconds;
+    }
+    if (!call->json) {
+        printf("%.1f%% of the step is in loops of %d tasks or more\n", 100 * share, FINE_TASKS);
+    }
+    return result_number(call, "fine_share", share);
 }
 
 // The profile has steps of its own, so that it does not slow the ones that give the speed.
@@ -202,7 +216,9 @@ static Status profile_steps(Bench *bench, int64_t steps, Invocation *call) {
     for (int64_t i = 0; i < count; i++) {
         TRY(report_kernel(&kernels[i], timing, call));
     }
-    return STATUS_OK;
+    return bench->backend->ops->fine_seconds != NULL
+               ? report_fine_share(kernels, count, timing, call)
+               : STATUS_OK;
 }
 
 static void release_trainer(Bench *bench) {
@@ -288,6 +304,7 @@ static Status measure_attention(const Bench *bench, KernelPasses *passes, const 
         .heads = sizes[2],
         .kv_heads = sizes[2],
         .head_width = sizes[3],
+        .value_width = sizes[3],
         .window = sizes[1],
         .sees_self = true,
         .scale = 1 / sqrtf((float)sizes[3]),

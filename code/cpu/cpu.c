@@ -2,15 +2,23 @@
 
 #include "base/memory.h"
 #include "base/size.h"
+#include "cpu/cores.h"
 
 #include <stdio.h>
 
 Status cpu_open(const InstructionSet *set, int threads, Backend **backend) {
     Cpu *cpu;
     TRY(ALLOCATE(&cpu, 1));
-    cpu->threads = threads > 0 ? threads : omp_get_max_threads();
+    cpu->threads = threads > 0 ? threads : cores_available();
+    // More threads than cores would only wait for each other. The work is still cut up for them.
+    const Status status = pool_create((int)min_i64(cpu->threads, cores_allowed()), &cpu->pool);
+    if (status != STATUS_OK) {
+        free(cpu);
+        return status;
+    }
     cpu->backend = (Backend){
         .ops = set->ops,
+        .takes_any_head_widths = true,
         .default_matmul = FORMAT_INT8,
         .default_attention = set->default_attention,
         .logit_bytes = (size_t)96 << 20,
@@ -23,7 +31,12 @@ Status cpu_open(const InstructionSet *set, int threads, Backend **backend) {
 }
 
 void cpu_close(Backend *backend) {
+    pool_destroy(as_cpu(backend)->pool);
     free(backend);
+}
+
+double cpu_fine_seconds(const Backend *backend) {
+    return ((const Cpu *)backend)->fine_seconds;
 }
 
 // A format that the processor lacks is rounded in software and multiplied in a wider one.

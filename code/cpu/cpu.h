@@ -16,5 +16,8 @@ const InstructionSet *cpu_instruction_set(int index);
 // One of those by name; NULL or "auto" gives the best.
 Status cpu_find_instruction_set(const char *name, const InstructionSet **set);
 
+// Of the host's memory; `backend` may be NULL.
+size_t cpu_free_bytes(const Backend *backend);
+
 // `threads` is 0 for every core.
 Status cpu_open(const InstructionSet *set, int threads, Backend **backend);

@@ -1,35 +1,16 @@
-// The CPU's "device memory": anonymous mappings, on huge pages where the system grants them.
-#include "cpu/state.h"
-
+// The CPU's "device memory": anonymous mappings, on huge pages where the system grants them. A
+// page lies near the thread that first touches it, so large fills are shared among the threads.
 #include "base/memory.h"
 #include "base/size.h"
+#include "cpu/system_file.h"
+#include "cpu/tasks.h"
 
-#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
-// The number after `label` at the start of a line of a system file; SIZE_MAX if there is none.
-static size_t system_number(const char *path, const char *label) {
-    size_t number = SIZE_MAX;
-    FILE *file = fopen(path, "re");
-    if (file == NULL) {
-        return number;
-    }
-    char line[128];
-    while (number == SIZE_MAX && fgets(line, sizeof line, file) != NULL) {
-        if (strncmp(line, label, strlen(label)) == 0) {
-            char *end;
-            const size_t value = strtoull(line + strlen(label), &end, 10);
-            number = end > line + strlen(label) ? value : SIZE_MAX;
-        }
-    }
-    fclose(file);
-    return number;
-}
-
 // What is left under `ulimit -v`.
 static size_t address_space_left(void) {
-    const size_t mapped = size_mul(system_number("/proc/self/status", "VmSize:"), 1024);
+    const size_t mapped = size_mul(system_number("/proc/self/status", "VmSize:", 0), 1024);
     struct rlimit cap;
     const bool capped =
         getrlimit(RLIMIT_AS, &cap) == 0 && cap.rlim_cur != RLIM_INFINITY && mapped <= cap.rlim_cur;
@@ -38,8 +19,8 @@ static size_t address_space_left(void) {
 
 size_t cpu_free_bytes(const Backend *backend) {
     (void)backend;
-    const size_t available = size_mul(system_number("/proc/meminfo", "MemAvailable:"), 1024);
-    const size_t container_limit = system_number("/sys/fs/cgroup/memory.max", "");
+    const size_t available = size_mul(system_number("/proc/meminfo", "MemAvailable:", 0), 1024);
+    const size_t container_limit = system_number("/sys/fs/cgroup/memory.max", "", 0);
     const size_t memory = available < container_limit ? available : container_limit;
     const size_t addresses = address_space_left();
     return memory < addresses ? memory : addresses;
@@ -66,19 +47,43 @@ void cpu_release(Backend *backend, void *memory, size_t bytes) {
     }
 }
 
-void cpu_upload(Backend *backend, void *memory, const void *host, size_t bytes) {
-    (void)backend;
-    if (bytes > 0) {
-        memcpy(memory, host, bytes);
+typedef struct {
+    char *target;
+    const char *source; // NULL for zeros
+    int64_t bytes;
+} Filling;
+
+enum { FILLED_AT_ONCE = 16384 };
+
+static void fill_part(const Worker *worker, const void *context, int64_t part) {
+    (void)worker;
+    const Filling *filling = context;
+    const int64_t first = part * FILLED_AT_ONCE;
+    const size_t bytes = (size_t)min_i64(FILLED_AT_ONCE, filling->bytes - first);
+    if (filling->source != NULL) {
+        memcpy(filling->target + first, filling->source + first, bytes);
+    } else {
+        memset(filling->target + first, 0, bytes);
     }
 }
 
+static void fill_memory(Backend *backend, Filling filling) {
+    run_rows(as_cpu(backend), fill_part, &filling, ceil_div(filling.bytes, FILLED_AT_ONCE),
+             FILLED_AT_ONCE / sizeof(float));
+}
+
+void cpu_upload(Backend *backend, void *memory, const void *host, size_t bytes) {
+    fill_memory(backend, (Filling){memory, host, (int64_t)bytes});
+}
+
 Status cpu_download(Backend *backend, void *host, const void *memory, size_t bytes) {
-    cpu_upload(backend, host, memory, bytes);
+    (void)backend;
+    if (bytes > 0) {
+        memcpy(host, memory, bytes);
+    }
     return STATUS_OK;
 }
 
 void cpu_zero(Backend *backend, void *memory, size_t bytes) {
-    (void)backend;
-    memset(memory, 0, bytes);
+    fill_memory(backend, (Filling){memory, NULL, (int64_t)bytes});
 }

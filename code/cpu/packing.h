@@ -6,11 +6,11 @@
 //     BLOCK_WORDS     how many words of a panel the micro-kernel takes at a time
 //     INT8_PACKING    how int8 is multiplied
 //     HAS_BF16        whether bf16, and with it fp8, has multipliers, or goes through fp32's
-//     multiply_add    the one instruction of the inner loop
+//     multiply_add    the one instruction of the vector micro-kernel
 //     widen           a register of words from as many HalfWords
 //
-// and then includes cpu/kernels/all.h. The rest is C with vector types, and loops that the compiler
-// vectorises.
+// and then includes a file of cpu/multipliers/, and last cpu/kernels/all.h. The rest is C with
+// vector types, and loops that the compiler vectorises.
 #pragma once
 
 #include <stdint.h>
@@ -19,13 +19,14 @@
 
 // Operands are packed in 32-bit words, each holding one or more consecutive terms of a sum.
 // multiply_add(packing, sums, a, b) adds to each lane of `sums` the dot product of the terms in the
-// same lanes of `a` and `b`.
+// word `a` and in the same lane of `b`.
 typedef enum {
     PACKING_FP32,          // 1 term, with float sums
     PACKING_BF16,          // 2 terms, with float sums
     PACKING_INT8_AS_FP32,  // 1 term; a block's float sums are exact, and are added up as integers
     PACKING_INT8_AS_INT16, // 2 terms, with integer sums
-    PACKING_INT8, // 4 terms, with integer sums; the left operand is unsigned, offset by 128
+    PACKING_INT8,          // 4 terms, with integer sums
+    PACKING_INT8_OFFSET,   // the same, but the left operand is unsigned, offset by 128
 } Packing;
 
 typedef uint32_t Word __attribute__((may_alias));

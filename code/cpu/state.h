@@ -2,13 +2,15 @@
 #pragma once
 
 #include "cpu/cpu.h"
-#include "cpu/parallel.h"
+#include "cpu/pool.h"
 
 enum { ROW_BUFFERS = 4 };
 
 typedef struct {
     Backend backend;
     int threads;
+    Pool *pool;
+    double fine_seconds; // see BackendOps
     // Scratch, which holds nothing from one operation to the next.
     char *shared;        // for an operation as a whole
     char *workers;       // a part for each thread: its row buffers, then its arena
@@ -26,25 +28,14 @@ static inline Cpu *as_cpu(Backend *backend) {
     return (Cpu *)backend;
 }
 
-// One of the calling thread's ROW_BUFFERS buffers, each wide enough for any row.
-static inline float *row_buffer(const Cpu *cpu, int index) {
-    float *first = (float *)(cpu->workers + (size_t)omp_get_thread_num() * cpu->worker_bytes);
-    return first + index * cpu->row_floats;
-}
-
-// The rest of the calling thread's scratch. Reset it when done.
-static inline Arena worker_arena(const Cpu *cpu) {
-    return (Arena){.base = (char *)row_buffer(cpu, ROW_BUFFERS)};
-}
-
 size_t cpu_scratch_bytes(const Cpu *cpu, ScratchNeeds needs);
 void cpu_bind_scratch(Cpu *cpu, ScratchNeeds needs, void *memory);
 
+double cpu_fine_seconds(const Backend *backend);
 void cpu_close(Backend *backend);
 Status cpu_check_precision(const Backend *backend, const Precision *precision);
 void cpu_repeat(Backend *backend, Enqueue *enqueue, void *context);
 
-size_t cpu_free_bytes(const Backend *backend);
 Status cpu_allocate(Backend *backend, size_t bytes, void **memory);
 void cpu_release(Backend *backend, void *memory, size_t bytes);
 void cpu_upload(Backend *backend, void *memory, const void *host, size_t bytes);

@@ -1,10 +1,10 @@
 #include "device/device.h"
 
+#include "cpu/cores.h"
 #include "cpu/cpu.h"
 #include "cuda/backend.h"
 
 #include <ctype.h>
-#include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,7 +17,7 @@ static int cpu_threads(const DeviceChoice *choice) {
         return choice->threads;
     }
     const int64_t share = sysconf(_SC_NPROCESSORS_ONLN) / choice->local.ranks;
-    return (int)max_i64(1, min_i64(share, omp_get_max_threads()));
+    return (int)max_i64(1, min_i64(share, cores_available()));
 }
 
 // A launcher may show each rank only the GPU that is meant for it.
@@ -114,7 +114,7 @@ void device_list_versions(void (*note)(void *context, const char *name, const ch
 }
 
 size_t device_host_free_bytes(void) {
-    return cpu_instruction_set(0)->ops->free_bytes(NULL);
+    return cpu_free_bytes(NULL);
 }
 
 const char *device_isa_in_use(const char *isa) {

@@ -10,7 +10,7 @@ AttentionShape attention_shape(const ModelPlan *plan, int64_t layer) {
     AttentionShape shape = architecture_of(plan->shape.arch)->attention(plan, layer);
     shape.heads = plan->shape.heads;
     shape.kv_heads = plan->shape.kv_heads;
-    shape.head_width = plan->shape.head_width;
+    shape.head_width = shape.value_width = plan->shape.head_width;
     shape.format = plan->precision.attention;
     shape.passes = plan->precision.attention_passes;
     if (plan->context > 0) {

@@ -1,4 +1,4 @@
-// Causal attention, for every model. With D the head width, query i scores key j as
+// Causal attention, for every model. Query i scores key j as
 //
 //     scale * q_i . k_j - slope * ln 2 * (i - j)
 //
@@ -23,16 +23,20 @@
 
 #include "ops/tensor.h"
 
+enum { MAX_HEAD_WIDTH = 256 };
+
+// Widths are multiples of 32, up to MAX_HEAD_WIDTH; see also Backend.takes_any_head_widths.
 typedef struct {
     int64_t sequences;
     int64_t length; // queries in a sequence
     int64_t past;   // keys before the first query, from a cache; 0 in training
     int64_t heads;  // query head h reads key and value head h / (heads / kv_heads)
     int64_t kv_heads;
-    int64_t head_width; // 64 or 128
-    int64_t window;     // the largest i - j; at least 1
-    bool sees_self;     // the smallest i - j is 0, not 1
-    bool null_slot;     // required unless sees_self
+    int64_t head_width;  // of a query and a key
+    int64_t value_width; // of a value and an output
+    int64_t window;      // the largest i - j; at least 1
+    bool sees_self;      // the smallest i - j is 0, not 1
+    bool null_slot;      // required unless sees_self
     float scale, slope;
     Format format; // e4m3, fp16, bf16 or fp32
     int passes;    // of the fp8 backward pass
@@ -41,10 +45,10 @@ typedef struct {
 // Tensors are 16- or 32-bit, without scales. T = sequences * length.
 typedef struct {
     AttentionShape shape;
-    Tensor q;              // [T, heads * D]
-    Tensor k, v;           // [sequences * (past + length), kv_heads * D]
+    Tensor q;              // [T, heads * head_width]
+    Tensor k, v;           // [sequences * (past + length), kv_heads * their width]
     const int32_t *starts; // [T]: the first key of each query's document; never decreases
-    Tensor out;            // [T, heads * D]
+    Tensor out;            // [T, heads * value_width]
     float *log_sums;       // [T, heads]: the natural log of each softmax's denominator
 } AttentionForward;
 

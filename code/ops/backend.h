@@ -13,6 +13,8 @@
 
 typedef struct Backend Backend;
 
+enum { FINE_TASKS = 128 }; // enough to keep 64 cores busy
+
 // The largest work that a back end will be given, from which it sizes its scratch memory.
 typedef struct {
     const Weight *weights; // every one; no pointer in them is read
@@ -43,6 +45,9 @@ typedef struct {
     // Optional: measures how many operations a second the multipliers do in a format, counting a
     // multiply-add as two, when they never wait for memory. Takes a fraction of a second.
     double (*measure_peak)(Backend *backend, Format matmul);
+
+    // Optional: the time spent so far in loops of at least FINE_TASKS tasks.
+    double (*fine_seconds)(const Backend *backend);
 
     // Memory comes zeroed and aligned to ARENA_ALIGNMENT.
     size_t (*free_bytes)(const Backend *backend);
@@ -103,6 +108,7 @@ struct Backend {
     char description[256]; // such as "cpu (avx2, 8 threads)"
     char arithmetic[256];  // the part of that on which results depend, such as "avx2"
     bool is_gpu;
+    bool takes_any_head_widths;               // in attention; otherwise both are 64, or both 128
     Format default_matmul, default_attention; // the fastest safe formats on this device
     size_t logit_bytes;                       // how much memory one chunk of logits should take
 };

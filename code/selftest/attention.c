@@ -6,7 +6,7 @@
 
 typedef struct {
     const char *name;
-    AttentionShape shape; // without its format and passes; a scale of 0 stands for 2 / sqrt(D)
+    AttentionShape shape; // without its format and passes; its scale and value_width may be 0
     int64_t document;     // documents are this long, and one token long by turns; 0 for none
     Fill v_fill, d_out_fill;
     bool fp32_tensors, strided;
@@ -55,6 +55,10 @@ static const AttentionCase STANDARD[] = {
     {"next-token",    {SIZES(2,   1, 2, 2, 128,  40), TSCALE, .past = 70, .slope = 0.5F}, .strided = true},
     {"next-in-groups", {SIZES(2,  1, 6, 2,  64, 999), LLAMA, .past = 130}, .document = 100},
     {"past-window-1", {SIZES(2,   1, 1, 1, 128,   1), TSCALE, .past = 5}, .strided = true},
+    {"narrow-values", {SIZES(1,  40, 2, 1, 192,  40), LLAMA, .value_width = 128}, .strided = true},
+    {"wide-values",   {SIZES(2,  35, 1, 1,  32,  20), TSCALE, .value_width = 96}, .document = 23},
+    {"window-1-widths", {SIZES(1, 9, 4, 2,  96,   1), TSCALE, .value_width = 160}, .strided = true},
+    {"next-widths",   {SIZES(1,   1, 4, 2, 256,  99), LLAMA, .value_width = 32, .past = 40}, .strided = true},
     {"causal",        {SIZES(1,  70, 1, 1,  64,  70), TSCALE}, .causality = true},
 };
 
@@ -65,6 +69,8 @@ static const AttentionCase THOROUGH[] = {
     {"long-sliding",  {SIZES(2, 257, 1, 1, 128,  65), TSCALE}, .document = 150},
     {"long-groups",   {SIZES(1, 130, 6, 2,  64, 129), LLAMA}, .document = 64, .strided = true},
     {"long-past",     {SIZES(1,  70, 2, 2,  64, 999), LLAMA, .past = 191}, .fp32_tensors = true},
+    {"long-widest",   {SIZES(1, 130, 2, 1, 256, 999), LLAMA}, .strided = true},
+    {"long-widths",   {SIZES(2, 140, 1, 1,  96, 100), LLAMA, .value_width = 256}, .document = 120},
     {"long-causal",   {SIZES(1, 200, 2, 1, 128, 100), LLAMA}, .causality = true},
 };
 // clang-format on
@@ -86,17 +92,23 @@ static const int32_t *new_starts(Trial *trial, const AttentionShape *shape, int6
     return starts;
 }
 
-static Pass new_pass(Trial *trial, const AttentionCase *given, const Arithmetic *arithmetic) {
+static AttentionShape shape_of(const AttentionCase *given, const Arithmetic *arithmetic) {
     AttentionShape shape = given->shape;
+    shape.value_width = shape.value_width != 0 ? shape.value_width : shape.head_width;
     shape.format = arithmetic->format;
     shape.passes = arithmetic->passes;
     shape.scale = shape.scale != 0 ? shape.scale : 2 / sqrtf((float)shape.head_width);
+    return shape;
+}
+
+static Pass new_pass(Trial *trial, const AttentionCase *given, const Arithmetic *arithmetic) {
+    const AttentionShape shape = shape_of(given, arithmetic);
     const Format kept = given->fp32_tensors ? FORMAT_FP32 : arithmetic->kept;
     const int64_t tokens = shape.sequences * shape.length;
     const int64_t keys = shape.sequences * (shape.past + shape.length);
     const Input q = new_input(trial, kept, tokens, shape.heads * shape.head_width, FILL_PLAIN);
     const Input k = new_input(trial, kept, keys, shape.kv_heads * shape.head_width, FILL_UNEVEN);
-    const Input v = new_input(trial, kept, keys, k.tensor.cols, given->v_fill);
+    const Input v = new_input(trial, kept, keys, shape.kv_heads * shape.value_width, given->v_fill);
     const int32_t *starts = new_starts(trial, &shape, given->document);
     const AttentionForward op = {
         .shape = shape,
@@ -104,7 +116,7 @@ static Pass new_pass(Trial *trial, const AttentionCase *given, const Arithmetic 
         .k = k.tensor,
         .v = v.tensor,
         .starts = trial_upload(trial, starts, (size_t)tokens * sizeof *starts),
-        .out = new_output(trial, kept, tokens, q.tensor.cols),
+        .out = new_output(trial, kept, tokens, shape.heads * shape.value_width),
         .log_sums = new_vector(trial, tokens * shape.heads),
     };
     Workload workload = {.attention = shape, .tokens = tokens, .backward = shape.past == 0};
@@ -114,7 +126,7 @@ static Pass new_pass(Trial *trial, const AttentionCase *given, const Arithmetic 
                   q.values,
                   k.values,
                   v.values,
-                  matrix_zeros(trial, tokens, q.tensor.cols),
+                  matrix_zeros(trial, tokens, op.out.cols),
                   matrix_zeros(trial, tokens, shape.heads)};
 }
 
@@ -128,8 +140,8 @@ static Matrix query_block(const AttentionShape *shape, Matrix matrix, int64_t he
 static Matrix key_block(const AttentionShape *shape, Matrix matrix, int64_t head) {
     const int64_t keys = shape->past + shape->length;
     const int64_t kv_head = head % shape->heads / (shape->heads / shape->kv_heads);
-    return matrix_block(matrix, head / shape->heads * keys, kv_head * shape->head_width, keys,
-                        shape->head_width);
+    const int64_t width = matrix.cols / shape->kv_heads;
+    return matrix_block(matrix, head / shape->heads * keys, kv_head * width, keys, width);
 }
 
 static Head head_of(const Pass *pass, int64_t head) {
@@ -172,20 +184,20 @@ static void read_stored(Trial *trial, Pass *pass) {
 static void try_backward(Trial *trial, Pass *pass, Fill fill) {
     const AttentionShape *shape = &pass->op.shape;
     const Format kept = pass->op.out.format;
-    const Input d_out = new_input(trial, kept, pass->q.rows, pass->q.cols, fill);
+    const Input d_out = new_input(trial, kept, pass->out.rows, pass->out.cols, fill);
     const AttentionBackward op = {
         .forward = pass->op,
         .d_out = d_out.tensor,
         .dq = new_output(trial, kept, pass->q.rows, pass->q.cols),
         .dk = new_output(trial, kept, pass->k.rows, pass->k.cols),
-        .dv = new_output(trial, kept, pass->k.rows, pass->k.cols),
+        .dv = new_output(trial, kept, pass->v.rows, pass->v.cols),
     };
     read_stored(trial, pass);
     trial->ops->attention_backward(trial->backend, &op);
 
     const Matrix dq = matrix_zeros(trial, pass->q.rows, pass->q.cols);
     const Matrix dk = matrix_zeros(trial, pass->k.rows, pass->k.cols);
-    const Matrix dv = matrix_zeros(trial, pass->k.rows, pass->k.cols);
+    const Matrix dv = matrix_zeros(trial, pass->v.rows, pass->v.cols);
     for (int64_t h = 0; h < shape->sequences * shape->heads; h++) {
         const Head head = head_of(pass, h);
         const HeadGradients gradients = {query_block(shape, d_out.values, h),
@@ -234,11 +246,17 @@ static void try_attention(Trial *trial, const void *parameters) {
     }
 }
 
+static bool device_has_widths(const Backend *backend, AttentionShape shape) {
+    return backend->takes_any_head_widths || (shape.value_width == shape.head_width &&
+                                              (shape.head_width == 64 || shape.head_width == 128));
+}
+
 static void check_cases(Conformance *suite, const Arithmetic *arithmetic,
                         const AttentionCase *cases, int64_t count) {
     for (const AttentionCase *given = cases; given < cases + count; given++) {
         const bool has_backward = given->shape.past == 0 && !given->causality;
-        if (arithmetic->passes == 1 || has_backward) {
+        if ((arithmetic->passes == 1 || has_backward) &&
+            device_has_widths(suite->backend, shape_of(given, arithmetic))) {
             trial_run(suite, try_attention, &(AttentionTrial){given, arithmetic}, "attention/%s/%s",
                       arithmetic->name, given->name);
         }

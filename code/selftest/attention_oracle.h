@@ -6,9 +6,9 @@
 typedef struct {
     const AttentionShape *shape;
     const int32_t *starts; // [length]
-    Matrix q;              // [length, D]
-    Matrix k, v;           // [past + length, D]
-    Matrix out, log_sums;  // [length, D] and [length, 1]
+    Matrix q;              // [length, head_width]
+    Matrix k, v;           // [past + length, their width]
+    Matrix out, log_sums;  // [length, value_width] and [length, 1]
 } Head;
 
 // Fills in `out` and `log_sums`.

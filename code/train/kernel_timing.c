@@ -201,7 +201,8 @@ double attention_operations(const AttentionShape *shape) {
         const KeyRange keys = attention_visible(shape, shape->past + query, 0);
         pairs += (double)(keys.end - keys.first);
     }
-    return 4 * pairs * (double)shape->sequences * (double)(shape->heads * shape->head_width);
+    return 2 * pairs * (double)(shape->sequences * shape->heads) *
+           (double)(shape->head_width + shape->value_width);
 }
 
 Status time_attention(Backend *backend, const AttentionShape *shape, KernelPasses *passes) {

@@ -15,7 +15,7 @@ struct Profile {
     const BackendOps *plain;
     Backend *backend;
     KernelTime running;
-    double started;
+    double started, fine_before;
     KernelTime kernels[MOST_KERNELS];
     int64_t count;
 };
@@ -25,6 +25,11 @@ static void wait_for_device(Profile *profile) {
     (void)profile->plain->download(profile->backend, NULL, NULL, 0);
 }
 
+static double fine_seconds(const Profile *profile) {
+    return profile->plain->fine_seconds != NULL ? profile->plain->fine_seconds(profile->backend)
+                                                : 0;
+}
+
 // The plain table stays in place until `end`, so an operation that uses others counts once.
 static Profile *begin(Backend *backend, const char *name) {
     Profile *profile = (Profile *)backend->ops;
@@ -32,6 +37,7 @@ static Profile *begin(Backend *backend, const char *name) {
     profile->running = (KernelTime){0};
     snprintf(profile->running.name, sizeof profile->running.name, "%s", name);
     wait_for_device(profile);
+    profile->fine_before = fine_seconds(profile);
     profile->started = clock_seconds();
     return profile;
 }
@@ -52,6 +58,7 @@ static void end(Profile *profile) {
     memcpy(kernel->name, profile->running.name, sizeof kernel->name);
     kernel->calls++;
     kernel->seconds += seconds;
+    kernel->fine_seconds += fine_seconds(profile) - profile->fine_before;
     kernel->operations += profile->running.operations;
     kernel->bytes += profile->running.bytes;
 }

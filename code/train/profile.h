@@ -8,8 +8,9 @@ typedef struct {
     char name[64]; // the operation, and for matmuls and attention the shape
     int64_t calls;
     double seconds;
-    double operations; // multiplications and additions, in matmuls and attention; else 0
-    double bytes;      // that the other operations must read and write; else 0
+    double fine_seconds; // see BackendOps; 0 if the back end does not say
+    double operations;   // multiplications and additions, in matmuls and attention; else 0
+    double bytes;        // that the other operations must read and write; else 0
 } KernelTime;
 
 typedef struct Profile Profile;

@@ -236,9 +236,9 @@ const Setting SETTINGS[] = {
      .help = "cpu, cuda or cuda:N; auto is a GPU if there is one"},
     {SETTING(run.threads, COUNT, "auto"), .range = {0, 1024},
      .help = "CPU threads; auto or 0 is every core. The result does not depend on it"},
-    {SETTING(run.isa, WORD, "auto"),
-     .help = "The CPU's instruction set: avx512_bf16, avx512, avx_vnni, avx2 or portable; "
-             "auto is the best that it has"},
+    {SETTING(run.isa, WORD, "auto"), .help = "The CPU's instruction set: amx, avx512_bf16, avx512, "
+                                             "avx_vnni, avx2, neon_i8mm, neon_dot or portable; "
+                                             "auto is the best that it has"},
     {SETTING(run.log_every, COUNT, "10"), .range = {0, MOST_STEPS},
      .help = "Steps between lines of metrics.jsonl; 0 for only validations and the last step"},
     {SETTING(run.save_every, COUNT, "0"), .range = {0, MOST_STEPS},

@@ -1,6 +1,7 @@
 // Runs an instruction set's kernels on any processor: the shipped source, with its few intrinsics
 // supplied by SIMDe. That checks the tile shapes, the packing and VNNI's offset, but not the
-// compiler's code. A test includes this, then an isa_*.c with its set renamed to isa_in_software.
+// compiler's code. A test includes this, then a file of cpu/isa/ with its set renamed to
+// isa_in_software.
 #pragma once
 
 #include "cpu/cpu.h"
@@ -14,8 +15,6 @@
 #include <simde/x86/avx2.h>
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
-#include <simde/x86/avx512/fmadd.h>
-#include <simde/x86/fma.h>
 
 #define OCTET_SOFTWARE_INTRINSICS
 

@@ -1,4 +1,4 @@
 #include "in_software.h"
 
 #define isa_avx_vnni isa_in_software
-#include "cpu/isa_avx_vnni.c" // NOLINT(bugprone-suspicious-include)
+#include "cpu/isa/avx_vnni.c" // NOLINT(bugprone-suspicious-include)

@@ -49,6 +49,7 @@ static void fill_starts(int32_t *starts, const AttentionShape *shape, int64_t do
 AttentionRun attention_run_new(const AttentionCase *given, AttentionKernels kernels) {
     AttentionRun run = {.kernels = kernels, .op.forward.shape = given->shape};
     AttentionForward *forward = &run.op.forward;
+    forward->shape.value_width = given->shape.head_width;
     if (forward->shape.scale == 0) {
         forward->shape.scale = 1 / sqrtf((float)given->shape.head_width);
     }

@@ -38,6 +38,7 @@ static float *run_attention(Backend *backend, int spread, Format format, int pas
                                   .heads = HEADS,
                                   .kv_heads = HEADS,
                                   .head_width = 128,
+                                  .value_width = 128,
                                   .window = LENGTH,
                                   .null_slot = true,
                                   .scale = 0.1F,

@@ -35,12 +35,12 @@ ALWAYS_INLINE void norm_relu_row(bool narrow, Row product, Row hidden, float *ou
     }
 }
 
-ALWAYS_INLINE void activation_forward_row(Style style, const Cpu *cpu, const ActivationForward *op,
-                                          int64_t token) {
+ALWAYS_INLINE void activation_forward_row(Style style, const Worker *worker,
+                                          const ActivationForward *op, int64_t token) {
     const int64_t width = op->out.cols;
-    const Row product = input_row(style.kept, row_buffer(cpu, 0), &op->product, token);
-    const Row hidden = output_row(style.kept, row_buffer(cpu, 0), &op->hidden, token);
-    float *out = row_buffer(cpu, 1);
+    const Row product = input_row(style.kept, row_buffer(worker, 0), &op->product, token);
+    const Row hidden = output_row(style.kept, row_buffer(worker, 0), &op->hidden, token);
+    float *out = row_buffer(worker, 1);
     if (op->kind == ACTIVATION_SWIGLU) {
         swiglu_row(style.narrow, product, hidden, out, width);
     } else {
@@ -51,12 +51,14 @@ ALWAYS_INLINE void activation_forward_row(Style style, const Cpu *cpu, const Act
     store_row(&op->out, token, out);
 }
 
-static void activation_forward(Backend *backend, const ActivationForward *op) {
-    const Cpu *cpu = as_cpu(backend);
+static void activation_forward_task(const Worker *worker, const void *context, int64_t token) {
+    const ActivationForward *op = context;
     const bool all_bf16 = is_bf16(&op->product) && is_bf16(&op->hidden);
-    PARALLEL_FOR (cpu, token, op->out.rows, ROWS_PER_TASK) {
-        WITH_STYLE(activation_forward_row, op->narrow, all_bf16, cpu, op, token);
-    }
+    WITH_STYLE(activation_forward_row, op->narrow, all_bf16, worker, op, token);
+}
+
+static void activation_forward(Backend *backend, const ActivationForward *op) {
+    run_rows(as_cpu(backend), activation_forward_task, op, op->out.rows, op->out.cols);
 }
 
 ALWAYS_INLINE void swiglu_backward_row(bool narrow, Row d_out, Row hidden, Row gradient,
@@ -97,12 +99,12 @@ ALWAYS_INLINE void norm_relu_backward_row(bool narrow, Row d_out, Row hidden, Ro
     }
 }
 
-ALWAYS_INLINE void activation_backward_row(Style style, const Cpu *cpu,
+ALWAYS_INLINE void activation_backward_row(Style style, const Worker *worker,
                                            const ActivationBackward *op, int64_t token) {
     const int64_t width = op->product.cols;
-    const Row d_out = input_row(style.kept, row_buffer(cpu, 0), &op->product, token);
-    const Row hidden = input_row(style.kept, row_buffer(cpu, 1), &op->hidden, token);
-    const Row gradient = output_row(style.kept, row_buffer(cpu, 0), &op->gradient, token);
+    const Row d_out = input_row(style.kept, row_buffer(worker, 0), &op->product, token);
+    const Row hidden = input_row(style.kept, row_buffer(worker, 1), &op->hidden, token);
+    const Row gradient = output_row(style.kept, row_buffer(worker, 0), &op->gradient, token);
     if (op->kind == ACTIVATION_SWIGLU) {
         swiglu_backward_row(style.narrow, d_out, hidden, gradient, width);
     } else {
@@ -112,10 +114,12 @@ ALWAYS_INLINE void activation_backward_row(Style style, const Cpu *cpu,
     close_row(gradient, &op->gradient, token);
 }
 
-static void activation_backward(Backend *backend, const ActivationBackward *op) {
-    const Cpu *cpu = as_cpu(backend);
+static void activation_backward_task(const Worker *worker, const void *context, int64_t token) {
+    const ActivationBackward *op = context;
     const bool all_bf16 = is_bf16(&op->product) && is_bf16(&op->hidden) && is_bf16(&op->gradient);
-    PARALLEL_FOR (cpu, token, op->gradient.rows, ROWS_PER_TASK) {
-        WITH_STYLE(activation_backward_row, op->narrow, all_bf16, cpu, op, token);
-    }
+    WITH_STYLE(activation_backward_row, op->narrow, all_bf16, worker, op, token);
+}
+
+static void activation_backward(Backend *backend, const ActivationBackward *op) {
+    run_rows(as_cpu(backend), activation_backward_task, op, op->gradient.rows, op->gradient.cols);
 }

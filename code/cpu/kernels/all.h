@@ -17,37 +17,43 @@
 #include "cpu/kernels/recurrence.h"
 #include "cpu/kernels/silu.h"
 
-static ScratchNeeds scratch_needs(const Workload *workload) {
+static void raise_needs(ScratchNeeds *needs, ScratchNeeds other) {
+    needs->shared = size_max(needs->shared, other.shared);
+    needs->per_worker = size_max(needs->per_worker, other.per_worker);
+}
+
+static ScratchNeeds scratch_needs(const Cpu *cpu, const Workload *workload) {
     ScratchNeeds needs = {.row_floats = max_i64(workload->widest_row, BLOCK_COLS)};
     if (workload->backward) {
         needs.shared = size_max(layer_norm_shared_bytes(workload->widest_row),
                                 recurrence_shared_bytes(&workload->recurrence));
     }
     if (workload->attention.heads > 0) {
-        needs.per_worker = attention_forward_bytes(&workload->attention);
-        if (workload->backward) {
-            needs.per_worker =
-                size_max(needs.per_worker, attention_backward_bytes(&workload->attention));
-        }
+        raise_needs(&needs, attention_forward_needs(&workload->attention));
+    }
+    if (workload->attention.heads > 0 && workload->backward) {
+        raise_needs(&needs, attention_backward_needs(cpu, &workload->attention));
     }
     if (workload->recurrence.width > 0) {
-        needs.per_worker =
-            size_max(needs.per_worker, recurrence_worker_bytes(&workload->recurrence));
+        raise_needs(&needs,
+                    (ScratchNeeds){.per_worker = recurrence_worker_bytes(&workload->recurrence)});
     }
     for (int64_t index = 0; index < workload->weight_count; index++) {
-        needs.shared = size_max(needs.shared, linear_shared_bytes(&workload->weights[index]));
-        needs.per_worker =
-            size_max(needs.per_worker, linear_worker_bytes(&workload->weights[index]));
+        const Weight *weight = &workload->weights[index];
+        raise_needs(&needs, (ScratchNeeds){linear_shared_bytes(weight),
+                                           .per_worker = linear_worker_bytes(weight)});
     }
     return needs;
 }
 
 static size_t scratch_bytes(const Backend *backend, const Workload *workload) {
-    return cpu_scratch_bytes((const Cpu *)backend, scratch_needs(workload));
+    const Cpu *cpu = (const Cpu *)backend;
+    return cpu_scratch_bytes(cpu, scratch_needs(cpu, workload));
 }
 
 static Status bind_scratch(Backend *backend, const Workload *workload, void *memory) {
-    cpu_bind_scratch(as_cpu(backend), scratch_needs(workload), memory);
+    Cpu *cpu = as_cpu(backend);
+    cpu_bind_scratch(cpu, scratch_needs(cpu, workload), memory);
     return STATUS_OK;
 }
 
@@ -62,6 +68,7 @@ static const BackendOps operations = {
     .check_precision = cpu_check_precision,
     .is_native = is_native,
     .measure_peak = measure_peak,
+    .fine_seconds = cpu_fine_seconds,
     .free_bytes = cpu_free_bytes,
     .allocate = cpu_allocate,
     .release = cpu_release,

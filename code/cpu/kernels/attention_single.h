@@ -32,19 +32,17 @@ static float single_softmax(const AttentionShape *shape, float *weights, int64_t
     return largest + logf(*total);
 }
 
-static void attend_single(const SingleTask *task, const AttentionForward *op, int64_t sequence,
-                          int64_t kv_head) {
+// Leaves each head's weights of the keys in `range`.
+static void weigh_keys(const SingleTask *task, const AttentionForward *op, int64_t sequence,
+                       int64_t kv_head, KeyRange range) {
     const AttentionShape *shape = &op->shape;
     const int64_t width = shape->head_width;
     const int64_t group = shape->heads / shape->kv_heads;
-    const KeyRange range = attention_visible(shape, shape->past, op->starts[sequence]);
     const int64_t keys = range.end - range.first;
-    const int64_t first_row = sequence * (shape->past + 1) + range.first;
-    const Tensor k = head_view(&op->k, shape, kv_head, first_row, keys);
-    const Tensor v = head_view(&op->v, shape, kv_head, first_row, keys);
-
+    const Tensor k =
+        head_view(&op->k, width, kv_head, sequence * (shape->past + 1) + range.first, keys);
     for (int64_t i = 0; i < group; i++) {
-        const Tensor q = head_view(&op->q, shape, kv_head * group + i, sequence, 1);
+        const Tensor q = head_view(&op->q, width, kv_head * group + i, sequence, 1);
         round_head(task->vectors + i * width, shape->format, &q, 0);
     }
     for (int64_t key = 0; key < keys; key++) {
@@ -60,16 +58,34 @@ static void attend_single(const SingleTask *task, const AttentionForward *op, in
         op->log_sums[sequence * shape->heads + kv_head * group + i] =
             single_softmax(shape, task->weights + i * keys, keys, &task->totals[i]);
     }
-    fill(task->vectors, 0, group * width);
+}
+
+// A task is one key-value head of one sequence.
+static void attend_single(const Worker *worker, const void *context, int64_t index) {
+    const AttentionForward *op = context;
+    const AttentionShape *shape = &op->shape;
+    const int64_t sequence = index / shape->kv_heads;
+    const int64_t kv_head = index % shape->kv_heads;
+    const int64_t width = shape->value_width;
+    const int64_t group = shape->heads / shape->kv_heads;
+    const KeyRange range = attention_visible(shape, shape->past, op->starts[sequence]);
+    const int64_t keys = range.end - range.first;
+    const Tensor v =
+        head_view(&op->v, width, kv_head, sequence * (shape->past + 1) + range.first, keys);
+    Arena arena = worker_arena(worker);
+    const SingleTask task = single_task_take(&arena, shape);
+    weigh_keys(&task, op, sequence, kv_head, range);
+    fill(task.vectors, 0, group * width);
     for (int64_t key = 0; key < keys; key++) {
-        round_head(task->row, shape->format, &v, key);
+        round_head(task.row, shape->format, &v, key);
         for (int64_t i = 0; i < group; i++) {
-            add_scaled(task->vectors + i * width, task->row, task->weights[i * keys + key], width);
+            add_scaled(task.vectors + i * width, task.row, task.weights[i * keys + key], width);
         }
     }
     for (int64_t i = 0; i < group; i++) {
-        const Tensor out = head_view(&op->out, shape, kv_head * group + i, sequence, 1);
-        scale_into(task->row, task->vectors + i * width, 1 / task->totals[i], width);
-        store_row(&out, 0, task->row);
+        const Tensor out = head_view(&op->out, width, kv_head * group + i, sequence, 1);
+        scale_into(task.row, task.vectors + i * width, 1 / task.totals[i], width);
+        store_row(&out, 0, task.row);
     }
+    arena_reset(&arena);
 }

@@ -18,12 +18,12 @@ ALWAYS_INLINE int64_t combined_at(int64_t i, int64_t way) {
     return (i & -GROUP_WIDTH) * COMBINE_WAYS + way * GROUP_WIDTH + (i & (GROUP_WIDTH - 1));
 }
 
-ALWAYS_INLINE void combine_forward_row(Style style, const Cpu *cpu, const CombineForward *op,
+ALWAYS_INLINE void combine_forward_row(Style style, const Worker *worker, const CombineForward *op,
                                        int64_t token) {
     const int64_t width = op->gate.cols;
-    const Row gate = input_row(style.kept, row_buffer(cpu, 0), &op->gate, token);
-    const Row attended = input_row(style.kept, row_buffer(cpu, 1), &op->attended, token);
-    float *out = row_buffer(cpu, 2);
+    const Row gate = input_row(style.kept, row_buffer(worker, 0), &op->gate, token);
+    const Row attended = input_row(style.kept, row_buffer(worker, 1), &op->attended, token);
+    float *out = row_buffer(worker, 2);
     EACH_REGISTER (i, 0, width) {
         const Floats gates = read_lanes(gate, i);
         const Floats values = read_lanes(attended, i);
@@ -36,22 +36,24 @@ ALWAYS_INLINE void combine_forward_row(Style style, const Cpu *cpu, const Combin
     store_row(&op->out, token, out);
 }
 
-static void combine_forward(Backend *backend, const CombineForward *op) {
-    const Cpu *cpu = as_cpu(backend);
+static void combine_forward_task(const Worker *worker, const void *context, int64_t token) {
+    const CombineForward *op = context;
     const bool all_bf16 = is_bf16(&op->gate) && is_bf16(&op->attended);
-    PARALLEL_FOR (cpu, token, op->out.rows, ROWS_PER_TASK) {
-        WITH_STYLE(combine_forward_row, op->narrow, all_bf16, cpu, op, token);
-    }
+    WITH_STYLE(combine_forward_row, op->narrow, all_bf16, worker, op, token);
 }
 
-ALWAYS_INLINE void combine_backward_row(Style style, const Cpu *cpu, const CombineBackward *op,
-                                        int64_t token) {
+static void combine_forward(Backend *backend, const CombineForward *op) {
+    run_rows(as_cpu(backend), combine_forward_task, op, op->out.rows, op->out.cols);
+}
+
+ALWAYS_INLINE void combine_backward_row(Style style, const Worker *worker,
+                                        const CombineBackward *op, int64_t token) {
     const int64_t width = op->gate.cols;
-    const Row gate = input_row(style.kept, row_buffer(cpu, 0), &op->gate, token);
-    const Row attended = input_row(style.kept, row_buffer(cpu, 1), &op->attended, token);
-    const Row d_out = input_row(style.kept, row_buffer(cpu, 2), &op->product, token);
-    const Row d_gate = output_row(style.kept, row_buffer(cpu, 0), &op->d_gate, token);
-    const Row d_attended = output_row(style.kept, row_buffer(cpu, 1), &op->d_attended, token);
+    const Row gate = input_row(style.kept, row_buffer(worker, 0), &op->gate, token);
+    const Row attended = input_row(style.kept, row_buffer(worker, 1), &op->attended, token);
+    const Row d_out = input_row(style.kept, row_buffer(worker, 2), &op->product, token);
+    const Row d_gate = output_row(style.kept, row_buffer(worker, 0), &op->d_gate, token);
+    const Row d_attended = output_row(style.kept, row_buffer(worker, 1), &op->d_attended, token);
     EACH_REGISTER (i, 0, width) {
         const Floats gates = read_lanes(gate, i);
         const Floats values = read_lanes(attended, i);
@@ -70,11 +72,13 @@ ALWAYS_INLINE void combine_backward_row(Style style, const Cpu *cpu, const Combi
     close_row(d_attended, &op->d_attended, token);
 }
 
-static void combine_backward(Backend *backend, const CombineBackward *op) {
-    const Cpu *cpu = as_cpu(backend);
+static void combine_backward_task(const Worker *worker, const void *context, int64_t token) {
+    const CombineBackward *op = context;
     const bool all_bf16 = is_bf16(&op->gate) && is_bf16(&op->attended) && is_bf16(&op->product) &&
                           is_bf16(&op->d_gate) && is_bf16(&op->d_attended);
-    PARALLEL_FOR (cpu, token, op->gate.rows, ROWS_PER_TASK) {
-        WITH_STYLE(combine_backward_row, op->narrow, all_bf16, cpu, op, token);
-    }
+    WITH_STYLE(combine_backward_row, op->narrow, all_bf16, worker, op, token);
+}
+
+static void combine_backward(Backend *backend, const CombineBackward *op) {
+    run_rows(as_cpu(backend), combine_backward_task, op, op->gate.rows, op->gate.cols);
 }

@@ -146,12 +146,9 @@ static void tally_row(Tally *total, const float *values, Rounding rounding, int6
             tally_count(&tally, rounding.format, values[first + i] * rounding.factor, codes[i]);
         }
     }
-#pragma omp critical(tally)
-    {
-        total->values += tally.values;
-        total->flushed += tally.flushed;
-        total->clipped += tally.clipped;
-    }
+    __atomic_fetch_add(&total->values, tally.values, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&total->flushed, tally.flushed, __ATOMIC_RELAXED);
+    __atomic_fetch_add(&total->clipped, tally.clipped, __ATOMIC_RELAXED);
 }
 
 // Kernels walk down the rows of tensors that are too large for the caches, often through a narrow
@@ -182,12 +179,17 @@ static inline float row_scale(const Tensor *tensor, int64_t row) {
 }
 
 // Puts a row's values, scales included, in `out`.
-static void load_row(float *out, const Tensor *tensor, int64_t row) {
-    prefetch_ahead(tensor, row);
+static void decode_row(float *out, const Tensor *tensor, int64_t row) {
     decode(tensor->format, out, tensor_row_data(tensor, row), row_scale(tensor, row), tensor->cols);
     if (tensor->col_scales != NULL) {
         multiply_by(out, tensor->col_scales, tensor->cols);
     }
+}
+
+// The same, and fetches a row to come.
+static inline void load_row(float *out, const Tensor *tensor, int64_t row) {
+    prefetch_ahead(tensor, row);
+    decode_row(out, tensor, row);
 }
 
 // The same, except that plain floats are read where they are.

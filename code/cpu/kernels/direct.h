@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cpu/kernels/convert.h"
-#include "cpu/kernels/tile.h"
+#include "cpu/kernels/panel.h"
 
 enum { RUN = 64 }; // values taken at a time: a cache line of the narrowest format
 

@@ -9,7 +9,8 @@
 #include "cpu/kernels/operand.h"
 
 enum {
-    BLOCK_ROWS = 32 * TILE_ROWS,
+    BLOCK_ROWS = 192, // a whole number of any multiplier's tiles
+    LEAST_BLOCK_ROWS = 24,
     BLOCK_COLS = 256,
     LEAST_BLOCK_COLS = 64, // so that two threads write no cache line together
     MOST_LEFT_WORDS =
@@ -29,6 +30,7 @@ typedef struct {
 
 // How a Gemm is cut up. Blocks are numbered along their rows.
 typedef struct {
+    const Gemm *gemm;
     int64_t height, width; // of a block
     int64_t across, count; // blocks
     int64_t depth, span;   // words in a strip, and in a span
@@ -56,38 +58,32 @@ static BlockSums block_sums_take(Arena *arena) {
 
 // A few rows use the right operand once, straight from memory.
 static inline bool is_streaming(const Gemm *gemm) {
-    return gemm->left->lines <= TILE_ROWS;
+    return gemm->left->lines <= tile_rows(gemm->left->packing);
 }
 
 // A block is wide only so that its rows, if they are several strips deep, are read seldom. It is
-// narrower if there would be too few blocks to keep every thread busy to the end.
-static int64_t block_width(const Gemm *gemm, bool deep, int64_t down, int threads) {
-    if (is_streaming(gemm)) {
-        return PANEL_COLS;
-    }
-    int64_t width = deep ? BLOCK_COLS : LEAST_BLOCK_COLS;
-    while (width > LEAST_BLOCK_COLS &&
-           down * ceil_div(gemm->right->lines, width) < (int64_t)16 * threads) {
-        width /= 2;
-    }
-    return width;
-}
-
-static Blocking blocking_for(const Gemm *gemm, int threads) {
+// narrower, and then shorter, if there would be too few to keep every thread busy to the end.
+static Blocking blocking_for(const Cpu *cpu, const Gemm *gemm) {
     const Operand *left = gemm->left;
+    const int64_t cols = gemm->right->lines;
+    const int64_t tile = tile_rows(left->packing);
     // fp16 sums stay in one span, as a tensor core's do.
     Blocking blocking = {
+        .gemm = gemm,
         .depth = min_i64(gemm->fp16_sums ? FP16_SUM_TERMS : BLOCK_WORDS, left->words),
         .span = gemm->fp16_sums ? left->words : span_words(left->packing),
     };
-    const int64_t fitting = MOST_LEFT_WORDS / blocking.depth / TILE_ROWS * TILE_ROWS;
+    const int64_t fitting = MOST_LEFT_WORDS / blocking.depth / tile * tile;
     const int64_t least_down = ceil_div(left->lines, min_i64(fitting, BLOCK_ROWS));
-    blocking.width = block_width(gemm, left->words > blocking.depth, least_down, threads);
-    blocking.across = ceil_div(gemm->right->lines, blocking.width);
-    // Blocks are shorter if there are still too few.
-    const int64_t down = max_i64(least_down, ceil_div((int64_t)4 * threads, blocking.across));
-    blocking.height =
-        max_i64(round_up(ceil_div(left->lines, down), TILE_ROWS), (int64_t)4 * TILE_ROWS);
+    const int64_t widest = left->words > blocking.depth ? BLOCK_COLS : LEAST_BLOCK_COLS;
+    blocking.width = is_streaming(gemm) ? PANEL_COLS : widest;
+    while (blocking.width > LEAST_BLOCK_COLS &&
+           least_down * ceil_div(cols, blocking.width) < 4 * enough_tasks(cpu)) {
+        blocking.width /= 2;
+    }
+    blocking.across = ceil_div(cols, blocking.width);
+    const int64_t down = max_i64(least_down, ceil_div(enough_tasks(cpu), blocking.across));
+    blocking.height = round_up(max_i64(ceil_div(left->lines, down), LEAST_BLOCK_ROWS), tile);
     blocking.count = ceil_div(left->lines, blocking.height) * blocking.across;
     return blocking;
 }
@@ -120,6 +116,7 @@ static Strip next_strip(const Gemm *gemm, const Blocking *blocking, Strip strip)
 static void plan_fetches(PanelProduct *product, Fetch fetches[MOST_FETCHES], const Gemm *gemm,
                          const Strip *strip, const Strip *next, const Tensor *out) {
     const Operand *left = gemm->left;
+    const int64_t tile = tile_rows(left->packing);
     const bool new_rows =
         next->rows > 0 && (next->first_row != strip->first_row || next->word != strip->word);
     product->fetches = fetches;
@@ -128,12 +125,12 @@ static void plan_fetches(PanelProduct *product, Fetch fetches[MOST_FETCHES], con
         const int64_t stride = out->stride * format_bytes(out->format);
         const int64_t lines = ceil_div(out->cols * format_bytes(out->format), LINE_BYTES);
         fetches[product->fetch_count++] =
-            (Fetch){out->data, TILE_ROWS * stride, LINE_BYTES, stride, lines, TILE_ROWS};
+            (Fetch){out->data, tile * stride, LINE_BYTES, stride, lines, tile};
     }
     if (next->rows > 0) {
         const char *panel = (const char *)panel_at(gemm->right, next->col, next->word);
         const int64_t all = ceil_div(next->words * panel_pitch(gemm->right), LINE_WORDS);
-        const int64_t each_tile = ceil_div(all, ceil_div(strip->rows, TILE_ROWS));
+        const int64_t each_tile = ceil_div(all, ceil_div(strip->rows, tile));
         const int64_t lines = ceil_div(each_tile, ceil_div(strip->words, product->beat_words));
         fetches[product->fetch_count++] =
             (Fetch){panel,      each_tile * LINE_BYTES,     lines * LINE_BYTES,
@@ -143,8 +140,7 @@ static void plan_fetches(PanelProduct *product, Fetch fetches[MOST_FETCHES], con
         const char *rows = (const char *)(left->data + next->first_row * left->stride + next->word);
         const int64_t stride = left->stride * (int64_t)sizeof(Word);
         fetches[product->fetch_count++] = (Fetch){
-            rows,     TILE_ROWS * stride, LINE_BYTES, stride, ceil_div(next->words, LINE_WORDS),
-            TILE_ROWS};
+            rows, tile * stride, LINE_BYTES, stride, ceil_div(next->words, LINE_WORDS), tile};
     }
 }
 
@@ -170,7 +166,7 @@ static void close_span(const Gemm *gemm, PanelProduct product, const Strip *stri
         .alpha = gemm->alpha,
         .row_scales = gemm->left->scales + strip->first_row,
         .col_scales = right->scales + strip->col,
-        .offsets = right->offsets != NULL ? offsets_at(right, strip->col, strip->word) : NULL,
+        .offsets = has_offsets(right) ? offsets_at(right, strip->col, strip->word) : NULL,
         .outliers = last_span && right->outliers.right != NULL ? strip_outliers(gemm, strip)
                                                                : (OutlierTerms){0},
     };
@@ -195,7 +191,6 @@ static void multiply_strip(const Gemm *gemm, const Blocking *blocking, BlockSums
     PanelProduct product = {
         .left = left->data + strip->first_row * left->stride + strip->word,
         .left_stride = left->stride,
-        .left_step = 1,
         .panel = panel_at(right, strip->col, strip->word),
         .panel_stride = panel_pitch(right),
         .halved = right->halved,
@@ -203,6 +198,7 @@ static void multiply_strip(const Gemm *gemm, const Blocking *blocking, BlockSums
         .sums_stride = PANEL_COLS,
         .rows = strip->rows,
         .words = strip->words,
+        .cols = PANEL_COLS,
         .add = strip->word % blocking->span != 0,
     };
     if (!is_streaming(gemm)) {
@@ -224,17 +220,22 @@ static void multiply_strip(const Gemm *gemm, const Blocking *blocking, BlockSums
     }
 }
 
-static void multiply(const Cpu *cpu, const Gemm *gemm) {
-    const Blocking blocking = blocking_for(gemm, cpu->threads);
-    const int64_t at_once = is_streaming(gemm) ? ceil_div(blocking.count, cpu->threads) : 1;
-    PARALLEL_FOR (cpu, block, blocking.count, at_once) {
-        Arena arena = worker_arena(cpu);
-        const BlockSums sums = block_sums_take(&arena);
-        for (Strip strip = first_strip(gemm, &blocking, block); strip.block == block;) {
-            const Strip next = next_strip(gemm, &blocking, strip);
-            multiply_strip(gemm, &blocking, sums, &strip, &next);
-            strip = next;
-        }
-        arena_reset(&arena);
+static void multiply_block(const Worker *worker, const void *context, int64_t block) {
+    const Blocking *blocking = context;
+    const Gemm *gemm = blocking->gemm;
+    Arena arena = worker_arena(worker);
+    const BlockSums sums = block_sums_take(&arena);
+    multiplier_acquire();
+    for (Strip strip = first_strip(gemm, blocking, block); strip.block == block;) {
+        const Strip next = next_strip(gemm, blocking, strip);
+        multiply_strip(gemm, blocking, sums, &strip, &next);
+        strip = next;
     }
+    multiplier_release();
+    arena_reset(&arena);
+}
+
+static void multiply(Cpu *cpu, const Gemm *gemm) {
+    const Blocking blocking = blocking_for(cpu, gemm);
+    run_tasks(cpu, multiply_block, &blocking, blocking.count);
 }

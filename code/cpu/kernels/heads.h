@@ -34,15 +34,15 @@ static inline const float *angles_of(const HeadLayout *layout, int64_t token) {
         for (const int64_t end = head + (layout).runs[run].heads; head < end; head++)
 // NOLINTEND(bugprone-macro-parentheses)
 
-ALWAYS_INLINE void heads_forward_row(Style style, const Cpu *cpu, const HeadsForward *op,
+ALWAYS_INLINE void heads_forward_row(Style style, const Worker *worker, const HeadsForward *op,
                                      int64_t token) {
     const HeadLayout layout = op->layout;
     const int64_t width = layout.head_width;
     const int64_t half = width / 2;
     const int64_t first_head = token * (op->out.cols / width); // in `inverses`
     const float *angles = angles_of(&layout, token);
-    const Row in = input_row(style.kept, row_buffer(cpu, 0), &op->product, token);
-    const Row out = output_row(style.kept, row_buffer(cpu, 0), &op->out, token);
+    const Row in = input_row(style.kept, row_buffer(worker, 0), &op->product, token);
+    const Row out = output_row(style.kept, row_buffer(worker, 0), &op->out, token);
     EACH_HEAD (layout, run, head) {
         if (layout.runs[run].norm) {
             op->inverses[first_head + head] =
@@ -71,25 +71,27 @@ ALWAYS_INLINE void heads_forward_row(Style style, const Cpu *cpu, const HeadsFor
     close_row(out, &op->out, token);
 }
 
-static void heads_forward(Backend *backend, const HeadsForward *op) {
-    const Cpu *cpu = as_cpu(backend);
+static void heads_forward_task(const Worker *worker, const void *context, int64_t token) {
+    const HeadsForward *op = context;
     const bool all_bf16 = is_bf16(&op->product) && is_bf16(&op->out);
-    PARALLEL_FOR (cpu, token, op->out.rows, ROWS_PER_TASK) {
-        WITH_STYLE(heads_forward_row, op->layout.narrow, all_bf16, cpu, op, token);
-    }
+    WITH_STYLE(heads_forward_row, op->layout.narrow, all_bf16, worker, op, token);
+}
+
+static void heads_forward(Backend *backend, const HeadsForward *op) {
+    run_rows(as_cpu(backend), heads_forward_task, op, op->out.rows, op->out.cols);
 }
 
 // A rotation keeps dot products, so the norm's gradient can be taken first, from the turned output.
-ALWAYS_INLINE void heads_backward_row(Style style, const Cpu *cpu, const HeadsBackward *op,
+ALWAYS_INLINE void heads_backward_row(Style style, const Worker *worker, const HeadsBackward *op,
                                       int64_t token) {
     const HeadLayout layout = op->layout;
     const int64_t width = layout.head_width;
     const int64_t half = width / 2;
     const int64_t first_head = token * (op->out.cols / width);
     const float *angles = angles_of(&layout, token);
-    const Row gradient = input_row(style.kept, row_buffer(cpu, 0), &op->gradient, token);
-    const Row out = input_row(style.kept, row_buffer(cpu, 1), &op->out, token);
-    float *means = row_buffer(cpu, 2);
+    const Row gradient = input_row(style.kept, row_buffer(worker, 0), &op->gradient, token);
+    const Row out = input_row(style.kept, row_buffer(worker, 1), &op->out, token);
+    float *means = row_buffer(worker, 2);
     EACH_HEAD (layout, run, head) {
         if (layout.runs[run].norm) {
             means[head] = group_dot(gradient, out, head * width, width) / (float)width;
@@ -120,10 +122,12 @@ ALWAYS_INLINE void heads_backward_row(Style style, const Cpu *cpu, const HeadsBa
     close_row(gradient, &op->gradient, token);
 }
 
-static void heads_backward(Backend *backend, const HeadsBackward *op) {
-    const Cpu *cpu = as_cpu(backend);
+static void heads_backward_task(const Worker *worker, const void *context, int64_t token) {
+    const HeadsBackward *op = context;
     const bool all_bf16 = is_bf16(&op->gradient) && is_bf16(&op->out);
-    PARALLEL_FOR (cpu, token, op->out.rows, ROWS_PER_TASK) {
-        WITH_STYLE(heads_backward_row, op->layout.narrow, all_bf16, cpu, op, token);
-    }
+    WITH_STYLE(heads_backward_row, op->layout.narrow, all_bf16, worker, op, token);
+}
+
+static void heads_backward(Backend *backend, const HeadsBackward *op) {
+    run_rows(as_cpu(backend), heads_backward_task, op, op->out.rows, op->out.cols);
 }

@@ -57,13 +57,13 @@ ALWAYS_INLINE float standardize(bool narrow, float *y, const float *x, const Nor
     return inverse;
 }
 
-ALWAYS_INLINE void layer_norm_row(bool narrow, const Cpu *cpu, const NormForward *op,
+ALWAYS_INLINE void layer_norm_row(bool narrow, const Worker *worker, const NormForward *op,
                                   int64_t token) {
     const Norm *norm = &op->norm;
-    float *restrict values = row_buffer(cpu, 0);
+    float *restrict values = row_buffer(worker, 0);
     load_row(values, &op->x, token);
     if (op->addend.data != NULL) {
-        add_scaled(values, read_row(row_buffer(cpu, 1), &op->addend, token), 1, norm->group);
+        add_scaled(values, read_row(row_buffer(worker, 1), &op->addend, token), 1, norm->group);
     }
     store_row(&op->sum, token, values);
     standardize(narrow, values, values, norm);
@@ -75,19 +75,22 @@ ALWAYS_INLINE void layer_norm_row(bool narrow, const Cpu *cpu, const NormForward
     store_row(&op->out, token, values);
 }
 
+static void layer_norm_forward_task(const Worker *worker, const void *context, int64_t token) {
+    const NormForward *op = context;
+    SPECIALISED(layer_norm_row, op->norm.narrow, worker, op, token);
+}
+
 static void layer_norm_forward(Backend *backend, const NormForward *op) {
-    const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR (cpu, token, op->x.rows, ROWS_PER_TASK) {
-        SPECIALISED(layer_norm_row, op->norm.narrow, cpu, op, token);
-    }
+    run_rows(as_cpu(backend), layer_norm_forward_task, op, op->x.rows, op->x.cols);
 }
 
 // Adds the token's part to `share`: the gain's gradient, then the bias's.
-ALWAYS_INLINE void layer_norm_backward_row(bool narrow, const Cpu *cpu, const NormBackward *op,
-                                           int64_t token, float *restrict share) {
+ALWAYS_INLINE void layer_norm_backward_row(bool narrow, const Worker *worker,
+                                           const NormBackward *op, int64_t token,
+                                           float *restrict share) {
     const int64_t width = op->x.cols;
-    float *restrict gradient = row_buffer(cpu, 0);
-    float *y = row_buffer(cpu, 1);
+    float *restrict gradient = row_buffer(worker, 0);
+    float *y = row_buffer(worker, 1);
     load_row(gradient, &op->product, token);
     const float inverse = standardize(narrow, y, read_row(y, &op->x, token), &op->norm);
 #pragma omp simd
@@ -108,28 +111,22 @@ ALWAYS_INLINE void layer_norm_backward_row(bool narrow, const Cpu *cpu, const No
     }
 }
 
-// total += each of `count` rows, `stride` apart, in order. Does nothing if `total` is NULL.
-static void add_rows(float *total, const float *rows, int64_t count, int64_t stride,
-                     int64_t width) {
-    for (int64_t row = 0; total != NULL && row < count; row++) {
-        add_scaled(total, rows + row * stride, 1, width);
+static void layer_norm_backward_share(const Worker *worker, const void *context, int64_t share) {
+    const GainShares *shares = context;
+    const NormBackward *op = shares->op;
+    float *sums = shares->sums + share * 2 * op->x.cols;
+    fill(sums, 0, 2 * op->x.cols);
+    const int64_t end = min_i64((share + 1) * shares->each, op->x.rows);
+    for (int64_t token = share * shares->each; token < end; token++) {
+        SPECIALISED(layer_norm_backward_row, op->norm.narrow, worker, op, token, sums);
     }
 }
 
 static void layer_norm_backward(Backend *backend, const NormBackward *op) {
-    const Cpu *cpu = as_cpu(backend);
+    Cpu *cpu = as_cpu(backend);
     const int64_t width = op->x.cols;
-    const int64_t tokens_each = ceil_div(op->x.rows, GAIN_SHARES);
-    const int64_t count = ceil_div(op->x.rows, tokens_each);
-    float *shares = (float *)cpu->shared; // [count, 2 * width]
-    PARALLEL_FOR (cpu, index, count, 1) {
-        float *share = shares + index * 2 * width;
-        fill(share, 0, 2 * width);
-        const int64_t end = min_i64((index + 1) * tokens_each, op->x.rows);
-        for (int64_t token = index * tokens_each; token < end; token++) {
-            SPECIALISED(layer_norm_backward_row, op->norm.narrow, cpu, op, token, share);
-        }
-    }
-    add_rows(op->d_gain, shares, count, 2 * width, width);
-    add_rows(op->d_bias, shares + width, count, 2 * width, width);
+    const GainShares shares = gain_shares(cpu, op);
+    run_rows(cpu, layer_norm_backward_share, &shares, shares.count, shares.each * width);
+    add_rows(cpu, (RowSum){op->d_gain, shares.sums, shares.count, 2 * width, width});
+    add_rows(cpu, (RowSum){op->d_bias, shares.sums + width, shares.count, 2 * width, width});
 }

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "cpu/kernels/gemm.h"
-#include "cpu/kernels/rotated.h"
+#include "cpu/kernels/pack_rotated_columns.h"
+#include "cpu/kernels/pack_rows.h"
 
 typedef struct {
     Operand forward;  // a line for each output
@@ -37,7 +38,7 @@ static size_t packed_bytes(const Backend *backend, const Weight *weight) {
 
 // The pass along the rows also finds the columns' peaks, unless those are to be rotated first.
 static void pack_weight(Backend *backend, const Weight *weight) {
-    const Cpu *cpu = as_cpu(backend);
+    Cpu *cpu = as_cpu(backend);
     const Tensor *master = &weight->master;
     const Quantizers quantizers = quantizers_of(&weight->recipe);
     const PackedWeight packed = packed_of(weight);
@@ -45,17 +46,10 @@ static void pack_weight(Backend *backend, const Weight *weight) {
     const Quantizer by_column = quantizers.dx.w;
     const bool measures =
         weight->backward && format_is_scaled(by_column.format) && !by_column.rotates;
-    const int64_t measured = measures ? master->cols : 0;
-    fill(packed.peaks, 0, measured);
-    Deal panels = DEAL(cpu, ceil_div(master->rows, PANEL_COLS), 1);
-    PARALLEL_DEAL(panels) {
-        float *peaks = row_buffer(cpu, 1);
-        fill(peaks, 0, measured);
-        FOR_DEALT (panels, panel) {
-            pack_panel(cpu, &packed.forward, panel, &rows, measures ? peaks : NULL);
-        }
-        merge_peaks(packed.peaks, peaks, measured);
-    }
+    ThreadPeaks peaks = {cpu, .buffer = 1, .merged = packed.peaks,
+                         .cols = measures ? master->cols : 0};
+    pack_weight_rows(cpu, &packed.forward, &rows, measures ? &peaks : NULL);
+    merge_peaks(cpu, &peaks, 0);
     if (weight->backward) {
         const Columns columns = {*master, by_column.format, .peaks = packed.peaks};
         (by_column.rotates ? pack_rotated_columns : pack_columns)(cpu, &packed.backward, &columns);
@@ -68,17 +62,13 @@ static Operand inputs_take(Arena *arena, const Weight *weight, int64_t tokens) {
 }
 
 static Tensor linear_forward(Backend *backend, const LinearForward *op) {
-    const Cpu *cpu = as_cpu(backend);
+    Cpu *cpu = as_cpu(backend);
     const Weight *weight = op->weight;
     const PackedWeight packed = packed_of(weight);
     const Rows rows = {op->x, quantizers_of(&weight->recipe).y.x, &weight->outliers};
     Arena arena = {.base = cpu->shared};
     const Operand x = inputs_take(&arena, weight, op->x.rows);
-    if (rows.quantizer.rotates) {
-        pack_rotated_rows(cpu, &x, &rows, weight->alpha, op->tally);
-    } else {
-        pack_stored_rows(cpu, &x, &op->x);
-    }
+    pack_inputs(cpu, &(Inputs){&x, rows, weight->alpha, op->tally});
     multiply(cpu,
              &(Gemm){&x, &packed.forward, weight->alpha, weight->recipe.fp16_sums, .out = op->y});
     arena_reset(&arena);
@@ -116,10 +106,10 @@ static bool is_balanced(const LinearBackward *op, const BackwardOperands *operan
 }
 
 // Packs a row of dY for dX, and balances it against X's for dW. `whole_peak` is for PER_TENSOR.
-static void pack_gradient(const Cpu *cpu, const LinearBackward *op,
+static void pack_gradient(const Worker *worker, const LinearBackward *op,
                           const BackwardOperands *operands, int64_t token, float whole_peak) {
     const Quantizer quantizer = operands->quantizers.dx.dy;
-    float *buffer = row_buffer(cpu, 0);
+    float *buffer = row_buffer(worker, 0);
     const Line line = line_of(buffer, &(Rows){op->dy, quantizer, NULL}, token, NULL);
     const Scale scale =
         scale_for_peak(quantizer.format, quantizer.group == PER_TENSOR ? whole_peak : line.peak);
@@ -138,38 +128,44 @@ static void pack_gradient(const Cpu *cpu, const LinearBackward *op,
     }
 }
 
-// One pass over dY packs it for dX, and finds the scales for dW. Each thread has column peaks of
-// its own, in row buffers 2 and 3.
-static void pack_gradients(const Cpu *cpu, const LinearBackward *op,
-                           const BackwardOperands *operands) {
-    const bool one_scale = operands->quantizers.dx.dy.group == PER_TENSOR;
-    const float whole_peak = one_scale ? tensor_peak(cpu, &op->dy) : 0;
-    fill(operands->dy_peaks, whole_peak, op->dy.cols);
-    fill(operands->x_peaks, one_scale ? tensor_peak(cpu, &op->x) : 0, op->x.cols);
-    Deal handfuls = DEAL(cpu, ceil_div(op->dy.rows, PEAK_ROWS), ROWS_PER_TASK / PEAK_ROWS);
-    PARALLEL_DEAL(handfuls) {
-        float *buffer = row_buffer(cpu, 0);
-        fill(row_buffer(cpu, 2), 0, op->dy.cols);
-        fill(row_buffer(cpu, 3), 0, op->x.cols);
-        FOR_DEALT (handfuls, handful) {
-            const int64_t first = handful * PEAK_ROWS;
-            const int64_t count = min_i64(PEAK_ROWS, op->dy.rows - first);
-            for (int64_t token = first; token < first + count; token++) {
-                pack_gradient(cpu, op, operands, token, whole_peak);
-            }
-            if (is_balanced(op, operands)) {
-                raise_column_peaks(row_buffer(cpu, 2), buffer, &op->dy, first, count,
-                                   operands->dy_factors + first);
-                raise_column_peaks(row_buffer(cpu, 3), buffer, &op->x, first, count,
-                                   operands->x_factors + first);
-            }
-        }
-        merge_peaks(operands->dy_peaks, row_buffer(cpu, 2), op->dy.cols);
-        merge_peaks(operands->x_peaks, row_buffer(cpu, 3), op->x.cols);
+typedef struct {
+    const LinearBackward *op;
+    const BackwardOperands *operands;
+    float whole_peak;
+    ThreadPeaks *dy_peaks, *x_peaks;
+} Gradients;
+
+static void pack_some_gradients(const Worker *worker, const void *context, int64_t handful) {
+    const Gradients *gradients = context;
+    const LinearBackward *op = gradients->op;
+    const BackwardOperands *operands = gradients->operands;
+    const int64_t first = handful * PEAK_ROWS;
+    const int64_t count = min_i64(PEAK_ROWS, op->dy.rows - first);
+    for (int64_t token = first; token < first + count; token++) {
+        pack_gradient(worker, op, operands, token, gradients->whole_peak);
+    }
+    if (is_balanced(op, operands)) {
+        float *buffer = row_buffer(worker, 0);
+        raise_column_peaks(own_peaks(worker, gradients->dy_peaks), buffer, &op->dy, first, count,
+                           operands->dy_factors + first);
+        raise_column_peaks(own_peaks(worker, gradients->x_peaks), buffer, &op->x, first, count,
+                           operands->x_factors + first);
     }
 }
 
-static void pack_for_weight_gradient(const Cpu *cpu, const LinearBackward *op,
+// One pass over dY packs it for dX, and finds the scales for dW.
+static void pack_gradients(Cpu *cpu, const LinearBackward *op, const BackwardOperands *operands) {
+    const bool one_scale = operands->quantizers.dx.dy.group == PER_TENSOR;
+    const float whole_peak = one_scale ? tensor_peak(cpu, &op->dy) : 0;
+    ThreadPeaks dy_peaks = {cpu, .buffer = 2, .merged = operands->dy_peaks, .cols = op->dy.cols};
+    ThreadPeaks x_peaks = {cpu, .buffer = 3, .merged = operands->x_peaks, .cols = op->x.cols};
+    run_rows(cpu, pack_some_gradients, &(Gradients){op, operands, whole_peak, &dy_peaks, &x_peaks},
+             ceil_div(op->dy.rows, PEAK_ROWS), PEAK_ROWS * op->dy.cols);
+    merge_peaks(cpu, &dy_peaks, whole_peak);
+    merge_peaks(cpu, &x_peaks, one_scale ? tensor_peak(cpu, &op->x) : 0);
+}
+
+static void pack_for_weight_gradient(Cpu *cpu, const LinearBackward *op,
                                      const BackwardOperands *operands) {
     const Quantizers *quantizers = &operands->quantizers;
     const bool balanced = is_balanced(op, operands);
@@ -191,7 +187,7 @@ static void pack_for_weight_gradient(const Cpu *cpu, const LinearBackward *op,
 }
 
 static Tensor linear_backward(Backend *backend, const LinearBackward *op) {
-    const Cpu *cpu = as_cpu(backend);
+    Cpu *cpu = as_cpu(backend);
     const Weight *weight = op->weight;
     const PackedWeight packed = packed_of(weight);
     Arena arena = {.base = cpu->shared};

@@ -3,11 +3,12 @@
 
 #include "cpu/kernels/convert.h"
 
-static void cross_entropy_row(const Cpu *cpu, const CrossEntropy *op, int64_t token) {
+static void cross_entropy_row(const Worker *worker, const void *context, int64_t token) {
+    const CrossEntropy *op = context;
     const int64_t vocabulary = op->out.cols;
     const int32_t target = op->targets[token];
-    float *restrict logits = row_buffer(cpu, 0);
-    float *restrict exponentials = row_buffer(cpu, 1);
+    float *restrict logits = row_buffer(worker, 0);
+    float *restrict exponentials = row_buffer(worker, 1);
     load_row(logits, &op->product, token);
     if (op->bias != NULL) {
         add_scaled(logits, op->bias, 1, vocabulary);
@@ -32,8 +33,5 @@ static void cross_entropy_row(const Cpu *cpu, const CrossEntropy *op, int64_t to
 }
 
 static void cross_entropy(Backend *backend, const CrossEntropy *op) {
-    const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR (cpu, token, op->out.rows, 8) {
-        cross_entropy_row(cpu, op, token);
-    }
+    run_rows(as_cpu(backend), cross_entropy_row, op, op->out.rows, op->out.cols);
 }

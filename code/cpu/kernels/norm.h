@@ -7,10 +7,21 @@
 #include "cpu/kernels/rows.h"
 
 // A gain's gradient is summed over this many fixed shares of the tokens, and then over the shares.
-enum { GAIN_SHARES = 64 };
+enum { GAIN_SHARES = FINE_TASKS };
 
 static size_t norm_shared_bytes(int64_t width) {
     return GAIN_SHARES * (size_t)round_up(width, 64) * sizeof(float);
+}
+
+typedef struct {
+    const NormBackward *op;
+    float *sums;         // a row for each share
+    int64_t count, each; // shares, and tokens in each but the last
+} GainShares;
+
+static GainShares gain_shares(const Cpu *cpu, const NormBackward *op) {
+    const int64_t each = ceil_div(op->x.rows, GAIN_SHARES);
+    return (GainShares){op, (float *)cpu->shared, ceil_div(op->x.rows, each), each};
 }
 
 // The gradient of x from that of y = x * inverse, given the group's mean of dy * y.
@@ -29,17 +40,17 @@ ALWAYS_INLINE Floats with_gain(bool narrow, Floats values, const float *gain, in
     return mul_lanes(narrow, values, load_lanes(FORMAT_FP32, gain, i));
 }
 
-ALWAYS_INLINE void norm_forward_row(Style style, const Cpu *cpu, const NormForward *op,
+ALWAYS_INLINE void norm_forward_row(Style style, const Worker *worker, const NormForward *op,
                                     int64_t token) {
     const Norm norm = op->norm;
     const int64_t width = op->x.cols;
     const bool adding = op->addend.data != NULL;
     const Row x = row_in_place(FORMAT_FP32, &op->x, token);
     const Row sum = row_in_place(FORMAT_FP32, &op->sum, token);
-    const Row addend = adding ? input_row(style.kept, row_buffer(cpu, 0), &op->addend, token)
+    const Row addend = adding ? input_row(style.kept, row_buffer(worker, 0), &op->addend, token)
                               : (Row){style.kept, NULL, NULL};
-    float *out = row_buffer(cpu, 1);
-    float *inverses = row_buffer(cpu, 2);
+    float *out = row_buffer(worker, 1);
+    float *inverses = row_buffer(worker, 2);
     for (int64_t first = 0, group = 0; first < width; first += norm.group, group++) {
         Floats squares = {0};
         EACH_REGISTER (i, first, norm.group) {
@@ -62,23 +73,25 @@ ALWAYS_INLINE void norm_forward_row(Style style, const Cpu *cpu, const NormForwa
     store_row(&op->out, token, out);
 }
 
-static void norm_forward(Backend *backend, const NormForward *op) {
-    const Cpu *cpu = as_cpu(backend);
-    PARALLEL_FOR (cpu, token, op->x.rows, ROWS_PER_TASK) {
-        WITH_STYLE(norm_forward_row, op->norm.narrow, is_bf16(&op->addend), cpu, op, token);
-    }
+static void norm_forward_task(const Worker *worker, const void *context, int64_t token) {
+    const NormForward *op = context;
+    WITH_STYLE(norm_forward_row, op->norm.narrow, is_bf16(&op->addend), worker, op, token);
 }
 
-ALWAYS_INLINE void norm_backward_row(Style style, const Cpu *cpu, const NormBackward *op,
+static void norm_forward(Backend *backend, const NormForward *op) {
+    run_rows(as_cpu(backend), norm_forward_task, op, op->x.rows, op->x.cols);
+}
+
+ALWAYS_INLINE void norm_backward_row(Style style, const Worker *worker, const NormBackward *op,
                                      int64_t token, float *d_gain) {
     const Norm norm = op->norm;
     const int64_t width = op->x.cols;
     const bool accumulate = op->accumulate;
     const Row x = row_in_place(FORMAT_FP32, &op->x, token);
     const Row dx = row_in_place(FORMAT_FP32, &op->dx, token);
-    const Row d_out = input_row(style.kept, row_buffer(cpu, 0), &op->product, token);
-    float *inverses = row_buffer(cpu, 1);
-    float *means = row_buffer(cpu, 2);
+    const Row d_out = input_row(style.kept, row_buffer(worker, 0), &op->product, token);
+    float *inverses = row_buffer(worker, 1);
+    float *means = row_buffer(worker, 2);
     for (int64_t first = 0, group = 0; first < width; first += norm.group, group++) {
         inverses[group] = inverse_rms(group_dot(x, x, first, norm.group), norm.group, norm.epsilon);
     }
@@ -110,23 +123,24 @@ ALWAYS_INLINE void norm_backward_row(Style style, const Cpu *cpu, const NormBack
     }
 }
 
+static void norm_backward_share(const Worker *worker, const void *context, int64_t share) {
+    const GainShares *shares = context;
+    const NormBackward *op = shares->op;
+    float *d_gain = op->d_gain != NULL ? shares->sums + share * op->x.cols : NULL;
+    if (d_gain != NULL) {
+        fill(d_gain, 0, op->x.cols);
+    }
+    const int64_t end = min_i64((share + 1) * shares->each, op->x.rows);
+    for (int64_t token = share * shares->each; token < end; token++) {
+        WITH_STYLE(norm_backward_row, op->norm.narrow, is_bf16(&op->product), worker, op, token,
+                   d_gain);
+    }
+}
+
 static void norm_backward(Backend *backend, const NormBackward *op) {
-    const Cpu *cpu = as_cpu(backend);
-    const int64_t tokens = op->x.rows;
+    Cpu *cpu = as_cpu(backend);
     const int64_t width = op->x.cols;
-    float *gain_shares = (float *)cpu->shared; // [GAIN_SHARES, width]
-    PARALLEL_FOR (cpu, share, GAIN_SHARES, 1) {
-        float *d_gain = op->d_gain != NULL ? gain_shares + share * width : NULL;
-        if (d_gain != NULL) {
-            fill(d_gain, 0, width);
-        }
-        const int64_t end = tokens * (share + 1) / GAIN_SHARES;
-        for (int64_t token = tokens * share / GAIN_SHARES; token < end; token++) {
-            WITH_STYLE(norm_backward_row, op->norm.narrow, is_bf16(&op->product), cpu, op, token,
-                       d_gain);
-        }
-    }
-    for (int64_t share = 0; op->d_gain != NULL && share < GAIN_SHARES; share++) {
-        add_scaled(op->d_gain, gain_shares + share * width, 1, width);
-    }
+    const GainShares shares = gain_shares(cpu, op);
+    run_rows(cpu, norm_backward_share, &shares, shares.count, shares.each * width);
+    add_rows(cpu, (RowSum){op->d_gain, shares.sums, shares.count, width, width});
 }

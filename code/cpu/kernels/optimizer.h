@@ -11,12 +11,16 @@ static double sum_in_double(const float *values, int64_t count) {
     return sum;
 }
 
-static void measure_gradient(Backend *backend, const MeasureGradient *op) {
+static void measure_row(const Worker *worker, const void *context, int64_t row) {
+    (void)worker;
+    const MeasureGradient *op = context;
     const float scale = op->step->gradient_scale;
-    PARALLEL_FOR (as_cpu(backend), row, op->gradient.rows, ROWS_PER_TASK) {
-        const float *gradient = tensor_row_data(&op->gradient, row);
-        op->row_squares[row] = dot(gradient, gradient, op->gradient.cols) * scale * scale;
-    }
+    const float *gradient = tensor_row_data(&op->gradient, row);
+    op->row_squares[row] = dot(gradient, gradient, op->gradient.cols) * scale * scale;
+}
+
+static void measure_gradient(Backend *backend, const MeasureGradient *op) {
+    run_rows(as_cpu(backend), measure_row, op, op->gradient.rows, op->gradient.cols);
     *op->total = (float)sum_in_double(op->row_squares, op->gradient.rows);
 }
 
@@ -48,24 +52,31 @@ static float advance_normalizer(const Update *op, int64_t index, int64_t count) 
     return tscale_normalizer(op->dither.step->rates, mean_square, &op->second_moments[index]);
 }
 
-// `normalizer` serves a tscale matrix with one second moment.
-static void update_row(const Cpu *cpu, const Update *op, int64_t row, float normalizer) {
+typedef struct {
+    const Update *op;
+    float normalizer; // of a tscale matrix with one second moment
+} Updating;
+
+static void update_row(const Worker *worker, const void *context, int64_t row) {
+    const Updating *updating = context;
+    const Update *op = updating->op;
     const int64_t cols = op->weight.cols;
     const UpdateRates rates = op->dither.step->rates;
     const float decay = op->weight_decay;
     const float factor = op->result->gradient_factor;
     const float *restrict gradient = tensor_row_data(&op->gradient, row);
     float *restrict weight = tensor_row_data(&op->weight, row);
-    float *restrict first = open_moment(row_buffer(cpu, 0), &op->first, row);
+    float *restrict first = open_moment(row_buffer(worker, 0), &op->first, row);
     if (op->kind == OPTIMIZER_ADAMW) {
-        float *restrict second = open_moment(row_buffer(cpu, 1), &op->second, row);
+        float *restrict second = open_moment(row_buffer(worker, 1), &op->second, row);
         for (int64_t i = 0; i < cols; i++) {
             weight[i] =
                 adamw_update(rates, decay, weight[i], gradient[i] * factor, &first[i], &second[i]);
         }
         close_moment(second, &op->second, row, row_key(&op->dither, DITHER_SECOND_MOMENT, row));
     } else {
-        normalizer = op->per_row ? advance_normalizer(op, row, cols) : normalizer;
+        const float normalizer =
+            op->per_row ? advance_normalizer(op, row, cols) : updating->normalizer;
         for (int64_t i = 0; i < cols; i++) {
             const float normalized = gradient[i] * factor * normalizer;
             weight[i] = tscale_update(rates, decay, weight[i], normalized, &first[i]);
@@ -75,14 +86,12 @@ static void update_row(const Cpu *cpu, const Update *op, int64_t row, float norm
 }
 
 static void update(Backend *backend, const Update *op) {
-    const Cpu *cpu = as_cpu(backend);
     if (!is_finite(op->result->gradient_norm)) {
         return;
     }
     const bool one_moment = op->kind == OPTIMIZER_TSCALE && !op->per_row;
     const float normalizer =
         one_moment ? advance_normalizer(op, 0, op->weight.rows * op->weight.cols) : 0;
-    PARALLEL_FOR (cpu, row, op->weight.rows, ROWS_PER_TASK) {
-        update_row(cpu, op, row, normalizer);
-    }
+    run_rows(as_cpu(backend), update_row, &(Updating){op, normalizer}, op->weight.rows,
+             op->weight.cols);
 }

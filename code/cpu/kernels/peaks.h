@@ -4,6 +4,8 @@
 
 #include "cpu/kernels/rows.h"
 
+#include <stdatomic.h>
+
 static float row_peak(float *buffer, const Tensor *tensor, int64_t row) {
     const int64_t cols = tensor->cols;
     if (is_plain(tensor, FORMAT_BF16)) {
@@ -75,18 +77,60 @@ static void raise_column_peaks(float *peaks, float *buffer, const Tensor *tensor
     }
 }
 
-static float tensor_peak(const Cpu *cpu, const Tensor *tensor) {
-    uint32_t peak = 0;
-#pragma omp parallel for num_threads(cpu->threads) reduction(max : peak)
-    for (int64_t row = 0; row < tensor->rows; row++) {
-        const uint32_t bits = float_to_bits(row_peak(row_buffer(cpu, 0), tensor, row));
-        peak = bits > peak ? bits : peak;
+typedef struct {
+    const Tensor *tensor;
+    _Atomic uint32_t *bits;
+} TensorPeak;
+
+static void raise_tensor_peak(const Worker *worker, const void *context, int64_t row) {
+    const TensorPeak *peak = context;
+    const uint32_t own = float_to_bits(row_peak(row_buffer(worker, 0), peak->tensor, row));
+    for (uint32_t old = *peak->bits;
+         own > old && !atomic_compare_exchange_weak(peak->bits, &old, own);) {
     }
-    return float_from_bits(peak);
 }
 
-// Raises shared peaks to a thread's own. The order of maxima does not matter.
-static void merge_peaks(float *peaks, const float *own, int64_t count) {
-#pragma omp critical(peaks)
-    raise_peaks(peaks, own, 1, count);
+static float tensor_peak(Cpu *cpu, const Tensor *tensor) {
+    _Atomic uint32_t bits = 0;
+    run_rows(cpu, raise_tensor_peak, &(TensorPeak){tensor, &bits}, tensor->rows, tensor->cols);
+    return float_from_bits(bits);
+}
+
+// Column peaks that each thread raises apart, in one of its row buffers. The order of maxima does
+// not matter.
+typedef struct {
+    const Cpu *cpu;
+    int buffer;
+    float *merged; // [cols]
+    int64_t cols;
+    bool begun[MOST_THREADS];
+} ThreadPeaks;
+
+static float *own_peaks(const Worker *worker, ThreadPeaks *peaks) {
+    float *own = row_buffer(worker, peaks->buffer);
+    if (!peaks->begun[worker->thread]) {
+        peaks->begun[worker->thread] = true;
+        fill(own, 0, peaks->cols);
+    }
+    return own;
+}
+
+static void merge_some_peaks(const Worker *worker, const void *context, int64_t part) {
+    (void)worker;
+    const ThreadPeaks *peaks = context;
+    const int64_t first = part * SUMMED_COLS;
+    for (int thread = 0; thread < peaks->cpu->threads; thread++) {
+        if (peaks->begun[thread]) {
+            const Worker other = worker_of(peaks->cpu, thread);
+            raise_peaks(peaks->merged + first, row_buffer(&other, peaks->buffer) + first, 1,
+                        min_i64(SUMMED_COLS, peaks->cols - first));
+        }
+    }
+}
+
+// Sets `merged` to the threads' peaks, and to at least `least`.
+static void merge_peaks(Cpu *cpu, const ThreadPeaks *peaks, float least) {
+    fill(peaks->merged, least, peaks->cols);
+    run_rows(cpu, merge_some_peaks, peaks, ceil_div(peaks->cols, SUMMED_COLS),
+             (int64_t)SUMMED_COLS * cpu->threads);
 }

@@ -4,10 +4,9 @@
 // threads.
 #pragma once
 
-#include "cpu/kernels/layer_norm.h"
 #include "cpu/kernels/linear.h"
 
-enum { MOST_COHORT = 4 * TILE_ROWS };
+enum { MOST_COHORT = (4 * TILE_ROWS + STEP_ROWS - 1) / STEP_ROWS * STEP_ROWS };
 
 // Calls an ALWAYS_INLINE function with a squash and `narrow` as constants.
 #define WITH_SQUASH(function, narrow, squash, ...)                                                 \
@@ -44,9 +43,18 @@ static size_t recurrence_shared_bytes(const RecurrenceShape *shape) {
     return (size_t)round_up(shape->sequences * shape->width, 64) * sizeof(float);
 }
 
+typedef struct {
+    RecurrenceBackward op; // or only its forward pass
+    int64_t count;
+    float *d_biases; // [sequences, width]
+} Cohorts;
+
 // As few as keep every thread busy, for the larger a cohort, the more it makes of each weight read.
-static int64_t cohort_count(const Cpu *cpu, int64_t sequences) {
-    return min_i64(round_up(ceil_div(sequences, MOST_COHORT), cpu->threads), sequences);
+static Cohorts cohorts_of(const Cpu *cpu, RecurrenceBackward op) {
+    const int64_t sequences = op.forward.shape.sequences;
+    return (Cohorts){op,
+                     min_i64(round_up(ceil_div(sequences, MOST_COHORT), cpu->threads), sequences),
+                     (float *)cpu->shared};
 }
 
 static Cohort cohort_at(Arena *arena, const RecurrenceForward *op, int64_t index, int64_t cohorts) {
@@ -63,25 +71,27 @@ static void pass_on(const Cohort *cohort, int64_t member, float *values) {
 }
 
 static void feed_back(const Cohort *cohort, const Operand *weight) {
+    multiplier_acquire();
     for (int64_t col = 0; col < cohort->width; col += PANEL_COLS) {
         const Word *panel = weight->data + col / PANEL_COLS * weight->stride;
         for (int64_t word = 0; word < weight->words; word += BLOCK_WORDS) {
             const PanelProduct product = {
                 .left = cohort->lines.data + word,
                 .left_stride = cohort->lines.stride,
-                .left_step = 1,
                 .panel = panel + word * panel_pitch(weight),
                 .panel_stride = panel_pitch(weight),
                 .halved = weight->halved,
                 .sums = (Word *)cohort->fed_back + col,
                 .sums_stride = cohort->stride,
                 .rows = cohort->count,
+                .cols = PANEL_COLS,
                 .words = min_i64(BLOCK_WORDS, weight->words - word),
                 .add = word > 0,
             };
             multiply_panel(weight->packing, &product);
         }
     }
+    multiplier_release();
 }
 
 // One sequence's row of the cohort's product, or zeros if nothing is to pass.
@@ -127,11 +137,11 @@ ALWAYS_INLINE void recur_row(bool narrow, Squash squash, int64_t width, float *f
 }
 
 // Leaves the token's state in place of `fed_back`.
-static void step_forward(const Cpu *cpu, const RecurrenceForward *op, int64_t token, int64_t next,
-                         float *fed_back) {
-    float *sums = row_buffer(cpu, 0);
-    const float *gate = read_row(row_buffer(cpu, 1), &op->gate, token);
-    float *out = row_buffer(cpu, 2);
+static void step_forward(const Worker *worker, const RecurrenceForward *op, int64_t token,
+                         int64_t next, float *fed_back) {
+    float *sums = row_buffer(worker, 0);
+    const float *gate = read_row(row_buffer(worker, 1), &op->gate, token);
+    float *out = row_buffer(worker, 2);
     load_row(sums, &op->product, token);
     prefetch_row(&op->product, next);
     prefetch_row(&op->gate, next);
@@ -142,7 +152,8 @@ static void step_forward(const Cpu *cpu, const RecurrenceForward *op, int64_t to
     store_row(&op->out, token, out);
 }
 
-static void cohort_forward(const Cpu *cpu, const RecurrenceForward *op, const Cohort *cohort) {
+static void cohort_forward(const Worker *worker, const RecurrenceForward *op,
+                           const Cohort *cohort) {
     const Operand weight = packed_of(op->weight).forward;
     const Tensor carried = tensor_of_floats(op->carried, op->shape.sequences, cohort->width);
     const int64_t length = op->shape.length;
@@ -158,7 +169,7 @@ static void cohort_forward(const Cpu *cpu, const RecurrenceForward *op, const Co
             const int64_t token = sequence * length + position;
             float *state =
                 fed_back_to(cohort, member, recurrence_continues(op, sequence, position));
-            step_forward(cpu, op, token, next_token(cohort, length, member, token, 1), state);
+            step_forward(worker, op, token, next_token(cohort, length, member, token, 1), state);
             pass_on(cohort, member, state);
             if (op->carried != NULL && position == length - 1) {
                 store_row(&carried, sequence, state);
@@ -167,15 +178,18 @@ static void cohort_forward(const Cpu *cpu, const RecurrenceForward *op, const Co
     }
 }
 
+static void recurrence_forward_task(const Worker *worker, const void *context, int64_t index) {
+    const Cohorts *cohorts = context;
+    Arena arena = worker_arena(worker);
+    const Cohort cohort = cohort_at(&arena, &cohorts->op.forward, index, cohorts->count);
+    cohort_forward(worker, &cohorts->op.forward, &cohort);
+    arena_reset(&arena);
+}
+
 static void recurrence_forward(Backend *backend, const RecurrenceForward *op) {
-    const Cpu *cpu = as_cpu(backend);
-    const int64_t cohorts = cohort_count(cpu, op->shape.sequences);
-    PARALLEL_FOR (cpu, index, cohorts, 1) {
-        Arena arena = worker_arena(cpu);
-        const Cohort cohort = cohort_at(&arena, op, index, cohorts);
-        cohort_forward(cpu, op, &cohort);
-        arena_reset(&arena);
-    }
+    Cpu *cpu = as_cpu(backend);
+    const Cohorts cohorts = cohorts_of(cpu, (RecurrenceBackward){.forward = *op});
+    run_tasks(cpu, recurrence_forward_task, &cohorts, cohorts.count);
 }
 
 // `gradient` is that of the output on entry, and of the sums on return.
@@ -193,13 +207,13 @@ ALWAYS_INLINE void recur_row_backward(bool narrow, Squash squash, int64_t width,
 }
 
 // Leaves the gradient of the sums in row buffer 0, and the token's state in place of `fed_back`.
-static void step_backward(const Cpu *cpu, const RecurrenceBackward *op, int64_t token, int64_t next,
-                          float *fed_back) {
+static void step_backward(const Worker *worker, const RecurrenceBackward *op, int64_t token,
+                          int64_t next, float *fed_back) {
     const RecurrenceForward *forward = &op->forward;
-    float *gradient = row_buffer(cpu, 0);
-    const float *gate = read_row(row_buffer(cpu, 1), &forward->gate, token);
-    const float *sums = read_row(row_buffer(cpu, 2), &forward->sums, token);
-    float *d_gate = row_buffer(cpu, 3);
+    float *gradient = row_buffer(worker, 0);
+    const float *gate = read_row(row_buffer(worker, 1), &forward->gate, token);
+    const float *sums = read_row(row_buffer(worker, 2), &forward->sums, token);
+    float *d_gate = row_buffer(worker, 3);
     load_row(gradient, &op->product, token);
     prefetch_row(&op->product, next);
     prefetch_row(&forward->gate, next);
@@ -213,8 +227,8 @@ static void step_backward(const Cpu *cpu, const RecurrenceBackward *op, int64_t 
 }
 
 // `d_biases` is [sequences, width].
-static void cohort_backward(const Cpu *cpu, const RecurrenceBackward *op, const Cohort *cohort,
-                            float *d_biases) {
+static void cohort_backward(const Worker *worker, const RecurrenceBackward *op,
+                            const Cohort *cohort, float *d_biases) {
     const RecurrenceForward *forward = &op->forward;
     const Operand weight = packed_of(forward->weight).backward;
     const int64_t length = forward->shape.length;
@@ -227,27 +241,31 @@ static void cohort_backward(const Cpu *cpu, const RecurrenceBackward *op, const 
             const int64_t sequence = cohort->first + member;
             const int64_t token = sequence * length + position;
             const bool passes = recurrence_continues(forward, sequence, position + 1);
-            step_backward(cpu, op, token, next_token(cohort, length, member, token, -1),
+            step_backward(worker, op, token, next_token(cohort, length, member, token, -1),
                           fed_back_to(cohort, member, passes));
             // The last token's state goes nowhere, so its zeros serve as the first's `previous`.
             store_row(&op->previous, position < length - 1 ? token + 1 : token - position,
                       fed_back_to(cohort, member, passes));
-            add_scaled(d_biases + sequence * cohort->width, row_buffer(cpu, 0), 1, cohort->width);
-            pass_on(cohort, member, row_buffer(cpu, 0));
+            add_scaled(d_biases + sequence * cohort->width, row_buffer(worker, 0), 1,
+                       cohort->width);
+            pass_on(cohort, member, row_buffer(worker, 0));
         }
     }
 }
 
+static void recurrence_backward_task(const Worker *worker, const void *context, int64_t index) {
+    const Cohorts *cohorts = context;
+    Arena arena = worker_arena(worker);
+    const Cohort cohort = cohort_at(&arena, &cohorts->op.forward, index, cohorts->count);
+    cohort_backward(worker, &cohorts->op, &cohort, cohorts->d_biases);
+    arena_reset(&arena);
+}
+
 static void recurrence_backward(Backend *backend, const RecurrenceBackward *op) {
-    const Cpu *cpu = as_cpu(backend);
+    Cpu *cpu = as_cpu(backend);
     const RecurrenceShape *shape = &op->forward.shape;
-    const int64_t cohorts = cohort_count(cpu, shape->sequences);
-    float *d_biases = (float *)cpu->shared;
-    PARALLEL_FOR (cpu, index, cohorts, 1) {
-        Arena arena = worker_arena(cpu);
-        const Cohort cohort = cohort_at(&arena, &op->forward, index, cohorts);
-        cohort_backward(cpu, op, &cohort, d_biases);
-        arena_reset(&arena);
-    }
-    add_rows(op->d_bias, d_biases, shape->sequences, shape->width, shape->width);
+    const Cohorts cohorts = cohorts_of(cpu, *op);
+    run_tasks(cpu, recurrence_backward_task, &cohorts, cohorts.count);
+    add_rows(cpu,
+             (RowSum){op->d_bias, cohorts.d_biases, shape->sequences, shape->width, shape->width});
 }

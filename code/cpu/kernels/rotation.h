@@ -44,8 +44,8 @@ ALWAYS_INLINE void mix_registers(Floats *registers, int count) {
     }
 }
 
-// Rotates whole runs, and returns their peak. `out` may be `values`.
-static float rotate_along(float *out, const float *values, int64_t count) {
+// Rotates whole runs, and returns their peak. `out` may be where the values are.
+ALWAYS_INLINE float rotate_along(float *out, Row values, int64_t count) {
     enum { REGISTERS = ROTATION_RUN / VECTOR_LANES };
     float factors[ROTATION_RUN];
     _Pragma("GCC unroll 64") for (int i = 0; i < ROTATION_RUN; i++) {
@@ -54,9 +54,12 @@ static float rotate_along(float *out, const float *values, int64_t count) {
     Floats peaks = {0};
     for (int64_t first = 0; first < count; first += ROTATION_RUN) {
         Floats run[REGISTERS];
+        prefetch_bytes(values.ahead + first * format_bytes(values.format),
+                       ROTATION_RUN * format_bytes(values.format));
         UNROLLED
-        for (int v = 0; v < REGISTERS; v++) {
-            run[v] = mix_lanes(((const Floats *)(values + first))[v] * ((Floats *)factors)[v]);
+        for (int64_t v = 0; v < REGISTERS; v++) {
+            run[v] =
+                mix_lanes(reread_lanes(values, first + v * VECTOR_LANES) * ((Floats *)factors)[v]);
         }
         mix_registers(run, REGISTERS);
         UNROLLED
@@ -69,20 +72,25 @@ static float rotate_along(float *out, const float *values, int64_t count) {
 }
 
 // Rotates a row into a row buffer, and returns its peak. If `outliers` is not NULL, those channels
-// go to `apart` instead.
+// go to `apart` instead. Rotating keeps the processor busy, so a later row is fetched meanwhile.
 static float rotate_row(float *buffer, const Tensor *tensor, int64_t row, const Outliers *outliers,
                         float apart[OUTLIER_CHANNELS]) {
     const int64_t padded = round_up(tensor->cols, ROTATION_RUN);
-    if (outliers == NULL && padded == tensor->cols) {
-        return rotate_along(buffer, read_row(buffer, tensor, row), padded);
+    const bool is_ready = outliers == NULL && padded == tensor->cols;
+    if (is_ready && is_plain(tensor, FORMAT_BF16)) {
+        return rotate_along(buffer, row_in_place(FORMAT_BF16, tensor, row), padded);
     }
-    load_row(buffer, tensor, row);
-    fill(buffer + tensor->cols, 0, padded - tensor->cols);
+    Row values = row_in_place(FORMAT_FP32, tensor, row);
+    if (!is_ready || !is_plain(tensor, FORMAT_FP32)) {
+        values.data = (char *)buffer;
+        decode_row(buffer, tensor, row);
+        fill(buffer + tensor->cols, 0, padded - tensor->cols);
+    }
     for (int i = 0; outliers != NULL && i < OUTLIER_CHANNELS; i++) {
         apart[i] = buffer[outliers->channels[i]];
         buffer[outliers->channels[i]] = 0;
     }
-    return rotate_along(buffer, buffer, padded);
+    return rotate_along(buffer, values, padded);
 }
 
 // Rotates the columns of the run of rows that starts at `first_row` of an fp32 tensor into `band`,

@@ -3,10 +3,10 @@
 
 #include "base/size.h"
 #include "cpu/packing.h"
-#include "cpu/state.h"
+#include "cpu/tasks.h"
 #include "num/elementwise.h"
 
-enum { ROWS_PER_TASK = 32, LINE_BYTES = 64 };
+enum { LINE_BYTES = 64 };
 
 // Calls an ALWAYS_INLINE function with `flag` as a constant, so that its loops hold no test of it.
 #define SPECIALISED(function, flag, ...)                                                           \
@@ -45,11 +45,6 @@ ALWAYS_INLINE Words joined_halves(Halves first, Halves second) {
         Words words;
     } both = {{first, second}};
     return both.words;
-}
-
-// a * b + c, rounded once if the processor can.
-ALWAYS_INLINE Floats fused(Floats a, Floats b, Floats c) {
-    return (Floats)multiply_add(PACKING_FP32, (Words)c, (Words)a, (Words)b);
 }
 
 ALWAYS_INLINE float sum_of_lanes(Floats lanes) {
@@ -146,6 +141,31 @@ static inline void add_scaled(float *to, const float *terms, float factor, int64
     for (int64_t i = 0; i < count; i++) {
         to[i] += terms[i] * factor;
     }
+}
+
+// total += each of `count` rows, `stride` apart, in order.
+typedef struct {
+    float *total;
+    const float *rows;
+    int64_t count, stride, width;
+} RowSum;
+
+enum { SUMMED_COLS = 64 };
+
+static void add_columns(const Worker *worker, const void *context, int64_t part) {
+    (void)worker;
+    const RowSum *sum = context;
+    const int64_t first = part * SUMMED_COLS;
+    for (int64_t row = 0; row < sum->count; row++) {
+        add_scaled(sum->total + first, sum->rows + row * sum->stride + first, 1,
+                   min_i64(SUMMED_COLS, sum->width - first));
+    }
+}
+
+// Does nothing if the total is NULL.
+static void add_rows(Cpu *cpu, RowSum sum) {
+    run_rows(cpu, add_columns, &sum, sum.total != NULL ? ceil_div(sum.width, SUMMED_COLS) : 0,
+             sum.count * SUMMED_COLS);
 }
 
 // Lanes of `a` and of `b` in turn, from lane `first` on.

@@ -5,8 +5,6 @@
 
 enum { MAX_WORD_TERMS = 4 };
 
-#define INT8_OFFSET_WORD 0x80808080U // four zeros, as PACKING_INT8's left operand holds them
-
 _Static_assert(BLOCK_WORDS * 127 * 127 < 1 << 24, "PACKING_INT8_AS_FP32 needs exact float sums");
 
 static inline bool exact_in_bf16(Format format) {
@@ -31,15 +29,20 @@ static inline Packing packing_for(Format format) {
                                              : function(PACKING_FP32, __VA_ARGS__))
 
 ALWAYS_INLINE int64_t word_terms(Packing packing) {
-    if (packing == PACKING_INT8) {
+    if (packing == PACKING_INT8 || packing == PACKING_INT8_OFFSET) {
         return 4;
     }
     return packing == PACKING_BF16 || packing == PACKING_INT8_AS_INT16 ? 2 : 1;
 }
 
+// A word of zeros, as an operand holds them.
+ALWAYS_INLINE uint32_t zero_word(Packing packing, bool left) {
+    return packing == PACKING_INT8_OFFSET && left ? 0x80808080U : 0;
+}
+
 // Whether a packing gives its terms more room than an 8-bit or bf16 code needs.
 ALWAYS_INLINE bool is_widened(Packing packing) {
-    return packing != PACKING_INT8 && packing != PACKING_BF16;
+    return word_terms(packing) < 4 && packing != PACKING_BF16;
 }
 
 static void halve_words(Packing packing, HalfWord *halves, const Word *words, int64_t count) {
@@ -52,7 +55,8 @@ static void halve_words(Packing packing, HalfWord *halves, const Word *words, in
 // A code's bits in the low end of a word.
 ALWAYS_INLINE uint32_t term_bits(Packing packing, float code) {
     switch (packing) {
-    case PACKING_INT8: return (uint32_t)(int32_t)code & 0xffU;
+    case PACKING_INT8:
+    case PACKING_INT8_OFFSET: return (uint32_t)(int32_t)code & 0xffU;
     case PACKING_INT8_AS_INT16: return (uint32_t)(int32_t)code & 0xffffU;
     case PACKING_BF16: return float_to_bits(code) >> 16;
     default: return float_to_bits(code);
@@ -62,7 +66,7 @@ ALWAYS_INLINE uint32_t term_bits(Packing packing, float code) {
 // Sets term `i` of a line of words.
 ALWAYS_INLINE void put_term(Packing packing, Word *words, int64_t i, uint32_t bits, bool left) {
     if (word_terms(packing) == 4) {
-        ((uint8_t *)words)[i] = (uint8_t)(bits ^ (left ? INT8_OFFSET_WORD : 0));
+        ((uint8_t *)words)[i] = (uint8_t)(bits ^ zero_word(packing, left));
     } else if (word_terms(packing) == 2) {
         ((HalfWord *)words)[i] = (HalfWord)bits;
     } else {
@@ -86,7 +90,7 @@ static void pack_along(Packing packing, Word *words, const float *codes, int64_t
 static void pack_int8_along(Word *restrict words, const int8_t *restrict codes, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
         if (word_terms(INT8_PACKING) == 4) {
-            ((uint8_t *)words)[i] = (uint8_t)((uint8_t)codes[i] ^ INT8_OFFSET_WORD);
+            ((uint8_t *)words)[i] = (uint8_t)((uint8_t)codes[i] ^ zero_word(INT8_PACKING, true));
         } else if (word_terms(INT8_PACKING) == 2) {
             ((int16_t *)words)[i] = (int16_t)codes[i];
         } else {
@@ -98,7 +102,6 @@ static void pack_int8_along(Word *restrict words, const int8_t *restrict codes, 
 ALWAYS_INLINE void pack_across_as(Packing packing, Word *restrict words,
                                   const float *restrict codes, int64_t stride, int64_t count,
                                   bool left) {
-    const uint32_t offset = packing == PACKING_INT8 && left ? INT8_OFFSET_WORD : 0;
     for (int64_t i = 0; i < count; i++) {
         uint32_t word = 0;
         UNROLLED
@@ -106,7 +109,7 @@ ALWAYS_INLINE void pack_across_as(Packing packing, Word *restrict words,
             word |= term_bits(packing, codes[term * stride + i])
                     << (term * 32 / word_terms(packing));
         }
-        words[i] = word ^ offset;
+        words[i] = word ^ zero_word(packing, left);
     }
 }
 
@@ -125,8 +128,8 @@ ALWAYS_INLINE Words fitted_codes(Packing packing, Integers codes) {
 }
 
 ALWAYS_INLINE Words words_along(Packing packing, const Integers codes[], bool left) {
-    if (packing == PACKING_INT8) {
-        return bytes_along(codes) ^ (left ? INT8_OFFSET_WORD : 0);
+    if (word_terms(packing) == 4) {
+        return bytes_along(codes) ^ zero_word(packing, left);
     }
     const Words first = fitted_codes(packing, codes[0]);
     if (word_terms(packing) == 1) {
@@ -137,8 +140,8 @@ ALWAYS_INLINE Words words_along(Packing packing, const Integers codes[], bool le
 }
 
 ALWAYS_INLINE Words words_across(Packing packing, const Integers codes[], bool left) {
-    if (packing == PACKING_INT8) {
-        return bytes_across(codes) ^ (left ? INT8_OFFSET_WORD : 0);
+    if (word_terms(packing) == 4) {
+        return bytes_across(codes) ^ zero_word(packing, left);
     }
     const Words first = fitted_codes(packing, codes[0]);
     if (word_terms(packing) == 1) {

@@ -3,6 +3,10 @@
 
 #include <immintrin.h>
 
+ALWAYS_INLINE Floats fused(Floats a, Floats b, Floats c) {
+    return (Floats)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c);
+}
+
 ALWAYS_INLINE Words widen_halves(const void *halves) {
     return (Words)_mm256_cvtepu16_epi32(_mm_loadu_si128(halves));
 }

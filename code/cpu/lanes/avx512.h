@@ -3,6 +3,10 @@
 
 #include <immintrin.h>
 
+ALWAYS_INLINE Floats fused(Floats a, Floats b, Floats c) {
+    return (Floats)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c);
+}
+
 ALWAYS_INLINE Words widen_halves(const void *halves) {
     return (Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(halves));
 }

@@ -1,9 +1,23 @@
-// The few conversions of whole registers that compilers do badly, for any processor. An instruction
+// The few operations on whole registers that compilers do badly, for any processor. An instruction
 // set that has them includes its own file of this folder instead, which may also define
 // HAS_NARROWING and the roundings to bf16 of cpu/kernels/lanes.h.
 #pragma once
 
 #include "num/format.h"
+
+#include <math.h>
+
+// a * b + c, rounded once if the processor can.
+ALWAYS_INLINE Floats fused(Floats a, Floats b, Floats c) {
+#ifdef FP_FAST_FMAF
+    for (int lane = 0; lane < VECTOR_LANES; lane++) {
+        c[lane] = fmaf(a[lane], b[lane], c[lane]);
+    }
+    return c;
+#else
+    return a * b + c;
+#endif
+}
 
 // A register of unsigned 16-bit values.
 ALWAYS_INLINE Words widen_halves(const void *halves) {

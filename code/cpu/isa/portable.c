@@ -4,23 +4,13 @@
 
 #include "cpu/lanes/generic.h"
 
-#include <math.h>
-
 enum { TILE_VECTORS = 2, BLOCK_WORDS = 256 };
 #define INT8_PACKING PACKING_INT8_AS_FP32
 #define HAS_BF16 0
 
-ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Words a, Words b) {
+ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Word left, Words b) {
     (void)packing;
-    Floats result = (Floats)sums;
-#ifdef FP_FAST_FMAF
-    for (int lane = 0; lane < VECTOR_LANES; lane++) {
-        result[lane] = fmaf(((Floats)a)[lane], ((Floats)b)[lane], result[lane]);
-    }
-#else
-    result += (Floats)a * (Floats)b;
-#endif
-    sums = (Words)result;
+    sums = (Words)fused((Floats)((Words){0} + left), (Floats)b, (Floats)sums);
 #ifdef __SSE2__
     // Or gcc holds each sum both as words and as floats, and runs out of registers.
     __asm__("" : "+x"(sums));
@@ -32,6 +22,8 @@ ALWAYS_INLINE Words widen(Packing packing, const HalfWord *halves) {
     (void)packing;
     return widen_halves(halves) << 16;
 }
+
+#include "cpu/multipliers/vector.h"
 
 #include "cpu/kernels/all.h"
 

@@ -1,4 +1,5 @@
-// What the two AVX-512 instruction sets share. Each defines HAS_BF16 first.
+// What the instruction sets with AVX-512 share. Each defines HAS_BF16, INT8_PACKING and BLOCK_WORDS
+// first.
 #pragma once
 
 #define VECTOR_LANES 16
@@ -11,11 +12,11 @@
 #include "cpu/lanes/avx512.h"
 #endif
 
-enum { TILE_VECTORS = 4, BLOCK_WORDS = 512 };
-#define INT8_PACKING PACKING_INT8
+enum { TILE_VECTORS = 4 };
 
-ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Words a, Words b) {
-    if (packing == PACKING_INT8) {
+ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Word left, Words b) {
+    const Words a = (Words){0} + left;
+    if (packing == PACKING_INT8_OFFSET) {
         return (Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
     }
 #if HAS_BF16
@@ -23,7 +24,7 @@ ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Words a, Words b) 
         return (Words)_mm512_dpbf16_ps((__m512)sums, (__m512bh)a, (__m512bh)b);
     }
 #endif
-    return (Words)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)sums);
+    return (Words)fused((Floats)a, (Floats)b, (Floats)sums);
 }
 
 ALWAYS_INLINE Words widen(Packing packing, const HalfWord *halves) {

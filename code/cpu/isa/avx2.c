@@ -1,6 +1,8 @@
 // AVX2 with FMA: Haswell, Zen and later.
 #define HAS_VNNI 0
-#include "cpu/avx2.h"
+#include "cpu/isa/avx2.h"
+
+#include "cpu/multipliers/vector.h"
 
 #include "cpu/kernels/all.h"
 

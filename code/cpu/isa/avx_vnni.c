@@ -1,6 +1,8 @@
 // AVX2 with VNNI: Alder Lake and later.
 #define HAS_VNNI 1
-#include "cpu/avx2.h"
+#include "cpu/isa/avx2.h"
+
+#include "cpu/multipliers/vector.h"
 
 #include "cpu/kernels/all.h"
 

@@ -14,12 +14,13 @@
 enum { TILE_VECTORS = 2, BLOCK_WORDS = 256 };
 // Without VNNI the 8-bit multiplier is vpmaddubsw, which saturates its 16-bit pair sums. Working
 // round that takes as many instructions for each term as vpmaddwd does on 16-bit operands.
-#define INT8_PACKING (HAS_VNNI ? PACKING_INT8 : PACKING_INT8_AS_INT16)
+#define INT8_PACKING (HAS_VNNI ? PACKING_INT8_OFFSET : PACKING_INT8_AS_INT16)
 #define HAS_BF16 0
 
-ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Words a, Words b) {
+ALWAYS_INLINE Words multiply_add(Packing packing, Words sums, Word left, Words b) {
+    const Words a = (Words){0} + left;
     if (packing == PACKING_FP32) {
-        return (Words)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)sums);
+        return (Words)fused((Floats)a, (Floats)b, (Floats)sums);
     }
 #if HAS_VNNI
     return (Words)_mm256_dpbusd_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
