@@ -10,12 +10,29 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
 HERE = Path(__file__).resolve().parent
+
+
+def limits(aten: str, onednn: str, mkl: str) -> dict[str, str]:
+    return {
+        "ATEN_CPU_CAPABILITY": aten,
+        "ONEDNN_MAX_CPU_ISA": onednn,
+        "MKL_ENABLE_INSTRUCTIONS": mkl,
+    }
+
+
+# What holds PyTorch's three libraries of kernels to each run.isa. MKL obeys only on Intel.
+PYTORCH_LIMITS = {
+    "auto": {},
+    "avx512": limits("avx512", "AVX512_CORE_VNNI", "AVX512_E1"),
+    "avx_vnni": limits("avx2", "AVX2_VNNI", "AVX2_E1"),
+    "avx2": limits("avx2", "AVX2", "AVX2"),
+}
 
 
 @dataclass(frozen=True)
@@ -87,11 +104,18 @@ WORKLOADS = {
 class Contender:
     name: str
     command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
     seconds: float = float("inf")
     peak_bytes: int = 0
 
     def run(self) -> None:
-        done = subprocess.run(self.command, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            self.command,
+            env=os.environ | self.environment,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
         if done.returncode != 0:
             sys.exit(f"{self.name} failed:\n{done.stderr}")
         result = json.loads(done.stdout)
@@ -102,14 +126,14 @@ class Contender:
 def ours(matmul: str, workload: Workload, options: argparse.Namespace) -> Contender:
     command = [options.octet, "bench", "--json", f"--steps={options.steps}", *workload.settings()]
     device = ["run.device=cpu", f"run.threads={options.threads}", f"precision.matmul={matmul}"]
-    return Contender(f"octet {matmul}", [*command, *device])
+    return Contender(f"octet {matmul}", [*command, *device, f"run.isa={options.isa}"])
 
 
 def theirs(mode: str, workload: Workload, options: argparse.Namespace) -> Contender:
     command = [sys.executable, str(HERE / "twin.py"), workload.model.twin(), mode]
     sizes = [f"--batch={workload.batch}", f"--length={workload.length}"]
     effort = [f"--threads={options.threads}", f"--steps={options.steps}"]
-    return Contender(f"PyTorch {mode}", [*command, *sizes, *effort])
+    return Contender(f"PyTorch {mode}", [*command, *sizes, *effort], PYTORCH_LIMITS[options.isa])
 
 
 def compare(name: str, options: argparse.Namespace) -> None:
@@ -139,6 +163,7 @@ def main() -> None:
     parser.add_argument(
         "--modes", nargs="+", default=["fp32", "bf16", "fp32-compiled", "bf16-compiled"]
     )
+    parser.add_argument("--isa", choices=PYTORCH_LIMITS, default="auto", help="of both sides")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=3, help="timed in each round")
