@@ -22,8 +22,8 @@ typedef struct {
 } Kept;
 
 typedef struct {
-    Tensor branch; // a block's output, or the gradient of its input
-    Tensor mixed;  // if it is not kept
+    Tensor branch, d_branch; // a block's output, and in the same memory the gradient of its input
+    Tensor mixed;            // if it is not kept
     Tensor d_activated, d_hidden, d_mixed, d_attended, d_heads;
 } Shared;
 
@@ -82,10 +82,18 @@ static void take_either(const Pass *pass, Arena *arena, Tensor *one, int64_t one
     other->cols = other->stride = other_cols;
 }
 
+// Some blocks add outliers to the residual stream that later ones take away again. Rounded to 16
+// bits, they would leave a remainder as large as the stream's other values.
+static Format branch_format(const Model *model) {
+    return model->architecture->grows_outliers ? FORMAT_FP32 : model->plan.precision.activations;
+}
+
 static void take_shared(const Pass *pass, Arena *arena, void *tensors) {
     const ModelShape *shape = &pass->model->plan.shape;
     Shared *shared = tensors;
-    shared->branch = take_activations(pass, arena, shape->width);
+    shared->branch = tensor_take(arena, branch_format(pass->model), pass->tokens, shape->width);
+    shared->d_branch = shared->branch;
+    shared->d_branch.format = pass->model->plan.precision.activations;
     shared->mixed = keeps_mixed(pass) ? (Tensor){0} : take_mixed(pass, arena);
     if (pass->training) {
         take_either(pass, arena, &shared->d_activated, shape->ffn, &shared->d_mixed,
@@ -225,7 +233,7 @@ static void attend_backward(const Layer *layer) {
     pass->ops->heads_backward(pass->backend, &heads);
 
     open_block_backward(pass, &layer->linears[DECODER_HEADS], pass->inputs[layer->index],
-                        kept->normed, shared->d_heads, shared->branch);
+                        kept->normed, shared->d_heads, shared->d_branch);
 }
 
 // All of the feed-forward block but its last matmul.
@@ -257,7 +265,7 @@ static void feed_backward(const Layer *layer) {
     };
     pass->ops->activation_backward(pass->backend, &activation);
     open_block_backward(pass, &layer->linears[DECODER_EXPAND], kept->middle, kept->middle_normed,
-                        activation.gradient, layer->shared->branch);
+                        activation.gradient, layer->shared->d_branch);
 }
 
 static Residual forward(const Pass *pass, int64_t index, Residual residual, bool recomputing) {

@@ -33,6 +33,15 @@ def test_smollm2_is_scored_right_by_default(octet, root):
     assert default["loss"] == pytest.approx(exact["loss"], abs=0.005)
 
 
+def test_smollm2s_gradient_is_right_in_int8(octet, optional_data):
+    text = ["--data", optional_data("tinyshakespeare.txt"), "--tokens", 256, "--samples", 3]
+    settings = ["precision.matmul=int8", "run.device=cpu"]
+    (row,) = octet.json("precision", samples.smollm2_base(), *text, *settings)["rows"]
+    print(f"kl {row['kl']:.5f}, gradient {row['gradient_bp']:.0f} bp")
+    assert row["kl"] <= 0.003
+    assert row["gradient_bp"] <= 850
+
+
 @pytest.mark.usefixtures("_shakespeare")
 def test_smollm2_learns_as_much_in_int8(octet):
     model = samples.smollm2_base()
