@@ -18,8 +18,9 @@ def overfitting(tiny):
     """A run that learns how often each letter comes, and then its few letters by heart."""
     letters = random.Random(1).choices(string.ascii_lowercase, range(1, 27), k=1000)
     Path("text.txt").write_text("".join(letters))
-    shape = [*runs.SMALLEST[:-2], "data.val_fraction=0.5", "optimizer.lr=0.005", "train.steps=120"]
-    return ["train", tiny, *shape, "train.eval_every=6", "train.eval_batches=2"]
+    shape = [*runs.SMALLEST[:-2], "model.ffn=256", "data.val_fraction=0.5"]
+    pace = ["optimizer.lr=0.002", "train.batch=16", "train.steps=120"]
+    return ["train", tiny, *shape, *pace, "train.eval_every=6", "train.eval_batches=1"]
 
 
 def best_bytes(run="run"):
