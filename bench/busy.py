@@ -2,8 +2,8 @@
 """Times octet's step on one thread and on every core, alone and beside a program that keeps one
 core busy.
 
-The cases take turns. Each is judged by the median of its rounds' mean speeds: the fastest step would
-hide the very stalls that are looked for.
+The cases take turns. Each is judged by the median of its rounds' mean speeds: the fastest step
+would hide the very stalls that are looked for.
 """
 
 import argparse

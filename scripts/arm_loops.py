@@ -3,7 +3,7 @@
 
     scripts/arm_loops.py build-aarch64
 
-It prints each loop's multiplications a cycle, and their share of what the multiplying pipes could do.
+It prints each loop's multiplications a cycle, and their share of the multiplying pipes' peak.
 It fails if a loop spills to the stack, or if anything else than those pipes limits it.
 """
 

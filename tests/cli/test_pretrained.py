@@ -34,7 +34,9 @@ def plant(channels):
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request, octet):
     """The program for a device, and the setting that chooses it."""
-    program = octet.program.with_name("octet-emulated") if request.param == "cuda" else octet.program
+    program = (
+        octet.program.with_name("octet-emulated") if request.param == "cuda" else octet.program
+    )
     if not program.exists():
         pytest.skip("the build has no CUDA toolkit")
     return type(octet)(program), f"run.device={request.param}"
@@ -202,7 +204,13 @@ def test_from_scratch_only_a_llama_rotates(octet, tiny, shape):
 
 def test_an_easy_first_page_does_not_pass_for_the_text(octet, tiny):
     Path("text.txt").write_text("=" * 3000 + Path("text.txt").read_text())
-    shape = [*runs.LLAMA, "model.width=96", "model.layers=1", "model.heads=1", "model.head_width=64"]
+    shape = [
+        *runs.LLAMA,
+        "model.width=96",
+        "model.layers=1",
+        "model.heads=1",
+        "model.head_width=64",
+    ]
     octet.run("train", tiny, *shape, "train.steps=150")
     runs.replace_weights(planted(runs.weights(), TOO_MANY))
     automatic = ["precision.matmul=auto", "precision.attention=auto"]
@@ -218,7 +226,14 @@ ELMAN = ["model.dims=auto", "model.arch=elman", "model.width=96", "model.layers=
 def test_the_check_by_layers_agrees_with_the_whole_model(octet, device, tiny, cache, shape, rotate):
     """Both take the first 256 tokens of training, and only the second has the fp32 reference."""
     octet.run("train", tiny, *shape, "train.length=256", "train.batch=1", "optimizer.lr=0.01")
-    options = ["--tokens", 256, "--samples", 1, "precision.matmul=auto", f"precision.rotate={rotate}"]
+    options = [
+        "--tokens",
+        256,
+        "--samples",
+        1,
+        "precision.matmul=auto",
+        f"precision.rotate={rotate}",
+    ]
     (row,) = device[0].json("precision", "run", *options, device[1])["rows"]
     assert (row["matmul"], row["rotate"]) == ("int8", rotate)
     checked = [json.loads(memo.read_text())["kl"] for memo in cache.rglob("kl-*")]
@@ -236,7 +251,9 @@ def test_stored_outliers_are_checked(octet, tiny, channels):
 
 def test_a_checkpoint_of_version_3_still_opens(octet, root):
     """The losses are those of the build that wrote it."""
-    subprocess.run(["tar", "-xf", root / "tests/cli/samples/checkpoint-v3-outliers.tar.gz"], check=True)
+    subprocess.run(
+        ["tar", "-xf", root / "tests/cli/samples/checkpoint-v3-outliers.tar.gz"], check=True
+    )
     assert runs.state()["version"] == 3
     outliers = runs.state()["outliers"]
     result = octet.json("eval", "run", "--data", "sample.cfg", "run.device=cpu")
@@ -273,7 +290,9 @@ def test_errors_relative_to_a_vanishing_gradient_are_not_shown(octet, tiny):
     ("channels", "capability", "matmul"), [(FEW, 100, "int8"), (TOO_MANY, 89, "bf16")]
 )
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_a_gpu_checks_too_and_never_takes_fp8(octet, device, tiny, monkeypatch, channels, capability, matmul):
+def test_a_gpu_checks_too_and_never_takes_fp8(
+    octet, device, tiny, monkeypatch, channels, capability, matmul
+):
     """From scratch, the first of these cards has fp8 matmuls, and the second fp8 attention."""
     monkeypatch.setenv("OCTET_EMULATOR_CAPABILITY", str(capability))
     plant(channels)
@@ -281,6 +300,6 @@ def test_a_gpu_checks_too_and_never_takes_fp8(octet, device, tiny, monkeypatch, 
     device[0].run("train", *short, device[1])
     settings = runs.state()["settings"]
     assert (settings["precision.matmul"], settings["precision.attention"]) == (matmul, "bf16")
-    # At the limit of KL a token's loss errs by sqrt(2 * 0.005), and a mean of 16 by a quarter of it.
+    # At the limit of KL a token's loss errs by sqrt(2 * 0.005), and a mean of 16 by a quarter.
     octet.run("train", *short, *runs.FP32, "run.dir=exact")
     assert runs.metrics()[0]["loss"] == pytest.approx(runs.metrics("exact")[0]["loss"], abs=0.025)

@@ -126,7 +126,9 @@ def test_ranks_take_the_formats_and_outliers_of_the_first(mpi, tiny):
         result = ranks.train(mpi, count, *settings, f"run.dir=run{count}")
         assert result["log"].count("rotated int8") == 1
     assert runs.state("run2")["outliers"] == runs.state("run1")["outliers"]
-    assert runs.metrics("run2")[0]["loss"] == pytest.approx(runs.metrics("run1")[0]["loss"], abs=1e-6)
+    assert runs.metrics("run2")[0]["loss"] == pytest.approx(
+        runs.metrics("run1")[0]["loss"], abs=1e-6
+    )
 
 
 def test_a_rank_without_the_others_model_is_refused(mpi, tiny):

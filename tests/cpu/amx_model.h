@@ -62,13 +62,20 @@ static inline void model_zero(int number) {
 }
 
 static inline void model_load(int number, const void *data, int64_t stride) {
+    model_require(data != NULL, "a null address");
     ModelTile *tile = model_tile(number);
     for (int row = 0; row < tile->rows; row++) {
         memcpy(tile->words[row], (const char *)data + row * stride, (size_t)tile->row_bytes);
     }
 }
 
+// The model has no caches for this load's hint to act on.
+static inline void model_stream(int number, const void *data, int64_t stride) {
+    model_load(number, data, stride);
+}
+
 static inline void model_store(int number, void *data, int64_t stride) {
+    model_require(data != NULL, "a null address");
     const ModelTile *tile = model_tile(number);
     for (int row = 0; row < tile->rows; row++) {
         memcpy((char *)data + row * stride, tile->words[row], (size_t)tile->row_bytes);

@@ -43,8 +43,8 @@ static Instruction decode(const uint8_t *code, const greg_t *saved) {
     }
     model_require(mode == 1 || (mode == 0 && base != 5), "an address that is not decoded here");
     const int offset = mode == 1 ? (int8_t)code[it.length++] : 0;
-    it.address = (char *)saved[names[base | (code[1] & 0x20 ? 0 : 8)]] +
-                 offset; // NOLINT(performance-no-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    it.address = (char *)saved[names[base | (code[1] & 0x20 ? 0 : 8)]] + offset;
     return it;
 }
 
@@ -55,7 +55,7 @@ static void emulate(int signal, siginfo_t *info, void *context) {
     switch (it.opcode << 4 | it.prefix) {
     case 0x490: it.address != NULL ? model_configure(it.address) : model_release(); break;
     case 0x493: model_zero(it.reg); break;
-    case 0x4b1:
+    case 0x4b1: model_stream(it.reg, it.address, it.stride); break;
     case 0x4b3: model_load(it.reg, it.address, it.stride); break;
     case 0x4b2: model_store(it.reg, it.address, it.stride); break;
     case 0x5e3: model_multiply(model_int8_row, it.reg, it.rm, it.vvvv); break;

@@ -55,7 +55,7 @@ ALWAYS_INLINE float rotate_along(float *out, Row values, int64_t count) {
     for (int64_t first = 0; first < count; first += ROTATION_RUN) {
         Floats run[REGISTERS];
         prefetch_bytes(values.ahead + first * format_bytes(values.format),
-                       ROTATION_RUN * format_bytes(values.format));
+                       (int64_t)ROTATION_RUN * format_bytes(values.format));
         UNROLLED
         for (int64_t v = 0; v < REGISTERS; v++) {
             run[v] =
