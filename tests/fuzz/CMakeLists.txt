@@ -8,12 +8,12 @@ if(NOT OCTET_FUZZ)
 endif()
 
 # The parsers and what they call, without the kernels, which take long to compile.
-set(patterns base/*.c data/*.c dist/*.c gpt/*.c jinja/*.c ops/*.c store/checkpoint.c
-    store/hf_config.c store/hf_folder.c store/rank_files.c store/run_folder.c store/*tensors.c
+set(patterns base/*.c data/*.c dist/*.c gpt/*.c jinja/*.c ops/*.c store/*.c
     train/config.c train/saved_model.c train/*setting*.c)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/code/)
 file(GLOB parsers CONFIGURE_DEPENDS ${patterns})
 add_library(fuzzed STATIC ${parsers})
+target_compile_definitions(fuzzed PRIVATE OCTET_VERSION="${PROJECT_VERSION}")
 target_compile_options(fuzzed PRIVATE -fsanitize=fuzzer-no-link)
 target_include_directories(fuzzed PUBLIC ${PROJECT_SOURCE_DIR}/code ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(fuzzed PUBLIC octet_libraries)
