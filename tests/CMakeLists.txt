@@ -16,6 +16,9 @@ foreach(source ${programs})
     add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
+# See the marker of this name in pyproject.toml.
+set_tests_properties(test_gpt_against_reference PROPERTIES LABELS long_arithmetic)
+
 # Software intrinsics pass wide vectors by value, and take long to optimise fully.
 foreach(isa amx avx512_bf16 avx_vnni)
     target_compile_options(test_cpu_${isa} PRIVATE -O1 -Wno-psabi)

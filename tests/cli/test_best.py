@@ -98,6 +98,7 @@ def test_patience_ends_a_run_at_the_same_step_across_stops(octet, overfitting):
     assert whole["step"] < further["step"] == further["best_step"] + 5 * 6
 
 
+@pytest.mark.long_arithmetic
 def test_kills_lose_no_best(octet, overfitting):
     job = [*overfitting[1:-2], "train.eval_every=2", "--resume", "run.keep=1", "run.save_every=3"]
     octet.run("train", *job, "run.dir=whole")
@@ -132,6 +133,7 @@ def test_large_weights_that_a_checkpoint_holds_are_not_written_twice(octet, tiny
     assert octet.json("info", "run/best")["step"] == 2
 
 
+@pytest.mark.long_arithmetic
 def test_a_divergence_leaves_the_best_before_it(octet, overfitting):
     wild = ["optimizer.lr=100", "optimizer.warmup=50k", "optimizer.schedule=constant"]
     wild += ["optimizer.weight_decay=0", "optimizer.clip=0", "train.steps=3000"]

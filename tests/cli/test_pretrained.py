@@ -290,6 +290,7 @@ def test_errors_relative_to_a_vanishing_gradient_are_not_shown(octet, tiny):
     ("channels", "capability", "matmul"), [(FEW, 100, "int8"), (TOO_MANY, 89, "bf16")]
 )
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.long_arithmetic
 def test_a_gpu_checks_too_and_never_takes_fp8(
     octet, device, tiny, monkeypatch, channels, capability, matmul
 ):
