@@ -49,6 +49,15 @@ static bool use_plain_attention(Backend *backend) {
     return was_fast;
 }
 
+void cuda_forgo(Backend *backend, OptionalLibrary library) {
+    as_cuda(backend)->uses[library] = false;
+}
+
+static Status check_libraries(Backend *backend, const Workload *workload) {
+    (void)backend, (void)workload;
+    return STATUS_OK;
+}
+
 static bool is_planner(const Backend *backend) {
     return cuda_stream(backend) == NULL;
 }
@@ -200,6 +209,7 @@ static const BackendOps OPS = {
     .check_precision = check_precision,
     .is_native = is_native,
     .use_plain_attention = use_plain_attention,
+    .check_libraries = check_libraries,
     .free_bytes = free_bytes,
     .allocate = allocate,
     .release = release,
@@ -242,6 +252,9 @@ static Status create(const Card *card, Backend **backend) {
     CudaBackend *cuda;
     TRY(ALLOCATE(&cuda, 1));
     cuda->card = *card;
+    for (int library = 0; library < OPTIONAL_LIBRARIES; library++) {
+        cuda->uses[library] = true;
+    }
     cuda->base = (Backend){
         .ops = &OPS,
         .is_gpu = true,

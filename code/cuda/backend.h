@@ -13,6 +13,16 @@ Status cuda_open(int index, Backend **backend);
 // RTX 4090 would, has no limit on its memory, and refuses to allocate any.
 Status cuda_open_planner(Backend **backend);
 
+// What outside libraries may do in place of octet's own kernels.
+typedef enum {
+    LIBRARY_EPILOGUES, // 8-bit matmuls that apply their operands' scales
+    LIBRARY_ATTENTION,
+    OPTIONAL_LIBRARIES,
+} OptionalLibrary;
+
+// Before the back end plans or runs anything.
+void cuda_forgo(Backend *backend, OptionalLibrary library);
+
 // Makes the back end's GPU the calling thread's device. A failure is the back end's fault.
 void cuda_select(Backend *backend);
 

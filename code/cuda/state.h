@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/attention.h"
+#include "cuda/backend.h"
 #include "cuda/card.h"
 #include "cuda/kernels.h"
 #include "cuda/linear.h"
@@ -26,6 +27,7 @@ typedef struct {
     Multiplier *multiplier;
     Scratch scratch;
     bool plain_attention;
+    bool uses[OPTIONAL_LIBRARIES]; // until it is forgone, or found wrong or missing
 } CudaBackend;
 
 static inline CudaBackend *as_cuda(const Backend *backend) {

@@ -197,6 +197,24 @@ Status model_bytes(const Backend *backend, const ModelPlan *plan, size_t *bytes)
     return status;
 }
 
+static Status check_libraries(const Model *model) {
+    Backend *backend = model->backend;
+    const Workload workload = workload_of(model);
+    return backend->ops->check_libraries != NULL ? backend->ops->check_libraries(backend, &workload)
+                                                 : STATUS_OK;
+}
+
+Status model_check_libraries(Backend *backend, const ModelPlan *plan) {
+    Model *model;
+    TRY(ALLOCATE(&model, 1));
+    Status status = describe(model, backend, plan);
+    if (status == STATUS_OK) {
+        status = check_libraries(model);
+    }
+    model_destroy(model);
+    return status;
+}
+
 static Status upload_full_mask(Model *model) {
     float *ones;
     TRY(ALLOCATE(&ones, model->plan.shape.width));
@@ -210,6 +228,7 @@ static Status upload_full_mask(Model *model) {
 
 static Status build(Model *model, Backend *backend, const ModelPlan *plan) {
     TRY(describe(model, backend, plan));
+    TRY(check_libraries(model));
     model->memory_bytes = lay_out(model, NULL);
     TRY(backend->ops->allocate(backend, model->memory_bytes, &model->memory));
     lay_out(model, model->memory);

@@ -55,6 +55,9 @@ Mixing model_mixing(Arch arch, const Precision *precision);
 // The device memory that model_create would take, without taking it.
 Status model_bytes(const Backend *backend, const ModelPlan *plan, size_t *bytes);
 
+// The back end's check_libraries for this model, which model_create also calls.
+Status model_check_libraries(Backend *backend, const ModelPlan *plan);
+
 // The attention of the layer with the widest window, on a full micro-batch. It has no heads if the
 // model has no attention.
 AttentionShape model_widest_attention(const ModelPlan *plan);

@@ -42,6 +42,11 @@ typedef struct {
     // Optional: gives up the fast attention kernels for plain ones. False if they were not in use.
     bool (*use_plain_attention)(Backend *backend);
 
+    // Optional: compares each outside library that a workload would use with the back end's own
+    // kernels, at the workload's shapes. One that is wrong or missing is given up, with one line in
+    // the log. This takes less memory than the workload will, and replaces any that is bound.
+    Status (*check_libraries)(Backend *backend, const Workload *workload);
+
     // Optional: measures how many operations a second the multipliers do in a format, counting a
     // multiply-add as two, when they never wait for memory. Takes a fraction of a second.
     double (*measure_peak)(Backend *backend, Format matmul);

@@ -30,6 +30,7 @@ static Status allocate(Trainer *trainer) {
     TRY(plan_check_fit(backend, &trainer->plan));
     if (backend->is_gpu) {
         const AttentionShape attention = model_widest_attention(plan);
+        TRY(model_check_libraries(backend, plan));
         TRY(selftest_before_training(backend, &plan->precision, &attention));
     }
     TRY(host_batch_create(plan->sequences, plan->length, &trainer->batches[0]));
