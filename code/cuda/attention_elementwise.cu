@@ -28,7 +28,7 @@ struct Neighbours {
     }
 
     INLINE float score(const AttentionShape &shape, const Chunk &q, const Chunk &k) const {
-        const float dot = run_sum(q * k, (int)shape.head_width);
+        const float dot = run_sum(q * k, run_width(shape));
         return visible ? shape.scale * dot - shape.slope * LN_2 : -INFINITY;
     }
 };
@@ -37,17 +37,16 @@ __global__ void previous_key_forward(const __grid_constant__ AttentionForward op
     const AttentionShape &shape = op.shape;
     const auto length = (unsigned)shape.length;
     const Neighbours pair(op, blockIdx.x / length, shape.past + blockIdx.x % length);
-    const auto width = (int)shape.head_width;
-    const int column = chunk_column();
-    const int head = column / width;
-    const int key_column = head / ((int)shape.heads / (int)shape.kv_heads) * width + column % width;
+    const HeadLane lane(shape);
+    const int key_head = lane.head / ((int)shape.heads / (int)shape.kv_heads);
 
-    const Chunk v = pair.read(op.v, pair.key, key_column);
-    const float score = pair.score(shape, pair.read(op.q, pair.query, column),
-                                   pair.read(op.k, pair.key, key_column));
-    store(row_of(op.out, pair.query), column, v * sigmoid(score));
-    if (begins_head((int)shape.heads, width)) {
-        op.log_sums[pair.query * shape.heads + head] =
+    const Chunk q = pair.read(op.q, pair.query, lane.column(SCORING, lane.head));
+    const Chunk k = pair.read(op.k, pair.key, lane.column(SCORING, key_head));
+    const Chunk v = pair.read(op.v, pair.key, lane.column(CARRIED, key_head));
+    const float score = pair.score(shape, q, k);
+    store(row_of(op.out, pair.query), lane.column(CARRIED, lane.head), v * sigmoid(score));
+    if (lane.begins_head((int)shape.heads)) {
+        op.log_sums[pair.query * shape.heads + lane.head] =
             relu(score) + log1pf(fast_exp(-fabsf(score)));
     }
 }
@@ -62,38 +61,41 @@ __global__ void previous_key_backward(const __grid_constant__ AttentionBackward 
     const AttentionForward &forward = op.forward;
     const AttentionShape &shape = forward.shape;
     const Neighbours pair(forward, blockIdx.x / positions(shape), blockIdx.x % positions(shape));
-    const auto width = (int)shape.head_width;
+    const HeadLane lane(shape);
     const int group = (int)shape.heads / (int)shape.kv_heads;
-    const int key_column = chunk_column();
+    const int key_column = lane.column(SCORING, lane.head);
+    const int value_column = lane.column(CARRIED, lane.head);
 
     const Chunk k = pair.read(forward.k, pair.key, key_column);
-    const Chunk v = pair.read(forward.v, pair.key, key_column);
+    const Chunk v = pair.read(forward.v, pair.key, value_column);
     Chunk dk = {}, dv = {};
     for (int member = 0; member < group; member++) {
-        const int column = (key_column / width * group + member) * width + key_column % width;
+        const int head = lane.head * group + member;
+        const int column = lane.column(SCORING, head);
         const Chunk q = pair.read(forward.q, pair.query, column);
-        const Chunk d_out = pair.read(op.d_out, pair.query, column);
+        const Chunk d_out = pair.read(op.d_out, pair.query, lane.column(CARRIED, head));
         const float score = pair.score(shape, q, k);
         const float p = sigmoid(score);
-        const float d_dot = shape.scale * p * sigmoid(-score) * run_sum(d_out * v, width);
+        const float d_dot = shape.scale * p * sigmoid(-score) * run_sum(d_out * v, lane.run);
         store(row_of(op.dq, pair.query), column, k * d_dot);
         dk = dk + q * d_dot;
         dv = dv + d_out * p;
     }
     store(row_of(op.dk, pair.key), key_column, dk);
-    store(row_of(op.dv, pair.key), key_column, dv);
+    store(row_of(op.dv, pair.key), value_column, dv);
 }
 
 } // namespace
 
 void elementwise_forward(const AttentionForward &op, cudaStream_t stream) {
-    launch(previous_key_forward, chunk_grid(op.q.rows, op.q.cols, stream), op);
+    const int64_t columns = op.shape.heads * run_width(op.shape);
+    launch(previous_key_forward, chunk_grid(op.q.rows, columns, stream), op);
 }
 
 void elementwise_backward(const AttentionBackward &op, cudaStream_t stream) {
     const AttentionShape &shape = op.forward.shape;
     const int64_t rows = shape.sequences * positions(shape);
-    launch(previous_key_backward, chunk_grid(rows, op.dk.cols, stream), op);
+    launch(previous_key_backward, chunk_grid(rows, shape.kv_heads * run_width(shape), stream), op);
 }
 
 } // namespace attention

@@ -43,6 +43,11 @@ NUM_INLINE bool has_tokens(Format format, Role role, bool backward) {
     return format_is_scaled(format) || (backward && role == QUERIES);
 }
 
+// Of one head.
+NUM_INLINE int width_of(const AttentionShape &shape, int operand) {
+    return (int)(operand == SCORING ? shape.head_width : shape.value_width);
+}
+
 // The tiled kernels for one format and head width.
 struct Passes {
     cudaError_t (*prepare)();
@@ -62,8 +67,7 @@ template <size_t N> cudaError_t first_error(const cudaError_t (&errors)[N]) {
 Passes plain_passes(int64_t head_width);
 Passes tensor_core_passes(Format format, int64_t head_width);
 
-// In the kernels without tiles, blockIdx.x is a row and each thread has one chunk of it. A head is
-// a run of neighbouring lanes.
+// In the kernels without tiles, blockIdx.x is a row and each thread has one chunk of it.
 inline LaunchShape chunk_grid(int64_t rows, int64_t columns, cudaStream_t stream) {
     const int64_t threads = min_i64(round_up(columns / CHUNK, WARP_LANES), 4 * WARP_LANES);
     const dim3 grid((unsigned)rows, (unsigned)ceil_div(columns / CHUNK, threads));
@@ -74,9 +78,36 @@ INLINE int chunk_column() {
     return (int)(blockIdx.y * blockDim.x + threadIdx.x) * CHUNK;
 }
 
-INLINE bool begins_head(int heads, int width) {
-    return chunk_column() % width == 0 && chunk_column() < heads * width;
+// A head is a run of neighbouring lanes, which covers this many columns: the least power of two
+// that holds both of its widths.
+NUM_INLINE int run_width(const AttentionShape &shape) {
+    const int64_t widest =
+        shape.head_width > shape.value_width ? shape.head_width : shape.value_width;
+    return widest <= 32 ? 32 : widest <= 64 ? 64 : widest <= 128 ? 128 : MAX_HEAD_WIDTH;
 }
+
+// A thread's place in a chunk_grid of heads * run_width columns.
+struct HeadLane {
+    static constexpr int NO_COLUMN = INT32_MAX; // reads as zeros, and is not written
+
+    const AttentionShape &shape;
+    int run, head, offset; // the run's width, and the thread's first column within it
+
+    INLINE explicit HeadLane(const AttentionShape &of_shape)
+        : shape(of_shape), run(run_width(of_shape)), head(chunk_column() / run),
+          offset(chunk_column() % run) {
+    }
+
+    // Of the thread's chunk of some head, in an operand or its gradient.
+    INLINE int column(Operand operand, int of_head) const {
+        const int width = width_of(shape, operand);
+        return offset < width ? of_head * width + offset : NO_COLUMN;
+    }
+
+    INLINE bool begins_head(int heads) const {
+        return offset == 0 && head < heads;
+    }
+};
 
 // Fills a side's tokens, and those of its operands that are not the very tensors given here.
 struct Sources {

@@ -247,8 +247,9 @@ static void try_attention(Trial *trial, const void *parameters) {
 }
 
 static bool device_has_widths(const Backend *backend, AttentionShape shape) {
-    return backend->takes_any_head_widths || (shape.value_width == shape.head_width &&
-                                              (shape.head_width == 64 || shape.head_width == 128));
+    return backend->takes_any_head_widths || attention_is_elementwise(&shape) ||
+           (shape.value_width == shape.head_width &&
+            (shape.head_width == 64 || shape.head_width == 128));
 }
 
 static void check_cases(Conformance *suite, const Arithmetic *arithmetic,
