@@ -17,6 +17,6 @@ target_link_libraries(octet_cuda_host PUBLIC octet_core ${CMAKE_DL_LIBS} PRIVATE
 
 if(TARGET octet_cuda_flags)
     file(GLOB kernels CONFIGURE_DEPENDS *.cu)
-    add_library(octet_cuda STATIC ${kernels})
+    add_library(octet_cuda STATIC ${kernels} cutlass/gemm.c)
     target_link_libraries(octet_cuda PUBLIC octet_cuda_flags PRIVATE octet_cuda_host)
 endif()

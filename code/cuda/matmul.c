@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "cuda/blas.h"
+#include "cuda/cutlass/gemm.h"
 #include "cuda/matvec.h"
 #include "ops/precision.h"
 
@@ -24,6 +25,7 @@ typedef struct {
         int64_t format, rows, cols, stride;
     } matrices[MATRICES];
     int32_t a_operation, b_operation, compute_type, scale_type;
+    int64_t applies_scales;
 } PlanKey;
 
 typedef struct {
@@ -31,10 +33,12 @@ typedef struct {
     cublasLtMatmulDesc_t description;
     cublasLtMatrixLayout_t layouts[MATRICES];
     cublasLtMatmulAlgo_t algorithm;
+    bool is_refused;
 } Plan;
 
 struct Multiplier {
     Queue *queue;
+    int capability;
     Blas blas;
     cublasLtHandle_t handle;
     cublasLtMatmulPreference_t preference;
@@ -84,6 +88,7 @@ static Status start(Multiplier *multiplier) {
 Status multiplier_create(Queue *queue, int capability, Multiplier **multiplier) {
     TRY(ALLOCATE(multiplier, 1));
     (*multiplier)->queue = queue;
+    (*multiplier)->capability = capability;
     (*multiplier)->workspace_bytes = capability >= 90 ? 32 << 20 : 4 << 20; // NVIDIA's advice
     const Status status = start(*multiplier);
     if (status != STATUS_OK) {
@@ -139,7 +144,7 @@ static Format sum_format(const Matmul *matmul) {
     return matmul->fp16_sums ? FORMAT_FP16 : FORMAT_FP32;
 }
 
-static PlanKey plan_key(const Matmul *matmul) {
+static PlanKey plan_key(const Matmul *matmul, bool applies_scales) {
     static const cublasComputeType_t compute_types[] = {
         [FORMAT_FP32] = CUBLAS_COMPUTE_32F,
         [FORMAT_FP16] = CUBLAS_COMPUTE_16F,
@@ -150,6 +155,7 @@ static PlanKey plan_key(const Matmul *matmul) {
         .b_operation = matmul->left_transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
         .compute_type = (int32_t)compute_types[sum_format(matmul)],
         .scale_type = (int32_t)data_type(sum_format(matmul)),
+        .applies_scales = applies_scales,
     };
     const Tensor *tensors[] = {[A] = &matmul->right, [B] = &matmul->left, [D] = &matmul->out};
     for (int i = 0; i < MATRICES; i++) {
@@ -201,7 +207,27 @@ static Status choose(const Multiplier *multiplier, uint32_t reductions, Plan *pl
     return STATUS_OK;
 }
 
-static Status make_plan(const Multiplier *multiplier, Plan *plan) {
+// A description holds the scales' addresses, so they are set for each product. The heuristic, too,
+// refuses a description that has a mode of scaling and no scales.
+static Status point_to_scales(const Multiplier *multiplier, const Plan *plan,
+                              const Matmul *matmul) {
+    TRY_BLAS(multiplier, cublasLtMatmulDescSetAttribute, plan->description,
+             CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, &matmul->right.row_scales, sizeof(void *));
+    TRY_BLAS(multiplier, cublasLtMatmulDescSetAttribute, plan->description,
+             CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, &matmul->left.row_scales, sizeof(void *));
+    return STATUS_OK;
+}
+
+static Status ask_for_scales(const Multiplier *multiplier, const Plan *plan, const Matmul *matmul) {
+    const int32_t mode = BLAS_OUTER_VECTOR;
+    TRY_BLAS(multiplier, cublasLtMatmulDescSetAttribute, plan->description,
+             (cublasLtMatmulDescAttributes_t)BLAS_A_SCALE_MODE, &mode, sizeof mode);
+    TRY_BLAS(multiplier, cublasLtMatmulDescSetAttribute, plan->description,
+             (cublasLtMatmulDescAttributes_t)BLAS_B_SCALE_MODE, &mode, sizeof mode);
+    return point_to_scales(multiplier, plan, matmul);
+}
+
+static Status make_plan(const Multiplier *multiplier, const Matmul *matmul, Plan *plan) {
     const PlanKey *key = &plan->key;
     TRY_BLAS(multiplier, cublasLtMatmulDescCreate, &plan->description,
              (cublasComputeType_t)key->compute_type, (cudaDataType)key->scale_type);
@@ -209,6 +235,9 @@ static Status make_plan(const Multiplier *multiplier, Plan *plan) {
              CUBLASLT_MATMUL_DESC_TRANSA, &key->a_operation, sizeof key->a_operation);
     TRY_BLAS(multiplier, cublasLtMatmulDescSetAttribute, plan->description,
              CUBLASLT_MATMUL_DESC_TRANSB, &key->b_operation, sizeof key->b_operation);
+    if (key->applies_scales) {
+        TRY(ask_for_scales(multiplier, plan, matmul));
+    }
     for (int i = 0; i < MATRICES; i++) {
         TRY_BLAS(multiplier, cublasLtMatrixLayoutCreate, &plan->layouts[i],
                  data_type((Format)key->matrices[i].format), (uint64_t)key->matrices[i].rows,
@@ -223,36 +252,31 @@ static Status make_plan(const Multiplier *multiplier, Plan *plan) {
     return offer == OFFER_TAKEN ? STATUS_OK : FAILED("cuBLASLt has no algorithm for it");
 }
 
-// A model has a few dozen shapes, and a captured step looks up none.
-static Status find_plan(Multiplier *multiplier, const PlanKey *key, const Plan **found) {
+// A model has a few dozen shapes. A refusal is kept too, since nothing may be planned in a capture.
+static Status find_plan(Multiplier *multiplier, const Matmul *matmul, bool applies_scales,
+                        const Plan **found) {
+    const PlanKey key = plan_key(matmul, applies_scales);
     for (int64_t i = 0; i < multiplier->plan_count; i++) {
-        if (memcmp(&multiplier->plans[i].key, key, sizeof *key) == 0) {
+        if (memcmp(&multiplier->plans[i].key, &key, sizeof key) == 0) {
             *found = &multiplier->plans[i];
-            return STATUS_OK;
+            return (*found)->is_refused ? FAILED("cuBLASLt has refused it before") : STATUS_OK;
         }
     }
     TRY(RESERVE(&multiplier->plans, &multiplier->plan_capacity, multiplier->plan_count + 1));
-    Plan *plan = &multiplier->plans[multiplier->plan_count];
-    *plan = (Plan){.key = *key};
-    const Status status = make_plan(multiplier, plan);
-    if (status != STATUS_OK) {
-        destroy_plan(&multiplier->blas, plan);
-        return status;
-    }
-    multiplier->plan_count++;
+    Plan *plan = &multiplier->plans[multiplier->plan_count++];
+    *plan = (Plan){.key = key};
+    const Status status = make_plan(multiplier, matmul, plan);
+    plan->is_refused = status != STATUS_OK;
     *found = plan;
-    return STATUS_OK;
+    return status;
 }
 
-static Status run_whole(Multiplier *multiplier, const Matmul *matmul) {
-    // From CUDA 13.3 the library may refuse a product with one row or column.
-    if (matmul->out.rows == 1 || matmul->out.cols == 1) {
-        cuda_matvec(multiplier->queue->stream, matmul);
-        return STATUS_OK;
-    }
-    const PlanKey key = plan_key(matmul);
+static Status run_in_blas(Multiplier *multiplier, const Matmul *matmul, bool applies_scales) {
     const Plan *plan = NULL;
-    TRY(find_plan(multiplier, &key, &plan));
+    TRY(find_plan(multiplier, matmul, applies_scales, &plan));
+    if (applies_scales) {
+        TRY(point_to_scales(multiplier, plan, matmul));
+    }
     // CUDA hosts are little-endian, so a 16-bit scalar is the start of its word.
     const Format sums = sum_format(matmul);
     const uint32_t alpha = format_encode(sums, format_round(sums, matmul->alpha));
@@ -263,6 +287,15 @@ static Status run_whole(Multiplier *multiplier, const Matmul *matmul) {
              &plan->algorithm, multiplier->workspace, multiplier->workspace_bytes,
              multiplier->queue->stream);
     return STATUS_OK;
+}
+
+static Status run_whole(Multiplier *multiplier, const Matmul *matmul) {
+    // From CUDA 13.3 the library may refuse a product with one row or column.
+    if (matmul->out.rows == 1 || matmul->out.cols == 1) {
+        cuda_matvec(multiplier->queue->stream, matmul);
+        return STATUS_OK;
+    }
+    return run_in_blas(multiplier, matmul, false);
 }
 
 static Status run(Multiplier *multiplier, const Matmul *matmul) {
@@ -287,4 +320,90 @@ void multiplier_run(Multiplier *multiplier, const Matmul *matmul) {
                    (long long)matmul->out.rows, (long long)matmul->out.cols, terms,
                    format_name(matmul->left.format), error_message());
     }
+}
+
+static bool starts_aligned(const void *address) {
+    return (uintptr_t)address % MATMUL_ALIGNMENT == 0;
+}
+
+static bool has_aligned_rows(const Tensor *tensor) {
+    return starts_aligned(tensor->data) &&
+           tensor->stride * format_bytes(tensor->format) % MATMUL_ALIGNMENT == 0;
+}
+
+static bool is_scaled_operand(const Tensor *tensor) {
+    return format_is_scaled(tensor->format) && tensor->row_scales != NULL &&
+           has_aligned_rows(tensor) && tensor->cols % MATMUL_ALIGNMENT == 0;
+}
+
+static bool suits_an_epilogue(const Matmul *matmul) {
+    const Tensor *out = &matmul->out;
+    return !matmul->left_transposed && !matmul->right_transposed && !matmul->fp16_sums &&
+           is_scaled_operand(&matmul->left) && is_scaled_operand(&matmul->right) &&
+           starts_aligned(matmul->right.row_scales) &&
+           (out->format == FORMAT_FP32 || (out->format == FORMAT_BF16 && !matmul->accumulate)) &&
+           has_aligned_rows(out) && out->cols % MATMUL_ALIGNMENT == 0 &&
+           out->rows >= SCALED_MIN_ROWS && out->rows <= INT32_MAX && out->cols <= INT32_MAX;
+}
+
+bool multiplier_should_scale(const Multiplier *multiplier, const Matmul *matmul) {
+    const int capability = multiplier->capability;
+    if (!suits_an_epilogue(matmul)) {
+        return false;
+    }
+    if (matmul->left.format != FORMAT_INT8) {
+        return capability == 90 && starts_aligned(matmul->left.row_scales);
+    }
+    // Capabilities 10 and 11 have faster instructions than CUTLASS's kernels here use.
+    return (capability <= 90 || capability / 10 == 12) &&
+           matmul->left.cols <= SCALED_MAX_INT8_TERMS;
+}
+
+static Status run_scaled_int8(const Multiplier *multiplier, const Matmul *matmul) {
+    const GemmOutput in_fp32 = matmul->accumulate ? GEMM_ADDS_TO_FP32 : GEMM_WRITES_FP32;
+    const Int8Gemm gemm = {
+        .rows = (int)matmul->out.rows,
+        .cols = (int)matmul->out.cols,
+        .terms = (int)matmul->left.cols,
+        .left = matmul->left.data,
+        .right = matmul->right.data,
+        .out = matmul->out.data,
+        .left_stride = matmul->left.stride,
+        .right_stride = matmul->right.stride,
+        .out_stride = matmul->out.stride,
+        .left_scales = matmul->left.row_scales,
+        .right_scales = matmul->right.row_scales,
+        .alpha = matmul->alpha,
+        .output = matmul->out.format == FORMAT_BF16 ? GEMM_WRITES_BF16 : in_fp32,
+    };
+    const char *refusal =
+        cutlass_multiply(multiplier->capability, &gemm, multiplier->queue->stream);
+    return refusal == NULL ? STATUS_OK : FAILED("CUTLASS: %s", refusal);
+}
+
+static Status run_scaled_fp8(Multiplier *multiplier, const Matmul *matmul) {
+    int major = 0;
+    int minor = 0;
+    TRY_BLAS(multiplier, cublasLtGetProperty, MAJOR_VERSION, &major);
+    TRY_BLAS(multiplier, cublasLtGetProperty, MINOR_VERSION, &minor);
+    if (major * 100 + minor < BLAS_WITH_ROW_SCALES) {
+        return FAILED("cuBLASLt %d.%d is older than 12.9", major, minor);
+    }
+    const Status status = run_in_blas(multiplier, matmul, true);
+    if (status != STATUS_OK) {
+        cudaGetLastError();
+    }
+    return status;
+}
+
+bool multiplier_run_scaled(Multiplier *multiplier, const Matmul *matmul) {
+    if (!multiplier_should_scale(multiplier, matmul)) {
+        return false;
+    }
+    queue_note_launches(multiplier->queue);
+    if (queue_has_failed(multiplier->queue)) {
+        return true; // nothing more will run, by any path
+    }
+    return (matmul->left.format == FORMAT_INT8 ? run_scaled_int8(multiplier, matmul)
+                                               : run_scaled_fp8(multiplier, matmul)) == STATUS_OK;
 }

@@ -1,6 +1,6 @@
-// Matrix products through cuBLASLt, with a cached plan for each shape. The products that some of
-// its releases refuse or get wrong never reach it; the numbers in matmul.c are of NVIDIA's release
-// notes.
+// Matrix products through cuBLASLt, with a cached plan for each shape, and through CUTLASS. The
+// products that some of cuBLASLt's releases refuse or get wrong never reach it; the numbers in
+// matmul.c are of NVIDIA's release notes.
 #pragma once
 
 #include "cuda/queue.h"
@@ -33,3 +33,22 @@ void multiplier_destroy(Multiplier *multiplier); // accepts NULL
 
 // Enqueues a product. A failure is the queue's fault.
 void multiplier_run(Multiplier *multiplier, const Matmul *matmul);
+
+enum {
+    SCALED_MIN_ROWS = 16,           // fewer would leave a library's tiles nearly empty
+    SCALED_MAX_INT8_TERMS = 131072, // of 127 * 127 each, which int32 holds
+};
+
+// Enqueues a product of 8-bit operands that applies their row scales as it is written:
+//
+//     out[i][j] (+)= alpha * left.row_scales[i] * right.row_scales[j] * the sum of the codes
+//
+// `out` is bf16 or fp32, and only fp32 can accumulate. False, with nothing enqueued and no fault,
+// if the product is not one for multiplier_should_scale, or if its library is missing or refuses
+// it. In the last two cases error_message() says which.
+bool multiplier_run_scaled(Multiplier *multiplier, const Matmul *matmul);
+
+// Whether a library exists for such a product on this card: CUTLASS for int8 on capability 8.x, 9.0
+// and 12.x, and cuBLASLt for fp8 on 9.0. The rules of a Matmul and the two limits above hold, and
+// the scales of `right`, and in fp8 those of `left`, must start on 16 bytes.
+bool multiplier_should_scale(const Multiplier *multiplier, const Matmul *matmul);

@@ -2,6 +2,7 @@
 
 #include "cuda/blas.h"
 #include "cuda/collectives.h"
+#include "cuda/cutlass/gemm.h"
 
 #include <stdio.h>
 
@@ -39,6 +40,11 @@ void cuda_list_versions(void (*note)(void *context, const char *name, const char
         blas.cublasLtGetProperty(MINOR_VERSION, &minor) == CUBLAS_STATUS_SUCCESS &&
         blas.cublasLtGetProperty(PATCH_LEVEL, &patch) == CUBLAS_STATUS_SUCCESS) {
         note(context, "cublaslt", three_part_version(major, minor, patch).text);
+    }
+    const int cutlass = cutlass_version();
+    if (cutlass > 0) {
+        note(context, "cutlass",
+             three_part_version(cutlass / 100, cutlass / 10 % 10, cutlass % 10).text);
     }
     const int nccl = nccl_version();
     if (nccl > 0) {

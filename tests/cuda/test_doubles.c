@@ -156,7 +156,10 @@ START_TEST(the_real_library_has_every_function_and_the_same_attribute_sizes) {
     ck_assert_int_eq(real.cublasLtMatmulPreferenceCreate(&preference), 0);
     const uint64_t one = 1;
     for (int attribute = 0; attribute < 64; attribute++) {
-        const size_t in_description = double_description_attribute_bytes(attribute);
+        const bool is_too_new =
+            BLAS_HEADER_VERSION < BLAS_WITH_ROW_SCALES && attribute >= BLAS_A_SCALE_MODE;
+        const size_t in_description =
+            is_too_new ? 0 : double_description_attribute_bytes(attribute);
         const size_t in_preference = double_preference_attribute_bytes(attribute);
         for (size_t bytes = 1; bytes <= sizeof one; bytes *= 2) {
             ck_assert(in_description == 0 ||

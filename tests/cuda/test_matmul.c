@@ -1,4 +1,5 @@
-// The products that some release of cuBLASLt refuses or gets wrong, and how its double rounds fp8.
+// The products that some release of cuBLASLt refuses or gets wrong, how its double rounds fp8, and
+// the products that apply their scales.
 #include "base/memory.h"
 #include "base/random.h"
 #include "cuda/backend.h"
@@ -183,10 +184,185 @@ START_TEST(the_double_cuts_fp8_sums_as_the_card_does) {
 }
 END_TEST
 
+// Matrices for a product with scales, of which `matmul` holds views that start at row 16 and
+// column 16.
+typedef struct {
+    Mirrored left, right, out, scales; // scales: a row for each operand
+    Matmul matmul;
+    bool ran;
+} Scaled;
+
+enum { MARGIN = 16 };
+
+static Tensor inside(const Mirrored *matrix) {
+    const Tensor *whole = &matrix->tensor;
+    return tensor_cols(tensor_rows(*whole, MARGIN, whole->rows - MARGIN), MARGIN,
+                       whole->cols - 2 * MARGIN);
+}
+
+static float value_inside(const Mirrored *matrix, int64_t row, int64_t col) {
+    return matrix->values[(MARGIN + row) * matrix->tensor.stride + MARGIN + col];
+}
+
+static Mirrored with_margins(Format format, int64_t rows, int64_t cols, uint64_t key) {
+    return random_matrix(format, rows + MARGIN, cols + 2 * MARGIN, key);
+}
+
+static Scaled open_scaled(const Product *product, int capability) {
+    pretend_machine.capability = capability;
+    ASSERT_OK(cuda_open(0, &backend));
+    const Format right = product->operands == FORMAT_E5M2 ? FORMAT_E4M3 : product->operands;
+    Scaled scaled = {
+        .left = with_margins(product->operands, product->rows, product->terms, 1),
+        .right = with_margins(right, product->cols, product->terms, 2),
+        .out = with_margins(product->out, product->rows, product->cols, 3),
+        .scales = random_matrix(FORMAT_FP32, 2, product->rows + product->cols, 4),
+    };
+    scaled.matmul = (Matmul){inside(&scaled.left), inside(&scaled.right), inside(&scaled.out),
+                             .alpha = 0.25F, .accumulate = product->accumulate};
+    scaled.matmul.left.row_scales = tensor_row_data(&scaled.scales.tensor, 0);
+    scaled.matmul.right.row_scales = tensor_row_data(&scaled.scales.tensor, 1);
+    return scaled;
+}
+
+static void close_scaled(const Scaled *scaled) {
+    free_matrix(&scaled->left);
+    free_matrix(&scaled->right);
+    free_matrix(&scaled->out);
+    free_matrix(&scaled->scales);
+    backend_close(backend);
+    ck_assert_int_eq(double_counts.live_objects, 0);
+}
+
+static void run_scaled(void *context) {
+    Scaled *scaled = context;
+    scaled->ran = multiplier_run_scaled(as_cuda(backend)->multiplier, &scaled->matmul);
+}
+
+static float scaled_sum(const Scaled *scaled, int64_t i, int64_t j) {
+    float sum = 0;
+    for (int64_t k = 0; k < scaled->matmul.left.cols; k++) {
+        sum += value_inside(&scaled->left, i, k) * value_inside(&scaled->right, j, k);
+    }
+    const float *scales = scaled->scales.values;
+    return scaled->matmul.alpha * sum * scales[i] * scales[scaled->scales.tensor.stride + j];
+}
+
+// After the product has run so many times. The margins of `out` must be as they were.
+static void expect_scaled(const Scaled *scaled, int times) {
+    const Tensor *whole = &scaled->out.tensor;
+    Mirrored actual = scaled->out;
+    ASSERT_OK(ALLOCATE(&actual.values, whole->rows * whole->stride));
+    transfer(&actual, false);
+    for (int64_t at = 0; at < whole->rows * whole->stride; at++) {
+        const int64_t i = at / whole->stride - MARGIN;
+        const int64_t j = at % whole->stride - MARGIN;
+        float expected = scaled->out.values[at];
+        if (times > 0 && i >= 0 && j >= 0 && j < scaled->matmul.out.cols) {
+            const float sum = scaled_sum(scaled, i, j);
+            expected = scaled->matmul.accumulate ? expected + (float)times * sum
+                                                 : format_round(whole->format, sum);
+        }
+        if (actual.values[at] != expected) {
+            ck_abort_msg("out[%ld][%ld] is %g, not %g", i, j, actual.values[at], expected);
+        }
+    }
+    free(actual.values);
+}
+
+static const struct {
+    int capability;
+    Product product;
+} SCALED[] = {
+    {80, {FORMAT_INT8, FORMAT_BF16, 17, 48, 272}},
+    {89, {FORMAT_INT8, FORMAT_FP32, 16, 16, 16}},
+    {90, {FORMAT_INT8, FORMAT_FP32, 131, 32, 64, .accumulate = true}},
+    {120, {FORMAT_INT8, FORMAT_BF16, 33, 16, 32}},
+    {90, {FORMAT_E4M3, FORMAT_BF16, 17, 48, 272}},
+    {90, {FORMAT_E5M2, FORMAT_FP32, 131, 32, 64, .accumulate = true}},
+};
+
+// It runs once by itself, and twice as a graph.
+START_TEST(a_library_applies_the_scales_as_it_writes) {
+    Scaled scaled = open_scaled(&SCALED[_i].product, SCALED[_i].capability);
+    for (int times = 1; times <= 3; times++) {
+        backend->ops->repeat(backend, run_scaled, &scaled);
+        ck_assert(scaled.ran);
+        expect_scaled(&scaled, times);
+    }
+    ck_assert_int_eq(double_counts.submissions, 2);
+    ck_assert_int_eq(double_counts.graph_launches, 2);
+    close_scaled(&scaled);
+}
+END_TEST
+
+START_TEST(one_plan_serves_any_scales) {
+    Scaled scaled = open_scaled(&(Product){FORMAT_E4M3, FORMAT_FP32, 16, 16, 16}, 90);
+    Scaled swapped = scaled;
+    swapped.matmul.left.row_scales = scaled.matmul.right.row_scales;
+    swapped.matmul.right.row_scales = scaled.matmul.left.row_scales;
+    run_scaled(&swapped);
+    run_scaled(&scaled);
+    expect_scaled(&scaled, 1);
+    ck_assert_int_eq(double_counts.plans, 1);
+    close_scaled(&scaled);
+}
+END_TEST
+
+static const struct {
+    int capability;
+    Product product;
+    int left_scales_offset, right_scales_offset;
+} NOT_SCALED[] = {
+    {100, {FORMAT_INT8, FORMAT_BF16, 16, 16, 16}},
+    {89, {FORMAT_E4M3, FORMAT_BF16, 16, 16, 16}},
+    {120, {FORMAT_E4M3, FORMAT_BF16, 16, 16, 16}},
+    {90, {FORMAT_INT8, FORMAT_BF16, SCALED_MIN_ROWS - 1, 16, 16}},
+    {90, {FORMAT_INT8, FORMAT_BF16, 16, 24, 16}},
+    {90, {FORMAT_INT8, FORMAT_BF16, 16, 16, 24}},
+    {90, {FORMAT_INT8, FORMAT_BF16, 16, 16, SCALED_MAX_INT8_TERMS + 16}},
+    {90, {FORMAT_INT8, FORMAT_BF16, 16, 16, 16, .accumulate = true}},
+    {90, {FORMAT_INT8, FORMAT_FP16, 16, 16, 16}},
+    {90, {FORMAT_BF16, FORMAT_BF16, 16, 16, 16}},
+    {80, {FORMAT_INT8, FORMAT_BF16, 16, 16, 16}, .right_scales_offset = 1},
+    {90, {FORMAT_E4M3, FORMAT_BF16, 16, 16, 16}, .left_scales_offset = 1},
+};
+
+START_TEST(a_product_that_no_library_scales_is_left_alone) {
+    Scaled scaled = open_scaled(&NOT_SCALED[_i].product, NOT_SCALED[_i].capability);
+    scaled.matmul.left.row_scales += NOT_SCALED[_i].left_scales_offset;
+    scaled.matmul.right.row_scales += NOT_SCALED[_i].right_scales_offset;
+    ck_assert(!multiplier_should_scale(as_cuda(backend)->multiplier, &scaled.matmul));
+    run_scaled(&scaled);
+    ck_assert(!scaled.ran);
+    expect_scaled(&scaled, 0);
+    close_scaled(&scaled);
+}
+END_TEST
+
+// The second call is captured, when a new plan would abort.
+START_TEST(a_missing_or_refusing_library_is_no_fault) {
+    pretend_machine.epilogues = _i % 2 == 0 ? EPILOGUES_MISSING : EPILOGUES_REFUSED;
+    const Format operands = _i < 2 ? FORMAT_INT8 : FORMAT_E4M3;
+    Scaled scaled = open_scaled(&(Product){operands, FORMAT_BF16, 16, 16, 16}, 90);
+    for (int call = 0; call < 2; call++) {
+        backend->ops->repeat(backend, run_scaled, &scaled);
+        ck_assert(!scaled.ran);
+        expect_scaled(&scaled, 0);
+    }
+    close_scaled(&scaled);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, an_int8_product_may_have_any_number_of_rows, 0, COUNT_OF(MANY_ROWS));
     tcase_add_loop_test(tests, a_sum_is_never_split_unevenly, 0, 2);
     tcase_add_loop_test(tests, a_product_with_one_row_or_column_needs_no_library, 0,
                         COUNT_OF(THIN));
     tcase_add_loop_test(tests, the_double_cuts_fp8_sums_as_the_card_does, 0, COUNT_OF(SHORT_SUMS));
+    tcase_add_loop_test(tests, a_library_applies_the_scales_as_it_writes, 0, COUNT_OF(SCALED));
+    tcase_add_test(tests, one_plan_serves_any_scales);
+    tcase_add_loop_test(tests, a_product_that_no_library_scales_is_left_alone, 0,
+                        COUNT_OF(NOT_SCALED));
+    tcase_add_loop_test(tests, a_missing_or_refusing_library_is_no_fault, 0, 4);
 }

@@ -83,25 +83,27 @@ std::vector<Algorithm> algorithms_for(const Preference &preference) {
     return algorithms;
 }
 
-void check_memory(const char *name, const void *start, size_t bytes, uint64_t alignment) {
-    if (!on_device(start, bytes)) {
-        fault("cublasLtMatmul: %s is not within an allocation on the device", name);
-    }
-    if (reinterpret_cast<uintptr_t>(start) % alignment != 0) {
-        fault("cublasLtMatmul: %s is not aligned as its algorithm needs", name);
-    }
-}
+constexpr int A_SCALE_MODE = 31, B_SCALE_MODE = 32; // older headers lack them
 
-bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes) {
-    return a < static_cast<const char *>(b) + b_bytes && b < static_cast<const char *>(a) + a_bytes;
+// Where a description keeps an attribute, and its size; {} for one that the double does not know.
+std::pair<void *, size_t> field_of(Description &description, int attribute) {
+    const auto field = [](auto &value) { return std::pair<void *, size_t>(&value, sizeof value); };
+    switch (attribute) {
+    case CUBLASLT_MATMUL_DESC_TRANSA: return field(description.a_operation);
+    case CUBLASLT_MATMUL_DESC_TRANSB: return field(description.b_operation);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER: return field(description.a_scales.values);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER: return field(description.b_scales.values);
+    case A_SCALE_MODE: return field(description.a_scales.mode);
+    case B_SCALE_MODE: return field(description.b_scales.mode);
+    default: return {};
+    }
 }
 
 } // namespace
 
 size_t double_description_attribute_bytes(int attribute) {
-    const bool known =
-        attribute == CUBLASLT_MATMUL_DESC_TRANSA || attribute == CUBLASLT_MATMUL_DESC_TRANSB;
-    return known ? sizeof(int32_t) : 0;
+    Description any = {};
+    return field_of(any, attribute).second;
 }
 
 size_t double_preference_attribute_bytes(int attribute) {
@@ -132,7 +134,10 @@ const char *cublasLtGetStatusName(cublasStatus_t status) {
 }
 
 cublasStatus_t cublasLtGetProperty(libraryPropertyType type, int *value) {
-    *value = type == MAJOR_VERSION ? CUBLAS_VER_MAJOR : type == MINOR_VERSION ? 98 : 7;
+    const bool is_old = pretend_machine.epilogues == EPILOGUES_MISSING;
+    const int major = is_old ? 12 : CUBLAS_VER_MAJOR;
+    const int minor = is_old ? 8 : 98;
+    *value = type == MAJOR_VERSION ? major : type == MINOR_VERSION ? minor : 7;
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -160,9 +165,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
     if (bytes == 0 || bytes != double_description_attribute_bytes(attribute)) {
         return CUBLAS_STATUS_INVALID_VALUE;
     }
-    Description &description = descriptions[handle];
-    const bool is_a = attribute == CUBLASLT_MATMUL_DESC_TRANSA;
-    memcpy(is_a ? &description.a_operation : &description.b_operation, value, bytes);
+    memcpy(field_of(descriptions[handle], attribute).first, value, bytes);
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -260,13 +263,16 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     if (status != CUBLAS_STATUS_SUCCESS || call_fails()) {
         return status != CUBLAS_STATUS_SUCCESS ? status : CUBLAS_STATUS_EXECUTION_FAILED;
     }
-    check_memory("A", a, gemm.a.span_bytes(), algorithm.alignments[0]);
-    check_memory("B", b, gemm.b.span_bytes(), algorithm.alignments[1]);
-    check_memory("D", d, gemm.d.span_bytes(), algorithm.alignments[2]);
-    check_memory("the workspace", workspace, workspace_bytes, WORKSPACE_ALIGNMENT);
-    if (overlap(d, gemm.d.span_bytes(), a, gemm.a.span_bytes()) ||
-        overlap(d, gemm.d.span_bytes(), b, gemm.b.span_bytes())) {
-        fault("cublasLtMatmul: D overlaps an operand");
+    check_operand("A", a, gemm.a.span_bytes(), algorithm.alignments[0]);
+    check_operand("B", b, gemm.b.span_bytes(), algorithm.alignments[1]);
+    check_operand("D", d, gemm.d.span_bytes(), algorithm.alignments[2]);
+    check_operand("workspace", workspace, workspace_bytes, WORKSPACE_ALIGNMENT);
+    check_apart(gemm, a, b, d);
+    if (has_scales(gemm)) {
+        const Description &scaled = gemm.description;
+        check_operand("A's scales", scaled.a_scales.values, gemm.d.rows * sizeof(float), 16);
+        check_operand("B's scales", scaled.b_scales.values, gemm.d.cols * sizeof(float), 16);
+        double_counts.scaled_matmuls++;
     }
     const double alpha_value = read_scalar(gemm, alpha);
     const double beta_value = read_scalar(gemm, beta);

@@ -16,6 +16,14 @@ extern "C" {
 // What dlopen finds.
 typedef enum { LIBRARY_DOUBLE, LIBRARY_MISSING, LIBRARY_REAL } LibraryChoice;
 
+// How CUTLASS behaves, and cuBLASLt when it is given scales.
+typedef enum {
+    EPILOGUES_RIGHT,
+    EPILOGUES_WRONG,   // a product's last element lacks its last 16 terms
+    EPILOGUES_MISSING, // CUTLASS was not built, and cuBLASLt is 12.8
+    EPILOGUES_REFUSED, // both are there, and take no product
+} EpilogueChoice;
+
 // The machine that they pretend to be.
 typedef struct {
     int driver_version;  // such as 12040; 0 for no driver
@@ -27,6 +35,7 @@ typedef struct {
     int64_t lost_collective; // likewise for NCCL, which learns of it later; OCTET_EMULATOR_LOSE
     bool loses_silently;     // it never does
     int split_choices; // from capability 9.0, so many of cuBLASLt's first choices split the sum
+    EpilogueChoice epilogues;
 } PretendMachine;
 
 // Running totals. Tests may reset all but the last.
@@ -34,10 +43,11 @@ typedef struct {
     int64_t submissions; // of kernels and matmuls, by the host
     int64_t completions; // of the same, on the device
     int64_t graph_launches;
-    int64_t plans;         // queries of cuBLASLt's heuristic
-    int64_t split_matmuls; // whose algorithm split the sum
-    int64_t nccl_bytes;    // that NCCL has taken for its connections
-    int64_t live_objects;  // allocations, streams, events, graphs, handles and descriptors
+    int64_t plans;          // queries of cuBLASLt's heuristic
+    int64_t split_matmuls;  // whose algorithm split the sum
+    int64_t scaled_matmuls; // that applied their operands' scales
+    int64_t nccl_bytes;     // that NCCL has taken for its connections
+    int64_t live_objects;   // allocations, streams, events, graphs, handles and descriptors
 } DoubleCounts;
 
 extern PretendMachine pretend_machine;

@@ -1,5 +1,6 @@
 #include "cuda/doubles/gemm.h"
 
+#include "cuda/doubles/device.h"
 #include "emulator/short_sums.h"
 #include "num/format.h"
 
@@ -184,7 +185,44 @@ bool is_refused_by_a_release(const Gemm &gemm) {
            gemm.d.cols == 1;
 }
 
+// The double knows scales only as outer vectors, which A and B must have together.
+cublasStatus_t check_scales(const Gemm &gemm, int capability) {
+    for (const Scales &scales : {gemm.description.a_scales, gemm.description.b_scales}) {
+        if (scales.mode != OUTER_VECTOR || scales.values == nullptr || !is_fp8(gemm)) {
+            return CUBLAS_STATUS_INVALID_VALUE;
+        }
+    }
+    const bool takes_them = pretend_machine.epilogues == EPILOGUES_RIGHT ||
+                            pretend_machine.epilogues == EPILOGUES_WRONG;
+    return capability == 90 && takes_them ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+}
+
+bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes) {
+    return a < static_cast<const char *>(b) + b_bytes && b < static_cast<const char *>(a) + a_bytes;
+}
+
 } // namespace
+
+bool has_scales(const Gemm &gemm) {
+    const auto is_set = [](Scales scales) { return scales.mode != SCALAR || scales.values; };
+    return is_set(gemm.description.a_scales) || is_set(gemm.description.b_scales);
+}
+
+void check_operand(const char *name, const void *start, size_t bytes, uint64_t alignment) {
+    if (!on_device(start, bytes)) {
+        fault("a matmul's %s is not within an allocation on the device", name);
+    }
+    if (reinterpret_cast<uintptr_t>(start) % alignment != 0) {
+        fault("a matmul's %s is not aligned as its algorithm needs", name);
+    }
+}
+
+void check_apart(const Gemm &gemm, const void *a, const void *b, const void *d) {
+    if (overlap(d, gemm.d.span_bytes(), a, gemm.a.span_bytes()) ||
+        overlap(d, gemm.d.span_bytes(), b, gemm.b.span_bytes())) {
+        fault("a matmul's D overlaps an operand");
+    }
+}
 
 int64_t terms_of(const Gemm &gemm) {
     return gemm.description.a_operation == CUBLAS_OP_T ? gemm.a.rows : gemm.a.cols;
@@ -212,7 +250,7 @@ cublasStatus_t check_gemm(const Gemm &gemm, int capability) {
         is_refused_by_a_release(gemm)) {
         return CUBLAS_STATUS_NOT_SUPPORTED;
     }
-    return CUBLAS_STATUS_SUCCESS;
+    return has_scales(gemm) ? check_scales(gemm, capability) : CUBLAS_STATUS_SUCCESS;
 }
 
 double read_scalar(const Gemm &gemm, const void *scalar) {
@@ -228,6 +266,8 @@ void compute_gemm(const Gemm &gemm, int capability, int64_t terms, double alpha,
     const int group = short_group(gemm, capability);
     const Format format = format_of(gemm.d.type);
     const auto float_dot = description.compute_type == CUBLAS_COMPUTE_16F ? fp16_dot : dot;
+    const bool is_scaled = has_scales(gemm);
+    const bool is_wrong = is_scaled && pretend_machine.epilogues == EPILOGUES_WRONG;
     for (int64_t j = 0; j < gemm.d.cols; j++) {
         const float *col = &cols[j * pitch];
         const auto short_sums =
@@ -241,7 +281,16 @@ void compute_gemm(const Gemm &gemm, int capability, int64_t terms, double alpha,
                       static_cast<int>(beta) * sum;
             } else {
                 const double old = beta != 0 ? beta * read_element(format, d, index) : 0;
-                const float sum = group > 0 ? short_sums[i] : float_dot(row, col, terms);
+                float sum = gemm.a.type == CUDA_R_8I
+                                ? static_cast<int>(integer_dot(row, col, terms))
+                            : group > 0 ? short_sums[i]
+                                        : float_dot(row, col, terms);
+                if (is_wrong && i + 1 == gemm.d.rows && j + 1 == gemm.d.cols) {
+                    sum -= dot(row + terms - 16, col + terms - 16, 16);
+                }
+                if (is_scaled) {
+                    sum = sum * description.b_scales.values[j] * description.a_scales.values[i];
+                }
                 write_element(format, d, index, alpha * sum + old);
             }
         }

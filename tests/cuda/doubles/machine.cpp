@@ -60,6 +60,7 @@ PretendMachine pretend_machine = {
     setting("OCTET_EMULATOR_LOSE", 0),
     false,
     1,
+    EPILOGUES_RIGHT,
 };
 DoubleCounts double_counts;
 
