@@ -34,8 +34,8 @@ enable_language(CUDA)
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_RUNTIME_LIBRARY None) # it is linked below, and not into the tests' emulated programs
 
-# Without fused multiply-adds a formula of num/ rounds as it does on the CPU. The host halves of the
-# .cu files need nothing from the C++ library.
+# Without fused multiply-adds a formula of num/ rounds as it does on the CPU. The host halves of
+# octet's own kernels need nothing from the C++ library.
 set(flags --fmad=false -Xcompiler=-fno-exceptions,-fno-threadsafe-statics)
 if(OCTET_WERROR)
     list(APPEND flags --Werror=all-warnings)
@@ -47,8 +47,9 @@ if(NOT CMAKE_CUDA_ARCHITECTURES)
     if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
         string(APPEND with_fp8 ,sm_120)
     endif()
-    list(APPEND flags "-gencode=arch=compute_80,code=[sm_80,sm_86]"
-                      "-gencode=arch=compute_89,code=[${with_fp8}]")
+    set(octet_gencodes "-gencode=arch=compute_80,code=[sm_80,sm_86]"
+                       "-gencode=arch=compute_89,code=[${with_fp8}]")
+    list(APPEND flags ${octet_gencodes})
 endif()
 
 # The runtime is linked statically and the driver not at all, so the program starts anywhere.

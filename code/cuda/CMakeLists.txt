@@ -17,6 +17,7 @@ target_link_libraries(octet_cuda_host PUBLIC octet_core ${CMAKE_DL_LIBS} PRIVATE
 
 if(TARGET octet_cuda_flags)
     file(GLOB kernels CONFIGURE_DEPENDS *.cu)
-    add_library(octet_cuda STATIC ${kernels} cutlass/gemm.c)
+    add_library(octet_cuda STATIC ${kernels})
     target_link_libraries(octet_cuda PUBLIC octet_cuda_flags PRIVATE octet_cuda_host)
+    add_subdirectory(cutlass)
 endif()
