@@ -28,6 +28,7 @@ static void close_backend(Backend *backend) {
         uploader_destroy(&cuda->uploader);
         cudaStreamDestroy(cuda->queue.stream);
     }
+    free(cuda->passed_trials.trials);
     free(cuda);
 }
 
@@ -54,7 +55,7 @@ void cuda_forgo(Backend *backend, OptionalLibrary library) {
 }
 
 static Status check_libraries(Backend *backend, const Workload *workload) {
-    (void)backend, (void)workload;
+    TRY(cuda_check_epilogues(backend, workload));
     return STATUS_OK;
 }
 

@@ -332,8 +332,8 @@ static bool has_aligned_rows(const Tensor *tensor) {
 }
 
 static bool is_scaled_operand(const Tensor *tensor) {
-    return format_is_scaled(tensor->format) && tensor->row_scales != NULL &&
-           has_aligned_rows(tensor) && tensor->cols % MATMUL_ALIGNMENT == 0;
+    return format_is_scaled(tensor->format) && has_aligned_rows(tensor) &&
+           tensor->cols % MATMUL_ALIGNMENT == 0;
 }
 
 static bool suits_an_epilogue(const Matmul *matmul) {

@@ -4,6 +4,7 @@
 #include "cuda/attention.h"
 #include "cuda/backend.h"
 #include "cuda/card.h"
+#include "cuda/epilogue_check.h"
 #include "cuda/kernels.h"
 #include "cuda/linear.h"
 #include "cuda/matmul.h"
@@ -28,6 +29,7 @@ typedef struct {
     Scratch scratch;
     bool plain_attention;
     bool uses[OPTIONAL_LIBRARIES]; // until it is forgone, or found wrong or missing
+    PassedTrials passed_trials;
 } CudaBackend;
 
 static inline CudaBackend *as_cuda(const Backend *backend) {

@@ -192,7 +192,7 @@ typedef struct {
     bool ran;
 } Scaled;
 
-enum { MARGIN = 16 };
+static const int64_t MARGIN = 16;
 
 static Tensor inside(const Mirrored *matrix) {
     const Tensor *whole = &matrix->tensor;

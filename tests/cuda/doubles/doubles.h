@@ -20,6 +20,7 @@ typedef enum { LIBRARY_DOUBLE, LIBRARY_MISSING, LIBRARY_REAL } LibraryChoice;
 typedef enum {
     EPILOGUES_RIGHT,
     EPILOGUES_WRONG,   // a product's last element lacks its last 16 terms
+    EPILOGUES_OVERRUN, // a product's last row is written twice, the second time below it
     EPILOGUES_MISSING, // CUTLASS was not built, and cuBLASLt is 12.8
     EPILOGUES_REFUSED, // both are there, and take no product
 } EpilogueChoice;

@@ -192,8 +192,8 @@ cublasStatus_t check_scales(const Gemm &gemm, int capability) {
             return CUBLAS_STATUS_INVALID_VALUE;
         }
     }
-    const bool takes_them = pretend_machine.epilogues == EPILOGUES_RIGHT ||
-                            pretend_machine.epilogues == EPILOGUES_WRONG;
+    const bool takes_them = pretend_machine.epilogues != EPILOGUES_MISSING &&
+                            pretend_machine.epilogues != EPILOGUES_REFUSED;
     return capability == 90 && takes_them ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
@@ -294,6 +294,11 @@ void compute_gemm(const Gemm &gemm, int capability, int64_t terms, double alpha,
                 write_element(format, d, index, alpha * sum + old);
             }
         }
+    }
+    if (is_scaled && pretend_machine.epilogues == EPILOGUES_OVERRUN) {
+        const size_t pitch_bytes = gemm.d.ld * gemm.d.element_bytes();
+        char *last = static_cast<char *>(d) + (gemm.d.cols - 1) * pitch_bytes;
+        memcpy(last + pitch_bytes, last, gemm.d.rows * gemm.d.element_bytes());
     }
 }
 
