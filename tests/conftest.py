@@ -83,6 +83,15 @@ def octet_faulty(octet):
     return Octet(octet.program.with_name("octet-faulty"))
 
 
+@pytest.fixture
+def emulated(octet):
+    """The program with the emulator in place of a GPU."""
+    program = octet.program.with_name("octet-emulated")
+    if not program.exists():
+        pytest.skip("the build has no CUDA toolkit")
+    return Octet(program)
+
+
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -7,6 +7,7 @@
 #include "cli/examples.h"
 #include "train/blueprint.h"
 #include "train/kernel_timing.h"
+#include "train/pass_size.h"
 #include "train/profile.h"
 #include "train/safe_formats.h"
 #include "train/trainer.h"
@@ -64,7 +65,8 @@ static Status prepare(Bench *bench, const Invocation *call) {
 }
 
 static Status create_trainer(Bench *bench) {
-    const Settings *settings = &bench->settings;
+    Settings *settings = &bench->settings;
+    TRY(pass_size_settle(bench->backend, NULL, settings, &bench->plan));
     log_model(bench->backend, &bench->plan.model, bench->plan.parameters);
     log_line("batch   %" PRId64 " sequences of %" PRId64 " tokens", settings->train.batch,
              settings->train.length);
@@ -105,19 +107,25 @@ static double tokens_per_s(const Bench *bench, Timing timing) {
     return (double)(plan->sequences * plan->length * timing.steps) / timing.seconds;
 }
 
+static Status measure_peak(const Bench *bench, double *rate) {
+    Backend *backend = bench->backend;
+    return backend->ops->measure_peak(backend, &bench->plan.model.precision.linear, rate);
+}
+
 // A weight takes part in three products, each a multiplication and an addition for every token.
 static Status report_peak(const Bench *bench, Timing timing, double earlier_peak,
                           Invocation *call) {
     const Precision *precision = &bench->plan.model.precision;
     double peak;
-    TRY(measure_peak_rate(bench->backend, precision, &peak));
+    TRY(measure_peak(bench, &peak));
     peak = fmax(peak, earlier_peak);
     const double fraction =
         6 * (double)bench->plan.matmul_parameters * tokens_per_s(bench, timing) / peak;
     if (!call->json) {
-        printf("%s%.1f%% of the measured %s peak of %.0f Gop/s\n",
+        printf("%s%.1f%% of the measured %s peak of %.0f Gop/s%s\n",
                call->flags[PROFILE].given ? "\n" : "", 100 * fraction,
-               arithmetic_name(precision->linear.matmul), peak * 1e-9);
+               arithmetic_name(precision->linear.matmul), peak * 1e-9,
+               bench->backend->is_gpu ? ", which is cuBLASLt's best on large matmuls" : "");
     }
     TRY(result_number(call, "fraction_of_peak", fraction));
     return result_number(call, "peak_ops_per_s", peak);
@@ -150,6 +158,9 @@ static Status report_speed(const Bench *bench, Timing timing, Invocation *call) 
     TRY(result_number(call, "step_seconds", step_seconds));
     TRY(result_number(call, "fastest_step_seconds", timing.fastest_step));
     TRY(result_count(call, "parameters", plan->parameters));
+    TRY(result_count(call, "micro_batch",
+                     plan->model.micro_batch > 0 ? plan->model.micro_batch : plan->batch));
+    TRY(result_set(call, "recompute", json_boolean(plan->model.recompute)));
     TRY(result_bytes(call, "memory_bytes", plan->bytes));
     return result_bytes(call, "peak_resident_bytes", resident);
 }
@@ -234,7 +245,7 @@ static Status measure_steps(Bench *bench, Invocation *call) {
     const bool whole = bench->plan.model.frozen == NULL;
     double peak = 0;
     if (whole) {
-        TRY(measure_peak_rate(bench->backend, &bench->plan.model.precision, &peak));
+        TRY(measure_peak(bench, &peak));
     }
     Timing timing;
     TRY(create_trainer(bench));

@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "cuda/kernels.h"
+#include "cuda/peak.h"
 #include "cuda/state.h"
 
 #include <stdio.h>
@@ -211,6 +212,7 @@ static const BackendOps OPS = {
     .is_native = is_native,
     .use_plain_attention = use_plain_attention,
     .check_libraries = check_libraries,
+    .measure_peak = cuda_measure_peak,
     .free_bytes = free_bytes,
     .allocate = allocate,
     .release = release,
@@ -261,6 +263,7 @@ static Status create(const Card *card, Backend **backend) {
         .is_gpu = true,
         .default_matmul = card_default_matmul(card),
         .default_attention = card_default_attention(card),
+        .card_bytes = card->memory_bytes,
         .logit_bytes = LOGIT_BYTES,
     };
     snprintf(cuda->base.arithmetic, sizeof cuda->base.arithmetic, "%s", card->name);
@@ -304,7 +307,7 @@ Status cuda_open(int index, Backend **backend) {
 }
 
 Status cuda_open_planner(Backend **backend) {
-    TRY(create(&(Card){.capability = 89}, backend));
+    TRY(create(&(Card){.capability = 89, .memory_bytes = (size_t)24 << 30}, backend));
     snprintf((*backend)->description, sizeof(*backend)->description, "cuda (planned for sm_89)");
     return STATUS_OK;
 }

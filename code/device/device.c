@@ -68,7 +68,7 @@ static int gpu_index(const DeviceChoice *choice) {
     return isdigit((unsigned char)*digits) && *end == '\0' && index <= INT32_MAX ? (int)index : -1;
 }
 
-Status device_open(const DeviceChoice *choice, Backend **backend) {
+static Status open_named(const DeviceChoice *choice, Backend **backend) {
     if (choice->device == NULL || strcasecmp(choice->device, "auto") == 0) {
         return open_best(choice, backend);
     }
@@ -80,6 +80,23 @@ Status device_open(const DeviceChoice *choice, Backend **backend) {
         return BAD_INPUT("run.device = %s is not auto, cpu, cuda or cuda:N", choice->device);
     }
     return open_gpu(choice, index, backend);
+}
+
+static void limit_libraries(Backend *gpu, Libraries allowed) {
+    if (allowed != LIBRARIES_ALL && allowed != LIBRARIES_MATMUL) {
+        cuda_forgo(gpu, LIBRARY_EPILOGUES);
+    }
+    if (allowed != LIBRARIES_ALL && allowed != LIBRARIES_ATTENTION) {
+        cuda_forgo(gpu, LIBRARY_ATTENTION);
+    }
+}
+
+Status device_open(const DeviceChoice *choice, Backend **backend) {
+    TRY(open_named(choice, backend));
+    if ((*backend)->is_gpu) {
+        limit_libraries(*backend, choice->libraries);
+    }
+    return STATUS_OK;
 }
 
 void device_select(Backend *backend) {

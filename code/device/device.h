@@ -6,12 +6,16 @@
 
 typedef struct Link Link; // dist/link.h
 
+// The optional libraries that a GPU may use.
+typedef enum { LIBRARIES_ALL, LIBRARIES_MATMUL, LIBRARIES_ATTENTION, LIBRARIES_NONE } Libraries;
+
 typedef struct {
     const char *device; // "auto", "cpu", "cuda" or "cuda:N"; NULL means auto
     const char *isa;    // the CPU's instruction set; NULL or "auto" for the best that it has
     int threads;        // 0 for every core
     bool plan_only;     // only sizes will be asked for, so a GPU need not be present
     RankPlace local;    // among the ranks of this machine, which share out its GPUs and its cores
+    Libraries libraries;
 } DeviceChoice;
 
 // Close the result with backend_close.

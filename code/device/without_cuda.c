@@ -20,6 +20,10 @@ Status cuda_link_open(Backend *backend, Team *team, Link **link) {
     return cuda_open_planner(&backend);
 }
 
+void cuda_forgo(Backend *backend, OptionalLibrary library) {
+    (void)backend, (void)library;
+}
+
 void cuda_select(Backend *backend) {
     (void)backend;
 }

@@ -47,9 +47,9 @@ typedef struct {
     // the log. This takes less memory than the workload will, and replaces any that is bound.
     Status (*check_libraries)(Backend *backend, const Workload *workload);
 
-    // Optional: measures how many operations a second the multipliers do in a format, counting a
+    // Measures how many operations a second the multipliers do in a recipe's arithmetic, counting a
     // multiply-add as two, when they never wait for memory. Takes a fraction of a second.
-    double (*measure_peak)(Backend *backend, Format matmul);
+    Status (*measure_peak)(Backend *backend, const Recipe *recipe, double *rate);
 
     // Optional: the time spent so far in loops of at least FINE_TASKS tasks.
     double (*fine_seconds)(const Backend *backend);
@@ -116,6 +116,7 @@ struct Backend {
     bool takes_any_head_widths;               // in attention; otherwise both are 64, or both 128
     Format default_matmul, default_attention; // the fastest safe formats on this device
     size_t logit_bytes;                       // how much memory one chunk of logits should take
+    size_t card_bytes;                        // all of a GPU's memory, free or not
 };
 
 // precision_resolve with the device's defaults, which are also written into `choice` so that a run

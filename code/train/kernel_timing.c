@@ -2,10 +2,8 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "base/random.h"
 #include "base/size.h"
-
-enum { NOISE_BYTES = 1 << 20, SMALLEST_SQUARE = 64, LARGEST_SQUARE = 8192 };
+#include "ops/noise.h"
 
 static const double LEAST_SECONDS = 0.1; // of one measurement
 
@@ -39,14 +37,12 @@ static void take_matmul(Subject *subject, Arena *arena) {
         (LinearForward){weight, x, .y = tensor_take(arena, subject->activations, tokens, out)};
     subject->inputs[0] = weight->master;
     subject->inputs[1] = x;
-    if (weight->backward) {
-        LinearBackward *op = &subject->linear_backward;
-        *op = (LinearBackward){.weight = weight, .x = x};
-        op->dy = subject->inputs[2] = tensor_take(arena, subject->activations, tokens, out);
-        op->dx = tensor_take(arena, subject->activations, tokens, in);
-        op->dw = tensor_take(arena, FORMAT_FP32, out, in);
-        op->dither.step = ARENA_TAKE(arena, StepInput, 1);
-    }
+    LinearBackward *op = &subject->linear_backward;
+    *op = (LinearBackward){.weight = weight, .x = x};
+    op->dy = subject->inputs[2] = tensor_take(arena, subject->activations, tokens, out);
+    op->dx = tensor_take(arena, subject->activations, tokens, in);
+    op->dw = tensor_take(arena, FORMAT_FP32, out, in);
+    op->dither.step = ARENA_TAKE(arena, StepInput, 1);
 }
 
 static void enqueue_matmul(const Subject *subject, bool backward) {
@@ -84,37 +80,10 @@ static void enqueue_attention(const Subject *subject, bool backward) {
     }
 }
 
-// Fills `bytes` of the back end's memory with one block of values about `size` in magnitude.
-static void upload_noise(Backend *backend, char *block, char *memory, size_t bytes, Format format,
-                         float size) {
-    const size_t value_bytes = (size_t)format_bytes(format);
-    const size_t block_bytes = bytes < NOISE_BYTES ? bytes : NOISE_BYTES;
-    for (size_t i = 0; i < block_bytes / value_bytes; i++) {
-        const uint32_t code = format_from_float(format, size * random_normal(bytes, i));
-        memcpy(block + i * value_bytes, &code, value_bytes);
-    }
-    for (size_t done = 0; done < bytes; done += block_bytes) {
-        const size_t left = bytes - done;
-        backend->ops->upload(backend, memory + done, block,
-                             left < block_bytes ? left : block_bytes);
-    }
-}
-
-// Zeros would draw less power, and run at a higher clock.
 static Status fill_inputs(const Subject *subject) {
-    char *block;
-    TRY(ALLOCATE(&block, NOISE_BYTES));
     for (int64_t i = 0; i < COUNT_OF(subject->inputs) && subject->inputs[i].data != NULL; i++) {
-        const Tensor *tensor = &subject->inputs[i];
-        const size_t bytes = (size_t)(tensor->rows * tensor->stride * format_bytes(tensor->format));
-        const float code_size = tensor->row_scales != NULL ? 32 : 1;
-        upload_noise(subject->backend, block, tensor->data, bytes, tensor->format, code_size);
-        if (tensor->row_scales != NULL) {
-            upload_noise(subject->backend, block, (char *)tensor->row_scales,
-                         (size_t)tensor->rows * sizeof(float), FORMAT_FP32, 1 / code_size);
-        }
+        TRY(tensor_fill_noise(subject->backend, &subject->inputs[i]));
     }
-    free(block);
     return STATUS_OK;
 }
 
@@ -149,8 +118,7 @@ static Status time_passes(Subject *subject, Arena *arena, KernelPasses *passes) 
         backend->ops->pack_weight(backend, &subject->weight);
     }
     TRY(time_pass(subject, false, &passes->forward.seconds));
-    return subject->workload.backward ? time_pass(subject, true, &passes->backward.seconds)
-                                      : STATUS_OK;
+    return time_pass(subject, true, &passes->backward.seconds);
 }
 
 static Status time_subject(Subject *subject, double forward_operations, KernelPasses *passes) {
@@ -162,6 +130,11 @@ static Status time_subject(Subject *subject, double forward_operations, KernelPa
         return BAD_INPUT("that kernel needs %s, which is more than %s has free",
                          readable_bytes(counter.used).text, backend->description);
     }
+    if (backend->ops->check_libraries != NULL) {
+        TRY(backend->ops->check_libraries(backend, &subject->workload));
+        counter = (Arena){0};
+        lay_out(subject, &counter); // a library that was given up may change the scratch
+    }
     void *memory;
     TRY(backend->ops->allocate(backend, counter.used, &memory));
     Arena arena = {.base = memory};
@@ -171,28 +144,23 @@ static Status time_subject(Subject *subject, double forward_operations, KernelPa
     return status;
 }
 
-static Status time_linear(Backend *backend, const Precision *precision, MatmulSize size,
-                          bool backward, KernelPasses *passes) {
+Status time_matmul(Backend *backend, const Precision *precision, MatmulSize size,
+                   KernelPasses *passes) {
     Subject subject = {
         .backend = backend,
         .workload = {.weights = &subject.weight,
                      .weight_count = 1,
                      .tokens = size.tokens,
                      .widest_row = max_i64(size.in, size.out),
-                     .backward = backward},
+                     .backward = true},
         .take = take_matmul,
         .enqueue = enqueue_matmul,
         .activations = precision->activations,
         .weight = {tensor_of_floats(NULL, size.out, size.in), 1, precision->linear, size.tokens,
-                   .backward = backward},
+                   .backward = true},
     };
     return time_subject(&subject, 2 * (double)size.tokens * (double)size.in * (double)size.out,
                         passes);
-}
-
-Status time_matmul(Backend *backend, const Precision *precision, MatmulSize size,
-                   KernelPasses *passes) {
-    return time_linear(backend, precision, size, true, passes);
 }
 
 double attention_operations(const AttentionShape *shape) {
@@ -217,19 +185,4 @@ Status time_attention(Backend *backend, const AttentionShape *shape, KernelPasse
         .activations = shape->format == FORMAT_E4M3 ? FORMAT_BF16 : shape->format,
     };
     return time_subject(&subject, attention_operations(shape), passes);
-}
-
-Status measure_peak_rate(Backend *backend, const Precision *precision, double *rate) {
-    if (backend->ops->measure_peak != NULL) {
-        *rate = backend->ops->measure_peak(backend, precision->linear.matmul);
-        return STATUS_OK;
-    }
-    *rate = 0;
-    KernelPasses passes = {0};
-    for (int64_t side = SMALLEST_SQUARE;
-         side <= LARGEST_SQUARE && passes.forward.seconds < LEAST_SECONDS / 8; side *= 2) {
-        TRY(time_linear(backend, precision, (MatmulSize){side, side, side}, false, &passes));
-        *rate = fmax(*rate, passes.forward.operations / passes.forward.seconds);
-    }
-    return STATUS_OK;
 }

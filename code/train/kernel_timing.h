@@ -26,7 +26,3 @@ Status time_attention(Backend *backend, const AttentionShape *shape, KernelPasse
 // The operations of attention's forward pass, over the pairs that its window allows. The backward
 // pass has twice as many.
 double attention_operations(const AttentionShape *shape);
-
-// The most operations a second that the device does in a matmul's format: its own measurement if it
-// has one, and otherwise the best of ever larger square matmuls.
-Status measure_peak_rate(Backend *backend, const Precision *precision, double *rate);

@@ -7,7 +7,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-static Status measure(const Backend *backend, TrainingPlan *plan) {
+Status plan_measure(const Backend *backend, TrainingPlan *plan) {
     TRY(model_bytes(backend, &plan->model, &plan->bytes));
     ParameterList list;
     TRY(parameters_create(&plan->model.shape, &list));
@@ -38,10 +38,10 @@ Status plan_training(const Backend *backend, const ModelShape *shape, Settings *
     *plan = (TrainingPlan){
         .model = {.shape = *shape,
                   .sequences = batch,
-                  .micro_batch = min_i64(settings->train.micro_batch, batch),
+                  .micro_batch = min_i64(max_i64(settings->train.micro_batch, 0), batch),
                   .length = settings->train.length,
                   .training = true,
-                  .recompute = settings->train.recompute,
+                  .recompute = settings->train.recompute == true,
                   .frozen = settings->train.freeze},
         .batch = batch,
         .place = {.ranks = 1},
@@ -54,7 +54,7 @@ Status plan_training(const Backend *backend, const ModelShape *shape, Settings *
     };
     TRY(model_resolve_precision(backend, shape->arch, &settings->precision,
                                 &plan->model.precision));
-    return measure(backend, plan);
+    return plan_measure(backend, plan);
 }
 
 static Status check_combination(const DistributedOptions *options) {
@@ -91,7 +91,7 @@ Status plan_for_rank(const Backend *backend, Team *team, const DistributedOption
     plan->distributed = *options;
     plan->model.sequences = share_of(place, plan->batch).count;
     plan->model.micro_batch = min_i64(plan->model.micro_batch, plan->model.sequences);
-    return measure(backend, plan);
+    return plan_measure(backend, plan);
 }
 
 static int64_t sequences_at_once(const TrainingPlan *plan) {
@@ -100,10 +100,10 @@ static int64_t sequences_at_once(const TrainingPlan *plan) {
 
 // Halves the micro-batch until the plan fits or it is 1.
 static Status shrink_to_fit(const Backend *backend, size_t free_bytes, TrainingPlan *plan) {
-    TRY(measure(backend, plan));
+    TRY(plan_measure(backend, plan));
     while (plan->bytes > free_bytes && sequences_at_once(plan) > 1) {
         plan->model.micro_batch = ceil_div(sequences_at_once(plan), 2);
-        TRY(measure(backend, plan));
+        TRY(plan_measure(backend, plan));
     }
     return STATUS_OK;
 }

@@ -22,6 +22,7 @@ typedef struct {
 } TrainingPlan;
 
 // Also writes into `settings` the shape, the formats and the rates that were left to the program.
+// The size of a pass is left for pass_size_settle.
 Status plan_training(const Backend *backend, const ModelShape *shape, Settings *settings,
                      TrainingPlan *plan);
 
@@ -29,6 +30,9 @@ Status plan_training(const Backend *backend, const ModelShape *shape, Settings *
 // combined.
 Status plan_for_rank(const Backend *backend, Team *team, const DistributedOptions *options,
                      TrainingPlan *plan);
+
+// Counts a plan's parameters and bytes again after a change.
+Status plan_measure(const Backend *backend, TrainingPlan *plan);
 
 static inline int64_t plan_first_sequence(const TrainingPlan *plan) {
     return share_of(plan->place, plan->batch).first;

@@ -7,6 +7,7 @@
 #include "store/run_folder.h"
 #include "train/agreement.h"
 #include "train/disk_room.h"
+#include "train/pass_size.h"
 #include "train/resume.h"
 #include "train/run_claim.h"
 #include "train/safe_formats.h"
@@ -182,6 +183,8 @@ static Status plan(Run *run) {
     if (options->team != NULL) {
         TRY(ranks_check_plans(run));
     }
+    const Settings *earlier = run->resumed ? &run->blueprint.origin.settings : NULL;
+    TRY(pass_size_settle(run->backend, earlier, settings, &run->plan));
     log_plan(run);
     if (run->resumed) {
         TRY(resume_report(&run->blueprint.origin, options, settings,

@@ -192,6 +192,7 @@ Status settings_settle(Settings *settings, const ModelShape *shape) {
 DeviceChoice settings_device(const Settings *settings) {
     return (DeviceChoice){.device = settings->run.device,
                           .isa = settings->run.isa,
+                          .libraries = (Libraries)settings->run.libraries,
                           .threads = (int)max_i64(settings->run.threads, 0)};
 }
 

@@ -41,7 +41,8 @@ typedef struct {
     struct {
         int64_t batch, length, steps, seed, micro_batch;
         double epochs;
-        bool fit_data, recompute;
+        bool fit_data;
+        int recompute;
         char *freeze;
         double token_drop, channel_drop;
         int64_t eval_every, eval_batches, patience, skip_batches;
@@ -52,6 +53,7 @@ typedef struct {
     // The rest is local to a sitting; see setting_is_local.
     struct {
         char *dir, *device, *isa;
+        int libraries; // a Libraries
         int64_t threads, log_every, save_every, keep, stop_after;
         double seconds, save_minutes;
         bool new_data, tensorboard;

@@ -46,6 +46,11 @@ static const Choice COMPRESSIONS[] = {{"none", COMPRESS_NONE},
                                       {"int8", COMPRESS_INT8},
                                       {"sign", COMPRESS_SIGN},
                                       {0}};
+static const Choice LIBRARIES[] = {{"all", LIBRARIES_ALL},
+                                   {"matmul", LIBRARIES_MATMUL},
+                                   {"attention", LIBRARIES_ATTENTION},
+                                   {"none", LIBRARIES_NONE},
+                                   {0}};
 static const Choice SCALINGS[] = {{"token", false}, {"tensor", true}, {0}};
 
 #define MOST_STEPS 1e9
@@ -152,10 +157,12 @@ const Setting SETTINGS[] = {
              "unset to suit the data, as --data alone does"},
     {SETTING(train.seed, COUNT, "1"),
      .help = "Decides the initial weights, the order of the data, dropout and dithering"},
-    {SETTING(train.micro_batch, COUNT, "0"), .range = {0, MOST_TOKENS},
-     .help = "Sequences that pass through the layers at once, to save memory; 0 for all"},
-    {SETTING(train.recompute, SWITCH, "false"), .choices = BOOLEANS,
-     .help = "Run each layer again going backward, to save memory; the result is the same"},
+    {SETTING(train.micro_batch, COUNT, "auto"), .range = {0, MOST_TOKENS},
+     .help = "Sequences that pass through the layers at once, to save memory; 0 for all; auto is "
+             "all on a CPU, and on a GPU the most that fit, which the run then keeps"},
+    {SETTING(train.recompute, CHOICE, "auto"), .choices = BOOLEANS,
+     .help = "Run each layer again going backward, to save memory; the result is the same; auto is "
+             "false, unless a GPU is short of memory"},
     {SETTING(train.freeze, WORD, ""),
      .help =
          "Parts that are not trained: layers, ranges of them, embed and head, as in embed, 0-11"},
@@ -239,6 +246,9 @@ const Setting SETTINGS[] = {
     {SETTING(run.isa, WORD, "auto"), .help = "The CPU's instruction set: amx, avx512_bf16, avx512, "
                                              "avx_vnni, avx2, neon_i8mm, neon_dot or portable; "
                                              "auto is the best that it has"},
+    {SETTING(run.libraries, CHOICE, "all"), .choices = LIBRARIES,
+     .help = "Which optional libraries a GPU may use in place of octet's own kernels: matmul for "
+             "8-bit products that apply their scales, and attention for cuDNN"},
     {SETTING(run.log_every, COUNT, "10"), .range = {0, MOST_STEPS},
      .help = "Steps between lines of metrics.jsonl; 0 for only validations and the last step"},
     {SETTING(run.save_every, COUNT, "0"), .range = {0, MOST_STEPS},

@@ -14,22 +14,20 @@ typedef struct {
     int64_t passes;     // over the data
     int64_t most_steps; // about 20 tokens for each parameter; beyond that a larger model pays more
     double tscale_lr, adamw_lr;
-    int64_t micro_batch_tokens; // with these, any size fits a card of 8 GB
 } Size;
 
 static const Size SIZES[] = {
-    {0, 128, 2, 64, 4, 6, 2000, 0.02, 2e-3, 8192},
-    {50000, 128, 4, 64, 16, 5, 10000, 0.02, 2e-3, 8192},
-    {500000, 256, 4, 128, 16, 3, 25000, 0.02, 2e-3, 8192},
-    {3000000, 256, 4, 128, 32, 3, 12000, 0.01, 2e-3, 8192},
+    {0, 128, 2, 64, 4, 6, 2000, 0.02, 2e-3},
+    {50000, 128, 4, 64, 16, 5, 10000, 0.02, 2e-3},
+    {500000, 256, 4, 128, 16, 3, 25000, 0.02, 2e-3},
+    {3000000, 256, 4, 128, 32, 3, 12000, 0.01, 2e-3},
     // The rest are too slow for a CPU.
-    {10000000, 384, 6, 256, 64, 3, 12000, 0.01, 1e-3, 16384},
-    {100000000, 512, 12, 512, 64, 2, 20000, 0.01, 1e-3, 8192},
-    {1000000000, 768, 16, 1024, 96, 1, 25000, 0.01, 6e-4, 4096},
+    {10000000, 384, 6, 256, 64, 3, 12000, 0.01, 1e-3},
+    {100000000, 512, 12, 512, 64, 2, 20000, 0.01, 1e-3},
+    {1000000000, 768, 16, 1024, 96, 1, 25000, 0.01, 6e-4},
 };
 
-static const Size FINE_TUNING = {
-    .length = 512, .batch = 8, .passes = 3, .most_steps = 5000, .micro_batch_tokens = 1024};
+static const Size FINE_TUNING = {.length = 512, .batch = 8, .passes = 3, .most_steps = 5000};
 
 enum {
     CPU_SIZES = 4,
@@ -38,6 +36,8 @@ enum {
     LEAST_STEPS_A_PASS = 4,
     TUNING_STEPS_A_PASS = 20, // at least, since its rate is low and its passes are few
     VALIDATIONS = 10,         // in a run
+    MICRO_BATCH_TOKENS = 8192,
+    TUNING_MICRO_BATCH_TOKENS = 1024,
 };
 
 typedef struct {
@@ -109,7 +109,13 @@ static void choose_batch(Chooser *chooser, const Size *size, int64_t tokens) {
     const int64_t step_tokens = min_i64(size->batch * size->length, tokens / steps_a_pass);
     const int64_t ranks = max_i64(launcher_find().place.ranks, 1);
     choose(chooser, "train.batch", (double)max_i64(step_tokens / length, ranks));
-    const int64_t at_once = size->micro_batch_tokens;
+}
+
+// For a CPU. A GPU's is chosen from its memory, in pass_size.c.
+static void choose_micro_batch(Chooser *chooser, const Size *size) {
+    const Settings *settings = chooser->settings;
+    const int64_t length = settings->train.length;
+    const int64_t at_once = size == &FINE_TUNING ? TUNING_MICRO_BATCH_TOKENS : MICRO_BATCH_TOKENS;
     if (settings->train.batch * length > at_once) {
         choose(chooser, "train.micro_batch", (double)max_i64(at_once / length, 1));
     }
@@ -203,6 +209,9 @@ static Status choose_schedule(Chooser *chooser, const Blueprint *blueprint, bool
     const Size *size = *chosen = blueprint->has_origin ? &FINE_TUNING : size_for(tokens, is_gpu);
     choose(chooser, "train.length", (double)window_length(size, blueprint, tokens));
     choose_batch(chooser, size, tokens);
+    if (!is_gpu) {
+        choose_micro_batch(chooser, size);
+    }
     if (settings->run.seconds == 0) {
         choose_extent(chooser, size, tokens, is_examples);
         choose_pace(chooser, tokens);

@@ -27,15 +27,6 @@ NO_GPU = os.environ | {"CUDA_VISIBLE_DEVICES": "-1"}
 
 
 @pytest.fixture
-def emulated(octet):
-    """The program with the emulator in place of a GPU."""
-    program = octet.program.with_name("octet-emulated")
-    if not program.exists():
-        pytest.skip("the build has no CUDA toolkit")
-    return type(octet)(program)
-
-
-@pytest.fixture
 def tiny():
     Path("text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 20)
     Path("tiny.cfg").write_text(TINY)
@@ -75,7 +66,9 @@ def test_the_program_needs_none_of_nvidias_libraries_to_start(octet):
 def test_the_gpu_configs_fit_their_cards(emulated, root, name, gigabytes, parameters):
     """A card of so many GB has that many GiB, and the difference is left to the driver."""
     config = root / "cfg" / f"{name}.cfg"
-    plan = emulated.json("train", config, "--dry-run", "data.train=", "data.vocab_size=50257")
+    card = os.environ | {"OCTET_EMULATOR_MEGABYTES": str(gigabytes << 10)}
+    settings = ("data.train=", "data.vocab_size=50257")
+    plan = emulated.json("train", config, "--dry-run", *settings, env=card)
     width = int(plan["settings"]["model.dims"][1:].split("h")[0])
     assert plan["parameters"] - 50258 * width == pytest.approx(parameters, rel=0.01)
     assert plan["settings"]["precision.matmul"] == "int8"
@@ -98,7 +91,7 @@ def test_fp8_on_an_older_card_is_refused(emulated, tiny):
 
 def test_a_run_that_does_not_fit_is_told_what_would(emulated, tiny):
     small = os.environ | {"OCTET_EMULATOR_MEGABYTES": "272"}
-    arguments = ("train", tiny, "train.batch=64")
+    arguments = ("train", tiny, "train.batch=64", "train.micro_batch=0", "train.recompute=false")
     advice = emulated.refuses(*arguments, env=small).partition(" with ")[2].split()
     assert advice[0].startswith("train.micro_batch=")
     assert "warning" not in emulated.run(*arguments, *advice, "--dry-run", env=small).stderr

@@ -27,8 +27,8 @@ def write_tokens(tokens):
     return ["--data", "corpus.bin", "data.vocab_size=50257"]
 
 
-def plan(octet, *arguments):
-    result = octet.json("train", *CPU, *arguments, "--dry-run")
+def plan(octet, *arguments, **options):
+    result = octet.json("train", *CPU, *arguments, "--dry-run", **options)
     settings = result["settings"]
     counts = [int(settings[f"train.{key}"]) for key in ("steps", "batch", "length")]
     return result | settings | {"seen": counts[0] * counts[1] * counts[2]}
@@ -62,11 +62,10 @@ def test_gigabytes_get_a_run_that_a_cpu_can_finish(octet):
 
 
 @pytest.mark.parametrize("arch", ["tscale", "llama"])
-def test_a_gpu_gets_a_larger_model_that_fits_8_gb(octet, arch):
-    if "built without CUDA" in octet.json("info").get("no_gpu", ""):
-        pytest.skip("this build cannot plan for a GPU")
+def test_a_gpu_gets_a_larger_model_that_fits_8_gb(emulated, arch):
     gpu = [f"model.arch={arch}", "run.device=cuda"]
-    plans = [plan(octet, *write_tokens(10**power), *gpu) for power in (6, 7, 8, 10)]
+    card = os.environ | {"OCTET_EMULATOR_MEGABYTES": "8192"}
+    plans = [plan(emulated, *write_tokens(10**power), *gpu, env=card) for power in (6, 7, 8, 10)]
     assert len({p["parameters"] for p in plans}) == 4
     assert plans[-1]["seen"] > 2e9
     assert all(p["memory_bytes"] < 7e9 for p in plans)

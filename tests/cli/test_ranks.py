@@ -369,9 +369,28 @@ def test_an_error_in_nccl_ends_the_job(gpus, tiny):
     assert gpus.json("train", *settings, "--resume", "--dry-run")["step"] == 1
 
 
+def test_ranks_choose_the_pass_that_suits_the_smallest_card_beside_nccl(gpus, root):
+    def chosen(*megabytes, compress="none"):
+        settings = ("train", root / "cfg" / "speed-1.5b.cfg", "train.batch=47", "--dry-run")
+        command = list(ranks.MPIRUN)
+        for size in megabytes:
+            command += ["-x", f"OCTET_EMULATOR_MEGABYTES={size}", "-n", "1"]
+            command += [*gpus.command(*settings, f"distributed.compress={compress}"), ":"]
+        config = subprocess.check_output(
+            command[:-1], stdin=subprocess.DEVNULL, text=True, timeout=900
+        )
+        return int(config.partition("micro_batch = ")[2].split()[0])
+
+    large, small = 81_000, 40_400
+    alike = chosen(small, small)
+    assert chosen(large, large) > chosen(large, small) == alike
+    assert chosen(small, small, compress="bf16") < alike
+
+
 def test_nccls_memory_counts_when_the_fit_is_checked(gpus, tiny):
     """The double takes 3.6 GB to exchange codes, which leaves the second rank's card too little."""
     settings = ("train", tiny, *SMALLEST, *runs.FP32, "run.device=cuda", "train.batch=256", SIGN)
+    settings += ("train.micro_batch=0", "train.recompute=false")
     command = ranks.command(gpus, (1, *settings), (1, *settings))
     second = command.index(":") + 1
     command[second:second] = ["-x", "OCTET_EMULATOR_MEGABYTES=3703"]

@@ -1,9 +1,11 @@
 // Choosing a device, and what is said when a GPU cannot do what is asked.
 #include "base/size.h"
 #include "cuda/doubles/doubles.h"
+#include "cuda/state.h"
 #include "device/device.h"
 #include "emulator/emulator.h"
 #include "support/harness.h"
+#include "train/pass_size.h"
 
 static Backend *open_device(const char *name) {
     Backend *backend;
@@ -130,6 +132,64 @@ START_TEST(too_much_memory_is_refused_and_does_no_harm) {
 }
 END_TEST
 
+static const struct {
+    Libraries allowed;
+    bool epilogues, attention;
+} LIBRARY_CHOICES[] = {{LIBRARIES_ALL, true, true},
+                       {LIBRARIES_MATMUL, true, false},
+                       {LIBRARIES_ATTENTION, false, true},
+                       {LIBRARIES_NONE, false, false}};
+
+START_TEST(a_gpu_and_its_planner_forgo_the_libraries_that_are_not_allowed) {
+    const DeviceChoice choice = {
+        .device = "cuda", .plan_only = true, .libraries = LIBRARY_CHOICES[_i].allowed};
+    for (int absent = 0; absent < 2; absent++) {
+        pretend_machine.driver_version *= !absent;
+        Backend *backend;
+        ASSERT_OK(device_open(&choice, &backend));
+        ck_assert(as_cuda(backend)->uses[LIBRARY_EPILOGUES] == LIBRARY_CHOICES[_i].epilogues);
+        ck_assert(as_cuda(backend)->uses[LIBRARY_ATTENTION] == LIBRARY_CHOICES[_i].attention);
+        backend_close(backend);
+    }
+}
+END_TEST
+
+static size_t bytes_in_use;
+
+static size_t free_beside_others(const Backend *backend) {
+    return backend->card_bytes - bytes_in_use;
+}
+
+// A sequence of this model takes about 100 MB, and the batch has no divisor to round to.
+static int64_t chosen_pass(Backend *backend, size_t megabytes) {
+    const char *const overrides[] = {"model.dims=e512h3d8w1024", "train.length=1024",
+                                     "train.batch=1009", NULL};
+    bytes_in_use = megabytes << 20;
+    Settings settings;
+    ModelShape shape;
+    TrainingPlan plan;
+    ASSERT_OK(settings_load(NULL, overrides, &settings));
+    ASSERT_OK(settings_shape(&settings, 256, &shape));
+    ASSERT_OK(plan_training(backend, &shape, &settings, &plan));
+    ASSERT_OK(pass_size_settle(backend, NULL, &settings, &plan));
+    ck_assert_uint_lt(plan.bytes, free_beside_others(backend));
+    settings_destroy(&settings);
+    return plan.model.micro_batch;
+}
+
+START_TEST(memory_in_use_changes_a_chosen_pass_only_in_large_steps) {
+    pretend_machine.memory_bytes = (size_t)6 << 30;
+    Backend *backend = open_device("cuda");
+    BackendOps ops = *backend->ops;
+    ops.free_bytes = free_beside_others;
+    backend->ops = &ops;
+    const int64_t idle = chosen_pass(backend, 500);
+    ck_assert_int_eq(chosen_pass(backend, 1400), idle);
+    ck_assert_int_lt(chosen_pass(backend, 1800), idle);
+    backend_close(backend);
+}
+END_TEST
+
 START_TEST(a_plan_without_a_gpu_has_the_sizes_of_one_with) {
     const Recipe recipe = {FORMAT_INT8, FORMAT_INT8, FORMAT_INT8, FORMAT_INT8};
     const Weight weight = {tensor_of_floats(NULL, 50257, 1280), 1, recipe, 2048, true};
@@ -156,5 +216,8 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, each_card_accepts_its_default_formats, 0, COUNT_OF(DEFAULTS));
     tcase_add_test(tests, fp8_on_an_older_card_lists_what_it_has);
     tcase_add_test(tests, too_much_memory_is_refused_and_does_no_harm);
+    tcase_add_loop_test(tests, a_gpu_and_its_planner_forgo_the_libraries_that_are_not_allowed, 0,
+                        COUNT_OF(LIBRARY_CHOICES));
+    tcase_add_test(tests, memory_in_use_changes_a_chosen_pass_only_in_large_steps);
     tcase_add_test(tests, a_plan_without_a_gpu_has_the_sizes_of_one_with);
 }

@@ -62,7 +62,7 @@ static const struct {
     {"[train]\nbatch = 0", "train.batch: 0 is not from 1 to"},
     {"[train]\nbatch =", "train.batch: \"\" is not a whole number"},
     {"[train]\nbatch = auto", "\"auto\" is not a whole number"},
-    {"[train]\nrecompute = maybe", "\"maybe\" is not one of true, false"},
+    {"[train]\nrecompute = maybe", "\"maybe\" is not one of auto, true, false"},
     {"[optimizer]\nlr = 0,02", "decimal point"},
     {"[precision]\nmatmul = int4", "is not one of auto, int8, fp8, fp16, bf16, fp32"},
     {"[model]\ndims = e200", "a.cfg:2: model.dims: the width e must be a multiple of 128"},

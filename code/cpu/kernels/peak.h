@@ -23,14 +23,16 @@ static void peak_task(const Worker *worker, const void *context, int64_t index) 
 }
 
 // The best of several trials, since whatever else the machine does can only slow one.
-static double measure_peak(Backend *backend, Format matmul) {
+static Status measure_peak(Backend *backend, const Recipe *recipe, double *rate) {
     Cpu *cpu = as_cpu(backend);
     double multiply_adds = 0;
     double seconds = INFINITY;
     for (int trial = 0; trial < PEAK_TRIALS; trial++) {
         const double start = clock_seconds();
-        run_tasks(cpu, peak_task, &(PeakTrial){packing_for(matmul), &multiply_adds}, cpu->threads);
+        run_tasks(cpu, peak_task, &(PeakTrial){packing_for(recipe->matmul), &multiply_adds},
+                  cpu->threads);
         seconds = fmin(seconds, clock_seconds() - start);
     }
-    return 2 * multiply_adds * cpu->threads / seconds;
+    *rate = 2 * multiply_adds * cpu->threads / seconds;
+    return STATUS_OK;
 }
