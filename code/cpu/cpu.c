@@ -18,7 +18,6 @@ Status cpu_open(const InstructionSet *set, int threads, Backend **backend) {
     }
     cpu->backend = (Backend){
         .ops = set->ops,
-        .takes_any_head_widths = true,
         .default_matmul = FORMAT_INT8,
         .default_attention = set->default_attention,
         .logit_bytes = (size_t)96 << 20,

@@ -1,18 +1,24 @@
 // Chooses the kernels for an attention operation, and lays out their scratch memory.
 
-#include "cuda/attention_problem.cuh"
+#include "cuda/attention_schedule.cuh"
 
 namespace attention {
 namespace {
 
 constexpr int FIRST_FP8_CAPABILITY = 89;
 
+int tile_width(const AttentionShape &shape) {
+    const bool has_own_kernels = shape.head_width == 64 || shape.head_width == 128;
+    return has_own_kernels && shape.value_width == shape.head_width ? (int)shape.head_width
+                                                                    : MAX_HEAD_WIDTH;
+}
+
 Passes passes_for(const CudaAttention &device, const AttentionShape &shape) {
     const bool lacks_format =
         shape.format == FORMAT_FP32 ||
         (shape.format == FORMAT_E4M3 && device.capability < FIRST_FP8_CAPABILITY);
-    return device.plain || lacks_format ? plain_passes(shape.head_width)
-                                        : tensor_core_passes(shape.format, shape.head_width);
+    return device.plain || lacks_format ? plain_passes(tile_width(shape))
+                                        : tensor_core_passes(shape.format, tile_width(shape));
 }
 
 // A side with room for its tokens, and for rounded operands unless the format is fp32.
@@ -21,16 +27,31 @@ Side take_side(Arena *arena, const AttentionShape &shape, Role role, bool backwa
     side.length = (int)(role == QUERIES ? shape.length : shape.past + shape.length);
     side.heads = (int)(role == QUERIES ? shape.heads : shape.kv_heads);
     const int64_t rows = shape.sequences * side.length;
-    const int64_t columns = side.heads * shape.head_width;
     if (has_tokens(shape.format, role, backward)) {
         side.tokens = ARENA_TAKE(arena, Token, rows * side.heads);
     }
     const int operands = role == QUERIES && !backward ? 1 : OPERANDS;
     for (int operand = 0; operand < operands && shape.format != FORMAT_FP32; operand++) {
+        const int64_t columns = (int64_t)side.heads * width_of(shape, operand);
         void *codes = arena_take(arena, rows * columns, (size_t)format_bytes(shape.format));
         side.operands[operand] = {codes, shape.format, rows, columns, columns, {}, {}, {}};
     }
     return side;
+}
+
+struct Scratch {
+    Side queries, keys;
+    float *part_sums[OPERANDS]; // of dK and dV, if a group is split
+};
+
+Scratch take_scratch(Arena *arena, const AttentionShape &shape, bool backward) {
+    Scratch scratch = {
+        take_side(arena, shape, QUERIES, backward), take_side(arena, shape, KEYS, backward), {}};
+    const int64_t part_rows = backward ? room_for_part_rows(shape) : 0;
+    for (int operand = 0; operand < OPERANDS && part_rows > 0; operand++) {
+        scratch.part_sums[operand] = ARENA_TAKE(arena, float, part_rows *width_of(shape, operand));
+    }
+    return scratch;
 }
 
 // Tensors that need no rounding are read where they are.
@@ -50,50 +71,71 @@ void fill_side(const AttentionShape &shape, Side &side, Sources sources, cudaStr
     }
 }
 
-// `backward` is null for the forward pass.
-void run_tiled(const CudaAttention &device, const AttentionForward &op,
-               const AttentionBackward *backward) {
-    const AttentionShape &shape = op.shape;
+Scratch carve_scratch(const CudaAttention &device, const AttentionShape &shape, bool backward) {
     Arena arena = {static_cast<char *>(device.scratch), 0};
-    Side queries = take_side(&arena, shape, QUERIES, backward != nullptr);
-    Side keys = take_side(&arena, shape, KEYS, backward != nullptr);
+    const Scratch scratch = take_scratch(&arena, shape, backward);
     arena_reset(&arena); // others carve the same memory differently
-
-    Sources query_sources = {{op.q, {}}, {}, nullptr};
-    queries.results[CARRIED] = op.out;
-    if (backward != nullptr) {
-        query_sources = {{op.q, backward->d_out}, op.out, op.log_sums};
-        queries.results[SCORING] = backward->dq;
-        keys.results[SCORING] = backward->dk;
-        keys.results[CARRIED] = backward->dv;
-    }
-    fill_side(shape, queries, query_sources, device.stream);
-    fill_side(shape, keys, {{op.k, op.v}, {}, nullptr}, device.stream);
-
-    const Passes passes = passes_for(device, shape);
-    const Problem problem = {
-        shape, {queries, keys}, queries.heads / keys.heads, op.starts, op.log_sums};
-    (backward != nullptr ? passes.backward : passes.forward)(problem, device.stream);
+    return scratch;
 }
 
-cudaError_t prepare_width(int64_t head_width) {
-    return first_error({plain_passes(head_width).prepare(),
-                        tensor_core_passes(FORMAT_BF16, head_width).prepare(),
-                        tensor_core_passes(FORMAT_FP16, head_width).prepare(),
-                        tensor_core_passes(FORMAT_E4M3, head_width).prepare()});
+// Rounds the operands of both sides. The results are left for the caller to name.
+Problem pose_problem(const AttentionForward &op, Scratch scratch, const Sources &of_queries,
+                     cudaStream_t stream) {
+    const AttentionShape &shape = op.shape;
+    fill_side(shape, scratch.queries, of_queries, stream);
+    fill_side(shape, scratch.keys, {{op.k, op.v}, {}, nullptr}, stream);
+    const auto group = (int)(shape.heads / shape.kv_heads);
+    return {shape,      {scratch.queries, scratch.keys}, group, split_group(shape), op.starts,
+            op.log_sums};
+}
+
+void tiled_forward(const CudaAttention &device, const AttentionForward &op) {
+    const Scratch scratch = carve_scratch(device, op.shape, false);
+    Problem problem = pose_problem(op, scratch, {{op.q, {}}, {}, nullptr}, device.stream);
+    problem.sides[QUERIES].results[CARRIED] = op.out;
+    passes_for(device, op.shape).forward(problem, device.stream);
+}
+
+void tiled_backward(const CudaAttention &device, const AttentionBackward &op) {
+    const AttentionForward &forward = op.forward;
+    const Scratch scratch = carve_scratch(device, forward.shape, true);
+    const Sources of_queries = {{forward.q, op.d_out}, forward.out, forward.log_sums};
+    Problem problem = pose_problem(forward, scratch, of_queries, device.stream);
+    problem.sides[QUERIES].results[SCORING] = op.dq;
+
+    const int parts = problem.parts.count;
+    const Tensor totals[OPERANDS] = {op.dk, op.dv};
+    Tensor *results = problem.sides[KEYS].results;
+    for (int operand = 0; operand < OPERANDS; operand++) {
+        const Tensor &total = totals[operand];
+        results[operand] = parts == 1 ? total
+                                      : tensor_of_floats(scratch.part_sums[operand], total.rows,
+                                                         parts * total.cols);
+    }
+    passes_for(device, forward.shape).backward(problem, device.stream);
+    for (int operand = 0; operand < OPERANDS && parts > 1; operand++) {
+        sum_parts(results[operand], totals[operand], device.stream);
+    }
+}
+
+cudaError_t prepare_width(int width) {
+    return first_error({plain_passes(width).prepare(),
+                        tensor_core_passes(FORMAT_BF16, width).prepare(),
+                        tensor_core_passes(FORMAT_FP16, width).prepare(),
+                        tensor_core_passes(FORMAT_E4M3, width).prepare()});
 }
 
 } // namespace
 } // namespace attention
 
 cudaError_t cuda_attention_prepare(void) {
-    return attention::first_error({attention::prepare_width(64), attention::prepare_width(128)});
+    return attention::first_error({attention::prepare_width(64), attention::prepare_width(128),
+                                   attention::prepare_width(MAX_HEAD_WIDTH)});
 }
 
 size_t cuda_attention_scratch_bytes(const AttentionShape *largest, bool backward) {
     Arena counter = {};
-    attention::take_side(&counter, *largest, attention::QUERIES, backward);
-    attention::take_side(&counter, *largest, attention::KEYS, backward);
+    attention::take_scratch(&counter, *largest, backward);
     return counter.used;
 }
 
@@ -101,7 +143,7 @@ void cuda_attention_forward(const CudaAttention *device, const AttentionForward 
     if (attention_is_elementwise(&op->shape)) {
         attention::elementwise_forward(*op, device->stream);
     } else {
-        attention::run_tiled(*device, *op, nullptr);
+        attention::tiled_forward(*device, *op);
     }
 }
 
@@ -109,6 +151,6 @@ void cuda_attention_backward(const CudaAttention *device, const AttentionBackwar
     if (attention_is_elementwise(&op->forward.shape)) {
         attention::elementwise_backward(*op, device->stream);
     } else {
-        attention::run_tiled(*device, op->forward, op);
+        attention::tiled_backward(*device, *op);
     }
 }

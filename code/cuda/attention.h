@@ -19,7 +19,7 @@ typedef struct {
 // Call once for the current device, before the first pass and outside any graph capture.
 cudaError_t cuda_attention_prepare(void);
 
-// Enough for every shape in the same format that is no larger than this one.
+// Enough for every shape with the same format and heads that is no larger than this one.
 size_t cuda_attention_scratch_bytes(const AttentionShape *largest, bool backward);
 
 // These only launch kernels, so a graph can capture them. A failure is left for cudaGetLastError.

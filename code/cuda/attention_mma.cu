@@ -23,11 +23,14 @@ template <Format F, int D> struct TensorCores {
     static constexpr int SUM_RUN = IS_FP8 ? 4 : 2; // see for_each_sum
 
     // A multiprocessor has registers for 8 warps. Two blocks of 4 hide each other's waits, where
-    // both fit its shared memory.
-    static constexpr int WARPS = ROW_BYTES <= 128 ? 4 : 8;
+    // both fit its shared memory. The widest rows leave room for only 4.
+    static constexpr int WARPS = ROW_BYTES <= 128 || D > 128 ? 4 : 8;
 
     // The backward pass holds twice the sums, and must fit 255 registers and 99 KB.
     static constexpr __host__ __device__ int columns(bool backward) {
+        if (D > 128) {
+            return backward ? SLICE : 32;
+        }
         return backward ? 32 : 64;
     }
 
@@ -67,13 +70,14 @@ template <Format F, int D> struct TensorCores {
         return square[e / 2][2 * i + e % 2];
     }
 
+    // Over the elements first..end-1 of each row.
     template <typename Rows, int COLUMNS>
-    static INLINE Fragment<COLUMNS> multiply(const Rows &rows,
-                                             const Tile<COLUMNS, ROW_BYTES> &columns) {
+    static INLINE Fragment<COLUMNS>
+    multiply_run(const Rows &rows, const Tile<COLUMNS, ROW_BYTES> &columns, int first, int end) {
         Square squares[COLUMNS / 16] = {};
         // Unrolled in full, the fp8 kernels load so far ahead that they spill registers.
-#pragma unroll(IS_FP8 ? 2 : D / SLICE)
-        for (int slice = 0; slice < D / SLICE; slice++) {
+#pragma unroll(IS_FP8 || D > 128 ? 2 : D / SLICE)
+        for (int slice = first / SLICE; slice < end / SLICE; slice++) {
             uint32_t a[4], b[4];
             load_matrices(a, downwards(rows, warp_first_row(), slice));
 #pragma unroll
@@ -85,6 +89,15 @@ template <Format F, int D> struct TensorCores {
         }
         return Fragment<COLUMNS>::of(
             [&](int i, int j) { return element(squares[j / 4], i, j % 4); });
+    }
+
+    // The tensor cores are left at most 128 terms of an fp8 sum; see PROMOTES.
+    template <typename Rows, int COLUMNS>
+    static INLINE Fragment<COLUMNS> multiply(const Rows &rows,
+                                             const Tile<COLUMNS, ROW_BYTES> &columns, int width) {
+        const int middle = IS_FP8 && width > 128 ? 128 : width;
+        const Fragment<COLUMNS> sums = multiply_run(rows, columns, 0, middle);
+        return middle == width ? sums : sums + multiply_run(rows, columns, middle, width);
     }
 
     // Rounds a slice of a fragment into an mma's left operand, with no exchange between lanes. In
@@ -132,7 +145,7 @@ template <Format F, int D> struct TensorCores {
 
     template <typename Pairs, typename Columns>
     static INLINE void accumulate(Fragment<D> &sums, const PerRow &carries, const Pairs &left,
-                                  const Columns &columns, Format /*format*/) {
+                                  const Columns &columns, int width, Format /*format*/) {
         constexpr int SLICES = Columns::ROWS / SLICE;
         uint32_t a[SLICES][4];
 #pragma unroll
@@ -141,6 +154,9 @@ template <Format F, int D> struct TensorCores {
         }
 #pragma unroll
         for (int n = 0; n < D / 16; n++) {
+            if (!within_width(16 * n, width)) {
+                break;
+            }
             Square square;
             for_each_sum(sums, n, square, [&](int i, float sum, float &partial) {
                 partial = PROMOTES ? 0 : sum * carries[i];
@@ -168,18 +184,21 @@ template <Format F, int D> struct TensorCores {
     }
 };
 
-template <Format F> Passes passes_in(int64_t head_width) {
-    return head_width == 64 ? PassesOf<TensorCores<F, 64>>::TABLE
-                            : PassesOf<TensorCores<F, 128>>::TABLE;
+template <Format F> Passes passes_in(int tile_width) {
+    switch (tile_width) {
+    case 64: return PassesOf<TensorCores<F, 64>>::TABLE;
+    case 128: return PassesOf<TensorCores<F, 128>>::TABLE;
+    default: return PassesOf<TensorCores<F, MAX_HEAD_WIDTH>>::TABLE;
+    }
 }
 
 } // namespace
 
-Passes tensor_core_passes(Format format, int64_t head_width) {
+Passes tensor_core_passes(Format format, int tile_width) {
     switch (format) {
-    case FORMAT_BF16: return passes_in<FORMAT_BF16>(head_width);
-    case FORMAT_FP16: return passes_in<FORMAT_FP16>(head_width);
-    default: return passes_in<FORMAT_E4M3>(head_width);
+    case FORMAT_BF16: return passes_in<FORMAT_BF16>(tile_width);
+    case FORMAT_FP16: return passes_in<FORMAT_FP16>(tile_width);
+    default: return passes_in<FORMAT_E4M3>(tile_width);
     }
 }
 

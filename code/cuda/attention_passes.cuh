@@ -1,6 +1,6 @@
 // The tiled attention kernels, written once for every engine. Each result has one owner, the lane
 // that holds its sum, so there are no atomics: the backward pass sweeps once with queries as its
-// rows, for dQ, and once with keys, for dK and dV.
+// rows, for dQ, and once with keys, for dK and dV or for one part of them.
 #pragma once
 
 #include "cuda/attention_sweep.cuh"
@@ -33,12 +33,12 @@ template <typename Engine> class Product {
     }
 
     template <typename Pairs, typename Columns>
-    INLINE void add(const Pairs &left, const Columns &right, const PerRow &carries) {
+    INLINE void add(const Pairs &left, const Columns &right, int width, const PerRow &carries) {
         const PerRow to_codes = per_row([&](int i) {
             const float largest = format_traits(FORMAT_E4M3).largest;
             return format_is_scaled(format_) ? largest * fast_reciprocal(peaks_[i]) : 1;
         });
-        Engine::accumulate(sums_, carries, left * to_codes, right, format_);
+        Engine::accumulate(sums_, carries, left * to_codes, right, width, format_);
     }
 
     INLINE Fragment<Engine::WIDTH> values(const PerRow &factors) const {
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS<Engine>)
         Pairs weights = sweep.scores(stage, step);
         const PerRow decays = softmax.weigh(weights);
         const Pairs left = weights * sweep.scales(stage, KEYS, CARRIED);
-        out.add(left, stage.operands[CARRIED], out.follow(left, decays));
+        out.add(left, stage.operands[CARRIED], sweep.width(CARRIED), out.follow(left, decays));
     });
 
     const PerRow totals = softmax.totals();
@@ -113,6 +113,17 @@ __global__ void __launch_bounds__(BLOCK_THREADS<Engine>)
     }
 }
 
+// dS, from the probabilities.
+template <typename Rows, typename Pairs>
+INLINE Pairs score_gradients(const Rows &sweep, const typename Rows::Stage &stage, const Pairs &p) {
+    const Pairs dots = sweep.multiply(stage, CARRIED) * sweep.scales(stage, KEYS, CARRIED);
+    const Pairs scales = sweep.scales(stage, QUERIES, CARRIED);
+    const Pairs deltas = sweep.numbers(stage, QUERIES, DELTA);
+    return Pairs::of([&](int i, int j) {
+        return p.at[i][j] * fmaf(dots.at[i][j], scales.at[i][j], -deltas.at[i][j]);
+    });
+}
+
 // With one pass, each tile may raise the peaks and is then added. With two, the first finds the
 // peaks and the second adds. Asking for only one block at a time frees all 255 registers.
 template <typename Engine, Role ROLE>
@@ -122,7 +133,9 @@ __global__ void __launch_bounds__(BLOCK_THREADS<Engine>, 1)
     using Pairs = typename Rows::Pairs;
     Rows sweep(problem);
     const int passes = format_is_scaled(sweep.format) ? problem.shape.passes : 1;
-    Product<Engine> d_scoring(sweep.format), d_carried(sweep.format); // dQ or dK; dV
+    constexpr bool MAKES_BOTH = ROLE == KEYS && !Rows::GRADIENTS_APART;
+    const Operand own = sweep.gradient();
+    Product<Engine> d_own(sweep.format), dv(sweep.format); // the second only beside dK
 
     sweep.run(passes, [&](const typename Rows::Stage &stage, typename Rows::Step step) {
         const auto take = [&](Product<Engine> &gradient, const Pairs &weights, Operand right) {
@@ -130,7 +143,7 @@ __global__ void __launch_bounds__(BLOCK_THREADS<Engine>, 1)
             const PerRow ones = {{1, 1}};
             const PerRow carries = step.pass == 0 ? gradient.follow(left, ones) : ones;
             if (step.pass == passes - 1) {
-                gradient.add(left, stage.operands[right], carries);
+                gradient.add(left, stage.operands[right], sweep.width(right), carries);
             }
         };
 
@@ -138,22 +151,16 @@ __global__ void __launch_bounds__(BLOCK_THREADS<Engine>, 1)
         const Pairs log2_sums = sweep.numbers(stage, QUERIES, LOG2_SUM);
         const Pairs p = Pairs::of(
             [&](int i, int j) { return fast_exp2(scores.at[i][j] - log2_sums.at[i][j]); });
-        if constexpr (ROLE == KEYS) {
-            take(d_carried, p, CARRIED);
+        if constexpr (MAKES_BOTH) {
+            take(dv, p, CARRIED);
         }
-
-        const Pairs dots = sweep.multiply(stage, CARRIED) * sweep.scales(stage, KEYS, CARRIED);
-        const Pairs scales = sweep.scales(stage, QUERIES, CARRIED);
-        const Pairs deltas = sweep.numbers(stage, QUERIES, DELTA);
-        const Pairs ds = Pairs::of([&](int i, int j) {
-            return p.at[i][j] * fmaf(dots.at[i][j], scales.at[i][j], -deltas.at[i][j]);
-        });
-        take(d_scoring, ds, SCORING);
+        take(d_own, own == SCORING ? score_gradients(sweep, stage, p) : p, own);
     });
 
-    sweep.write(SCORING, d_scoring.values({{problem.shape.scale, problem.shape.scale}}));
-    if constexpr (ROLE == KEYS) {
-        sweep.write(CARRIED, d_carried.values({{1, 1}}));
+    const float scale = own == SCORING ? problem.shape.scale : 1;
+    sweep.write(own, d_own.values({{scale, scale}}));
+    if constexpr (MAKES_BOTH) {
+        sweep.write(CARRIED, dv.values({{1, 1}}));
     }
 }
 

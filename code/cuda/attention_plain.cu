@@ -23,11 +23,11 @@ __device__ __noinline__ float rounded(Format format, float x) {
 template <int D> struct Plain {
     static constexpr int WIDTH = D;
     static constexpr int ROW_BYTES = D * sizeof(float);
-    static constexpr int WARPS = 4;
+    static constexpr int WARPS = D > 128 ? 2 : 4; // with COLUMNS, all that shared memory holds
     static constexpr bool MAY_SCALE = true;
     static constexpr int FETCH_WIDTH = CHUNK;
     static constexpr int SUM_RUN = 4;
-    static constexpr int COLUMNS = 16;
+    static constexpr int COLUMNS = D > 128 ? 8 : 16;
 
     static constexpr __host__ __device__ int columns(bool /*backward*/) {
         return COLUMNS;
@@ -57,10 +57,10 @@ template <int D> struct Plain {
     }
 
     template <typename Rows, typename Columns>
-    static INLINE Fragment<COLUMNS> multiply(const Rows &rows, const Columns &columns) {
+    static INLINE Fragment<COLUMNS> multiply(const Rows &rows, const Columns &columns, int width) {
         Fragment<COLUMNS> sums = {};
 #pragma unroll 2
-        for (int chunk = 0; chunk < Rows::CHUNKS; chunk++) {
+        for (int chunk = 0; chunk < width / 4; chunk++) {
             const float4 own[LANE_ROWS] = {floats(rows.at(lane_row(0), chunk)),
                                            floats(rows.at(lane_row(1), chunk))};
 #pragma unroll
@@ -80,9 +80,12 @@ template <int D> struct Plain {
     // Adds one row of a tile to each of the lane's rows, with a weight for each.
     template <typename Columns>
     static INLINE void add_row(Fragment<D> &sums, const PerRow &weights, const Columns &columns,
-                               int row) {
+                               int row, int width) {
 #pragma unroll
         for (int n = 0; n < D / 16; n++) {
+            if (!within_width(16 * n, width)) {
+                break;
+            }
             const float4 b = floats(columns.at(row, QUAD * n + lane() % QUAD));
             const float run[4] = {b.x, b.y, b.z, b.w};
 #pragma unroll
@@ -95,7 +98,7 @@ template <int D> struct Plain {
 
     template <typename Columns>
     static INLINE void accumulate(Fragment<D> &sums, const PerRow &carries,
-                                  const Fragment<COLUMNS> &left, const Columns &columns,
+                                  const Fragment<COLUMNS> &left, const Columns &columns, int width,
                                   Format format) {
         sums = sums * carries;
 #pragma unroll
@@ -105,7 +108,7 @@ template <int D> struct Plain {
             for (int t = 0; t < QUAD; t++) {
                 const PerRow weights =
                     per_row([&](int i) { return __shfl_sync(ALL_LANES, codes[i], t, QUAD); });
-                add_row(sums, weights, columns, lane_column(j, t));
+                add_row(sums, weights, columns, lane_column(j, t), width);
             }
         }
     }
@@ -113,8 +116,12 @@ template <int D> struct Plain {
 
 } // namespace
 
-Passes plain_passes(int64_t head_width) {
-    return head_width == 64 ? PassesOf<Plain<64>>::TABLE : PassesOf<Plain<128>>::TABLE;
+Passes plain_passes(int tile_width) {
+    switch (tile_width) {
+    case 64: return PassesOf<Plain<64>>::TABLE;
+    case 128: return PassesOf<Plain<128>>::TABLE;
+    default: return PassesOf<Plain<MAX_HEAD_WIDTH>>::TABLE;
+    }
 }
 
 } // namespace attention

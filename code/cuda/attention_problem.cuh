@@ -25,16 +25,24 @@ struct alignas(16) Token {
 };
 
 struct Side {
-    Tensor operands[OPERANDS]; // [sequences * length, heads * D], rounded to the format
+    Tensor operands[OPERANDS]; // [sequences * length, heads * its width], rounded to the format
     Tensor results[OPERANDS];  // their gradients; in the forward pass, the queries' CARRIED is O
     Token *tokens;             // [sequences * length, heads]; see has_tokens
     int length, heads;
+};
+
+// How the query heads of a group are shared among the blocks that make dK and dV. With several
+// parts, the keys' results hold the sums of each, side by side: [rows, count * heads * width].
+struct GroupParts {
+    int count;
+    int heads; // in each but the last, which may have fewer
 };
 
 struct Problem {
     AttentionShape shape;
     Side sides[2]; // by role
     int group;     // query heads to a key head
+    GroupParts parts;
     const int32_t *starts;
     float *log_sums;
 };
@@ -48,7 +56,7 @@ NUM_INLINE int width_of(const AttentionShape &shape, int operand) {
     return (int)(operand == SCORING ? shape.head_width : shape.value_width);
 }
 
-// The tiled kernels for one format and head width.
+// The tiled kernels for one format and one width of tile.
 struct Passes {
     cudaError_t (*prepare)();
     void (*forward)(const Problem &problem, cudaStream_t stream);
@@ -64,8 +72,9 @@ template <size_t N> cudaError_t first_error(const cudaError_t (&errors)[N]) {
     return cudaSuccess;
 }
 
-Passes plain_passes(int64_t head_width);
-Passes tensor_core_passes(Format format, int64_t head_width);
+// Tiles of 64 and 128 take keys and values of just that width. Those of MAX_HEAD_WIDTH take any.
+Passes plain_passes(int tile_width);
+Passes tensor_core_passes(Format format, int tile_width);
 
 // In the kernels without tiles, blockIdx.x is a row and each thread has one chunk of it.
 inline LaunchShape chunk_grid(int64_t rows, int64_t columns, cudaStream_t stream) {
@@ -118,6 +127,9 @@ struct Sources {
 
 void pack_side(const AttentionShape &shape, const Side &side, const Sources &sources,
                cudaStream_t stream);
+
+// `parts` is fp32, and as wide as several of `total`.
+void sum_parts(const Tensor &parts, const Tensor &total, cudaStream_t stream);
 
 void elementwise_forward(const AttentionForward &op, cudaStream_t stream);
 void elementwise_backward(const AttentionBackward &op, cudaStream_t stream);

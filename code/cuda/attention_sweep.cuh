@@ -3,7 +3,7 @@
 //
 // An Engine does the multiplying. attention_plain.cu and attention_mma.cu each define one, with
 //
-//     WIDTH, ROW_BYTES    of a head: in elements, and as it lies in a Tile
+//     WIDTH, ROW_BYTES    of a Tile's row: in elements, and in bytes
 //     MAY_SCALE           whether the format can be fp8
 //     WARPS               in a block
 //     FETCH_WIDTH         the elements that a thread fetches at once
@@ -14,13 +14,16 @@
 //     await               waits for the thread's fetches
 //     multiply            gives rows * columns^T
 //     accumulate          sums = carries * sums + rounded(left) * columns
+//
+// The last two are told the operand's width, and read no more of a row than that.
 #pragma once
 
+#include "cuda/attention_schedule.cuh"
 #include "cuda/attention_tile.cuh"
 
 namespace attention {
 
-// Tokens first..end-1 of a sequence, which may be none.
+// Heads, or tokens of a sequence, first..end-1, which may be none.
 struct Range {
     int first, end;
 };
@@ -58,6 +61,11 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
     static constexpr int ROWS = Engine::WARPS * WARP_ROWS;
     static constexpr int COLUMNS = Engine::columns(BACKWARD);
 
+    // The widest tiles take heads of any width. A lane has registers for only one result so wide,
+    // so dK and dV are then made by different blocks.
+    static constexpr bool ANY_WIDTH = Engine::WIDTH == MAX_HEAD_WIDTH;
+    static constexpr bool GRADIENTS_APART = ANY_WIDTH && ROLE == KEYS;
+
     using Pairs = Fragment<COLUMNS>; // a number for each row and column
 
     // One head of some neighbouring tokens.
@@ -80,15 +88,16 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
 
     static_assert(sizeof(Shared) <= 99 << 10, "all that a block can have on sm_86, 89 and 120");
 
-    // Where a sweep stands. A key's columns are the queries of each head of its group in turn.
+    // Where a sweep stands. A key's columns are the queries of each head of its part in turn.
     struct Step {
         int pass, head, column;
     };
 
     static LaunchShape grid(const Problem &problem, cudaStream_t stream) {
         const Side &side = problem.sides[ROLE];
-        const int64_t blocks = problem.shape.sequences * side.heads * blocks_per_head(side);
-        return {(unsigned)blocks, THREADS, sizeof(Shared), stream};
+        const int64_t strips =
+            problem.shape.sequences * result_heads(problem) * (GRADIENTS_APART ? OPERANDS : 1);
+        return {(unsigned)strips * strip_blocks(side), THREADS, sizeof(Shared), stream};
     }
 
     const Problem &problem;
@@ -96,17 +105,35 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
 
     INLINE explicit Sweep(const Problem &to_solve)
         : problem(to_solve), format(Engine::format(to_solve.shape)) {
-        // The blocks of a head are neighbours, to share the cache, and the longest sweep is first.
-        const unsigned blocks = blocks_per_head(side());
-        const unsigned rank = blockIdx.x % blocks;
-        first_row_ = (int)(ROLE == QUERIES ? blocks - 1 - rank : rank) * ROWS;
-        head_ = (int)(blockIdx.x / blocks) % side().heads;
-        other_head_ = ROLE == QUERIES ? head_ / problem.group : head_ * problem.group;
-        sequence_ = (int)(blockIdx.x / blocks) / side().heads;
+        const unsigned blocks = strip_blocks(side());
+        const BlockPlace place = place_of_block(blocks, ROWS);
+        first_row_ = (int)(ROLE == QUERIES ? blocks - 1 - place.rank : place.rank) * ROWS;
+        gradient_ = GRADIENTS_APART ? (Operand)(place.strip % OPERANDS) : SCORING;
+        const auto strip = (int)(GRADIENTS_APART ? place.strip / OPERANDS : place.strip);
+        sequence_ = strip / result_heads(problem);
+        result_head_ = strip % result_heads(problem);
 
-        fetch(tiles().rows, ROLE, head_, first_row_);
+        const int head = ROLE == QUERIES ? result_head_ : result_head_ % side().heads;
+        if constexpr (ROLE == QUERIES) {
+            other_heads_ = {head / problem.group, head / problem.group + 1};
+        } else {
+            const int first =
+                head * problem.group + result_head_ / side().heads * problem.parts.heads;
+            other_heads_ = {first, min(first + problem.parts.heads, (head + 1) * problem.group)};
+        }
+
+        fetch(tiles().rows, ROLE, head, first_row_);
         visible_[0] = range_of(lane_row(0));
         visible_[1] = range_of(lane_row(1));
+    }
+
+    // The operand whose gradient the block makes; SCORING if it makes both.
+    INLINE Operand gradient() const {
+        return gradient_;
+    }
+
+    INLINE int width(int operand) const {
+        return ANY_WIDTH ? width_of(problem.shape, operand) : Engine::WIDTH;
     }
 
     // Calls visit(stage, step) for each tile that the warp can see, `passes` times over.
@@ -117,7 +144,7 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
         const int first_column = block.first / COLUMNS * COLUMNS;
         Step next = {block.first < block.end ? 0 : passes, 0, first_column};
         if (next.pass < passes) {
-            fetch(tiles().stages[0], OTHER, other_head_, first_column);
+            fetch(tiles().stages[0], OTHER, other_heads_.first, first_column);
         }
         for (int stage = 0; next.pass < passes; stage ^= 1) {
             const Step step = next;
@@ -125,7 +152,8 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
             Engine::await();
             __syncthreads(); // this stage is full, and no warp still reads the other
             if (next.pass < passes) {
-                fetch(tiles().stages[stage ^ 1], OTHER, other_head_ + next.head, next.column);
+                fetch(tiles().stages[stage ^ 1], OTHER, other_heads_.first + next.head,
+                      next.column);
             }
             if (step.column < warp.end && step.column + COLUMNS > warp.first) {
                 visit(tiles().stages[stage], step);
@@ -159,7 +187,8 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
 
     // Each row's operand times each column's, in codes.
     INLINE Pairs multiply(const Stage &stage, Operand operand) const {
-        return Engine::multiply(tiles().rows.operands[operand], stage.operands[operand]);
+        return Engine::multiply(tiles().rows.operands[operand], stage.operands[operand],
+                                width(operand));
     }
 
     // The scores over ln 2, and minus infinity where they are masked.
@@ -193,7 +222,7 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
 
     // Of a lane's row, in log_sums.
     INLINE int64_t token_index(int i) const {
-        return tensor_row(side(), first_row_ + lane_row(i)) * side().heads + head_;
+        return tensor_row(side(), first_row_ + lane_row(i)) * side().heads + result_head_;
     }
 
     // Writes the block's rows of a result.
@@ -207,20 +236,26 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
         __syncthreads(); // the results are all there
         constexpr int ROW_THREADS = Engine::WIDTH / CHUNK;
         const int column = (int)threadIdx.x % ROW_THREADS * CHUNK;
-        const int rows = min(ROWS, side().length - first_row_);
+        const int rows = holds(result, column) ? min(ROWS, side().length - first_row_) : 0;
 #pragma unroll 1
         for (int row = (int)threadIdx.x / ROW_THREADS; row < rows; row += THREADS / ROW_THREADS) {
             store(row_of(side().results[result], tensor_row(side(), first_row_ + row)),
-                  head_ * Engine::WIDTH + column, results.take(row, column));
+                  result_head_ * width(result) + column, results.take(row, column));
         }
     }
 
   private:
-    int sequence_, head_, first_row_;
-    int other_head_; // the first that the rows meet
+    int sequence_, first_row_;
+    int result_head_;   // the rows' own head, but counted on through the parts of a split group
+    Range other_heads_; // that the rows meet
+    Operand gradient_;
     Range visible_[LANE_ROWS];
 
-    static __host__ __device__ unsigned blocks_per_head(const Side &side) {
+    static __host__ __device__ int result_heads(const Problem &problem) {
+        return problem.sides[ROLE].heads * (ROLE == KEYS ? problem.parts.count : 1);
+    }
+
+    static __host__ __device__ unsigned strip_blocks(const Side &side) {
         return (unsigned)(side.length + ROWS - 1) / ROWS;
     }
 
@@ -230,6 +265,11 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
 
     INLINE const Side &side() const {
         return problem.sides[ROLE];
+    }
+
+    // Whether an operand's heads reach to this column of a tile.
+    INLINE bool holds(int operand, int column) const {
+        return !ANY_WIDTH || column < width(operand);
     }
 
     // Tiles that reach past the end of a sequence repeat its last token. As a column that is
@@ -257,7 +297,7 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
         if (step.column + COLUMNS < columns.end) {
             return {step.pass, step.head, step.column + COLUMNS};
         }
-        if (ROLE == KEYS && step.head + 1 < problem.group) {
+        if (ROLE == KEYS && step.head + 1 < other_heads_.end - other_heads_.first) {
             return {step.pass, step.head + 1, columns.first};
         }
         return {step.pass + 1, 0, columns.first};
@@ -269,13 +309,16 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
         constexpr int ROW_THREADS = Engine::WIDTH / Engine::FETCH_WIDTH;
         const Side &from = problem.sides[role];
         const int part = (int)threadIdx.x % ROW_THREADS;
-        const int column = head * Engine::WIDTH + part * Engine::FETCH_WIDTH;
+        const int column = part * Engine::FETCH_WIDTH;
 #pragma unroll 1
         for (int row = (int)threadIdx.x / ROW_THREADS; row < COUNT; row += THREADS / ROW_THREADS) {
 #pragma unroll
             for (int operand = 0; operand < KEPT_OPERANDS; operand++) {
-                Engine::fetch(slab.operands[operand], row, part, from.operands[operand],
-                              tensor_row(from, first_token + row), column);
+                if (holds(operand, column)) {
+                    Engine::fetch(slab.operands[operand], row, part, from.operands[operand],
+                                  tensor_row(from, first_token + row),
+                                  head * width(operand) + column);
+                }
             }
         }
         if (has_tokens(format, role, BACKWARD) && threadIdx.x < COUNT) {

@@ -29,6 +29,11 @@ INLINE int lane_column(int j, int t = lane() % QUAD) {
     return 8 * (j / 2) + 2 * t + j % 2;
 }
 
+// Widths are multiples of 32, so in an unrolled loop all the columns of 32 can share one test.
+INLINE bool within_width(int column, int width) {
+    return column / 32 * 32 < width;
+}
+
 // A number for each of a lane's rows.
 struct PerRow {
     float at[LANE_ROWS];
@@ -58,6 +63,10 @@ template <int COLUMNS> struct Fragment {
             fragment.at[1][j] = formula(1, j);
         }
         return fragment;
+    }
+
+    INLINE Fragment operator+(const Fragment &other) const {
+        return of([&](int i, int j) { return at[i][j] + other.at[i][j]; });
     }
 
     INLINE Fragment operator*(const Fragment &other) const {

@@ -25,7 +25,7 @@
 
 enum { MAX_HEAD_WIDTH = 256 };
 
-// Widths are multiples of 32, up to MAX_HEAD_WIDTH; see also Backend.takes_any_head_widths.
+// Widths are multiples of 32, up to MAX_HEAD_WIDTH.
 typedef struct {
     int64_t sequences;
     int64_t length; // queries in a sequence

@@ -113,7 +113,6 @@ struct Backend {
     char description[256]; // such as "cpu (avx2, 8 threads)"
     char arithmetic[256];  // the part of that on which results depend, such as "avx2"
     bool is_gpu;
-    bool takes_any_head_widths;               // in attention; otherwise both are 64, or both 128
     Format default_matmul, default_attention; // the fastest safe formats on this device
     size_t logit_bytes;                       // how much memory one chunk of logits should take
     size_t card_bytes;                        // all of a GPU's memory, free or not

@@ -246,18 +246,11 @@ static void try_attention(Trial *trial, const void *parameters) {
     }
 }
 
-static bool device_has_widths(const Backend *backend, AttentionShape shape) {
-    return backend->takes_any_head_widths || attention_is_elementwise(&shape) ||
-           (shape.value_width == shape.head_width &&
-            (shape.head_width == 64 || shape.head_width == 128));
-}
-
 static void check_cases(Conformance *suite, const Arithmetic *arithmetic,
                         const AttentionCase *cases, int64_t count) {
     for (const AttentionCase *given = cases; given < cases + count; given++) {
         const bool has_backward = given->shape.past == 0 && !given->causality;
-        if ((arithmetic->passes == 1 || has_backward) &&
-            device_has_widths(suite->backend, shape_of(given, arithmetic))) {
+        if (arithmetic->passes == 1 || has_backward) {
             trial_run(suite, try_attention, &(AttentionTrial){given, arithmetic}, "attention/%s/%s",
                       arithmetic->name, given->name);
         }
@@ -280,7 +273,7 @@ void check_attention_in(Conformance *suite, const Precision *precision,
     wide.shape.sequences = 1;
     wide.shape.length = 135; // above the largest tile
     wide.shape.past = 0;
-    wide.shape.heads = shape->heads > shape->kv_heads ? 2 : 1;
+    wide.shape.heads = shape->heads > shape->kv_heads ? 3 : 1; // a GPU splits 3 into 2 and 1
     wide.shape.kv_heads = 1;
     wide.shape.scale = 0;
     wide.shape.slope = 0.05F; // some layers have one; so gentle that far keys still count

@@ -1,6 +1,7 @@
 #include "emulator/attention_run.h"
 
 #include "base/random.h"
+#include "base/size.h"
 #include "support/harness.h"
 
 #include <stdlib.h>
@@ -11,16 +12,18 @@ static void lay_out(Arena *arena, const AttentionCase *given, AttentionBackward 
     const int64_t keys = shape->sequences * (shape->past + shape->length);
     const int64_t query_width = shape->heads * shape->head_width;
     const int64_t key_width = shape->kv_heads * shape->head_width;
+    const int64_t value_width = shape->kv_heads * shape->value_width;
+    const int64_t out_width = shape->heads * shape->value_width;
     op->forward.q = tensor_take(arena, given->operands, queries, query_width);
     op->forward.k = tensor_take(arena, given->operands, keys, key_width);
-    op->forward.v = tensor_take(arena, given->operands, keys, key_width);
-    op->d_out = tensor_take(arena, given->operands, queries, query_width);
+    op->forward.v = tensor_take(arena, given->operands, keys, value_width);
+    op->d_out = tensor_take(arena, given->operands, queries, out_width);
     op->forward.starts = ARENA_TAKE(arena, int32_t, queries);
     op->forward.log_sums = ARENA_TAKE(arena, float, queries * shape->heads);
-    op->forward.out = tensor_take(arena, FORMAT_FP32, queries, query_width);
+    op->forward.out = tensor_take(arena, FORMAT_FP32, queries, out_width);
     op->dq = tensor_take(arena, FORMAT_FP32, queries, query_width);
     op->dk = tensor_take(arena, FORMAT_FP32, keys, key_width);
-    op->dv = tensor_take(arena, FORMAT_FP32, keys, key_width);
+    op->dv = tensor_take(arena, FORMAT_FP32, keys, value_width);
 }
 
 static void fill(const Tensor *tensor, uint64_t key) {
@@ -49,7 +52,6 @@ static void fill_starts(int32_t *starts, const AttentionShape *shape, int64_t do
 AttentionRun attention_run_new(const AttentionCase *given, AttentionKernels kernels) {
     AttentionRun run = {.kernels = kernels, .op.forward.shape = given->shape};
     AttentionForward *forward = &run.op.forward;
-    forward->shape.value_width = given->shape.head_width;
     if (forward->shape.scale == 0) {
         forward->shape.scale = 1 / sqrtf((float)given->shape.head_width);
     }
@@ -77,7 +79,7 @@ static void run_pass(const AttentionRun *run, bool backward) {
     const Workload workload = {
         .attention = run->op.forward.shape,
         .tokens = run->op.dk.rows,
-        .widest_row = run->op.dq.cols,
+        .widest_row = max_i64(run->op.dq.cols, run->op.d_out.cols),
         .backward = true,
     };
     const size_t bytes = backend->ops->scratch_bytes(backend, &workload);

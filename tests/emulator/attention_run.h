@@ -4,7 +4,7 @@
 #include "emulator/attention_backend.h"
 
 typedef struct {
-    AttentionShape shape; // a scale of 0 stands for 1 / sqrt(D)
+    AttentionShape shape; // a scale of 0 stands for 1 / sqrt(head_width)
     int64_t document;     // the length of each; 0 for none
     Format operands;      // of the tensors Q, K, V and dO; the results are fp32
 } AttentionCase;

@@ -1,4 +1,6 @@
 #include "base/size.h"
+#include "cuda/attention.h"
+#include "emulator/attention_blocks.h"
 #include "emulator/attention_run.h"
 #include "emulator/emulator.h"
 #include "selftest/approx.h"
@@ -46,7 +48,7 @@ static const AttentionCase OPTIONS[] = {
 static AttentionCase new_case(const Variant *variant, int option, int64_t length, int64_t width) {
     AttentionCase given = OPTIONS[option];
     given.shape.length = length;
-    given.shape.head_width = width;
+    given.shape.head_width = given.shape.value_width = width;
     given.shape.format = variant->format;
     given.shape.passes = variant->passes;
     given.operands = variant->format == FORMAT_FP16 ? FORMAT_FP16 : FORMAT_BF16;
@@ -96,10 +98,9 @@ static const double SUM_ERROR = 128 * 0x1p-24;
 // A head of a result is a weighted sum of random, nearly orthogonal rows. Both sides round the
 // same operands alike, but round each weight in a scale of their own, by at most the format's
 // relative error u. So the heads differ by at most 2u of their norm, beside what the sums lose.
-static void expect_heads(const char *name, const AttentionShape *shape, const Tensor *actual,
-                         const Tensor *expected) {
+static void expect_heads(const char *name, const AttentionShape *shape, int64_t width,
+                         const Tensor *actual, const Tensor *expected) {
     const Format format = attention_is_elementwise(shape) ? FORMAT_FP32 : shape->format;
-    const int64_t width = shape->head_width;
     for (int64_t first = 0; first < expected->rows * expected->cols; first += width) {
         const float *wanted = (const float *)expected->data + first;
         const double error = distance((const float *)actual->data + first, wanted, width);
@@ -119,7 +120,7 @@ static void expect_agreement(const AttentionCase *given, AttentionKernels kernel
     AttentionRun cpu = run_both_passes(given, KERNELS_CPU);
     AttentionRun gpu = attention_run_new(given, kernels);
     attention_run_forward(&gpu);
-    expect_heads("out", shape, &gpu.op.forward.out, &cpu.op.forward.out);
+    expect_heads("out", shape, shape->value_width, &gpu.op.forward.out, &cpu.op.forward.out);
     for (int64_t i = 0; i < cpu.op.dq.rows * shape->heads; i++) {
         const float expected = cpu.op.forward.log_sums[i];
         if (!(fabsf(gpu.op.forward.log_sums[i] - expected) <= SUM_ERROR * (1 + fabsf(expected)))) {
@@ -128,9 +129,9 @@ static void expect_agreement(const AttentionCase *given, AttentionKernels kernel
     }
     gpu.op.forward = cpu.op.forward;
     attention_run_backward(&gpu);
-    expect_heads("dq", shape, &gpu.op.dq, &cpu.op.dq);
-    expect_heads("dk", shape, &gpu.op.dk, &cpu.op.dk);
-    expect_heads("dv", shape, &gpu.op.dv, &cpu.op.dv);
+    expect_heads("dq", shape, shape->head_width, &gpu.op.dq, &cpu.op.dq);
+    expect_heads("dk", shape, shape->head_width, &gpu.op.dk, &cpu.op.dk);
+    expect_heads("dv", shape, shape->value_width, &gpu.op.dv, &cpu.op.dv);
     attention_run_free(&cpu);
     attention_run_free(&gpu);
 }
@@ -152,16 +153,112 @@ START_TEST(the_kernels_agree_with_the_cpu_around_tile_edges) {
 }
 END_TEST
 
+// Of keys and of values: all that take the widest tiles, around fp8's two runs of 128.
+static const int64_t WIDTHS[][2] = {{256, 256}, {192, 128}, {96, 96},
+                                    {32, 224},  {128, 64},  {160, 32}};
+
+// The full tests take every pair of widths with every length. The others give each pair one.
+START_TEST(heads_of_any_widths_agree_with_the_cpu) {
+    emulator_settings.short_fp8_sums = false;
+    const int rounds = full_tests() ? COUNT_OF(LENGTHS) : 1;
+    for (int turn = 0; turn < COUNT_OF(WIDTHS) * rounds; turn++) {
+        const int pair = turn % (int)COUNT_OF(WIDTHS);
+        const int round = turn / (int)COUNT_OF(WIDTHS);
+        const int64_t length = LENGTHS[(_i + 2 * pair + round) % COUNT_OF(LENGTHS)];
+        const int option = (_i + pair + round) % (int)COUNT_OF(OPTIONS);
+        AttentionCase given = new_case(&VARIANTS[_i], option, length, WIDTHS[pair][0]);
+        given.shape.value_width = WIDTHS[pair][1];
+        given.operands = turn % 4 == 3 ? FORMAT_FP32 : given.operands;
+        emulator_settings.order = (EmulatorOrder)((turn + round) % EMULATOR_ORDERS);
+        expect_agreement(&given, VARIANTS[_i].kernels);
+    }
+}
+END_TEST
+
+// Groups of three heads, which this length splits into parts of two and one.
+static AttentionCase split_case(const Variant *variant, int64_t head_width, int64_t value_width) {
+    AttentionCase given = new_case(variant, 0, 130, head_width);
+    given.shape.value_width = value_width;
+    given.shape.sequences = 2;
+    given.shape.heads = 6;
+    given.shape.kv_heads = 2;
+    given.document = 50;
+    return given;
+}
+
+// A split shows as two more launches than a single token takes, which add up dK and dV.
+START_TEST(split_groups_agree_with_the_cpu) {
+    emulator_settings.short_fp8_sums = false;
+    const Variant *variant = &VARIANTS[_i];
+    AttentionCase given = _i % 2 == 0 ? split_case(variant, 64, 64) : split_case(variant, 32, 96);
+    expect_agreement(&given, variant->kernels);
+    const int64_t launches = emulator_counts.launches;
+    given.shape.length = 1;
+    expect_agreement(&given, variant->kernels);
+    const int64_t unsplit = emulator_counts.launches - launches;
+    ck_assert_int_eq(launches - unsplit, variant->passes == 2 ? 0 : 2);
+}
+END_TEST
+
+// A smaller pass is split into more parts.
+START_TEST(scratch_for_a_pass_serves_every_smaller_one) {
+    AttentionShape shape = split_case(&VARIANTS[BF16], 128, 128).shape;
+    shape.length = 1024;
+    size_t smaller = 0;
+    for (shape.sequences = 1; shape.sequences <= 32; shape.sequences++) {
+        const size_t bytes = cuda_attention_scratch_bytes(&shape, true);
+        ck_assert_uint_ge(bytes, smaller);
+        smaller = bytes;
+    }
+}
+END_TEST
+
+// So many that the first go head by head, and only the rest longest first.
+START_TEST(every_block_of_a_large_grid_has_its_own_rows) {
+    AttentionCase given = new_case(&VARIANTS[BF16], 0, 65, 64);
+    given.shape.sequences = 270;
+    given.shape.window = 2;
+    expect_agreement(&given, KERNELS_TENSOR_CORES);
+}
+END_TEST
+
+// Sequences of 1024 tokens, and how far the busiest of an H100's 132 multiprocessors may be over
+// their mean. With 2 sequences of 12 heads, the longest block of one head is 27% over it.
+static const struct {
+    int64_t sequences, heads, kv_heads;
+    double allowed;
+} LOADS[] = {
+    {16, 12, 2, 1.05},  {12, 12, 2, 1.1}, {4, 12, 2, 1.1},  {2, 12, 2, 1.3},
+    {16, 20, 20, 1.05}, {4, 20, 20, 1.1}, {2, 20, 20, 1.1},
+};
+
+START_TEST(the_backward_blocks_are_balanced) {
+    enum { MULTIPROCESSORS = 132 };
+    AttentionShape shape = new_case(&VARIANTS[BF16], 0, 1024, 128).shape;
+    shape.sequences = LOADS[_i].sequences;
+    shape.heads = LOADS[_i].heads;
+    shape.kv_heads = LOADS[_i].kv_heads;
+    for (int of_keys = 0; of_keys < 2; of_keys++) {
+        const AttentionLoad load = attention_load(&shape, of_keys, MULTIPROCESSORS);
+        // A head has 64 warps, and they multiply 1 to 32 tiles.
+        ck_assert_int_eq(load.tiles, shape.sequences * shape.heads * 64 * 33 / 2);
+        const double over_mean = (double)load.most * MULTIPROCESSORS / (double)load.tiles;
+        printf("%ld x %ld/%ld heads, %s: %.2f of the mean\n", shape.sequences, shape.heads,
+               shape.kv_heads, of_keys ? "dK and dV" : "dQ", over_mean);
+        ck_assert_double_le(over_mean, LOADS[_i].allowed);
+    }
+}
+END_TEST
+
 static bool same_bits(const Tensor *a, const Tensor *b) {
     return memcmp(a->data, b->data, (size_t)(a->rows * a->cols) * sizeof(float)) == 0;
 }
 
-START_TEST(results_repeat_bitwise_in_every_thread_order) {
-    const AttentionCase given = new_case(&VARIANTS[_i], 2, 140, 64);
+static void expect_repetition(const AttentionCase *given, AttentionKernels kernels) {
     AttentionRun runs[EMULATOR_ORDERS];
     for (int order = 0; order < EMULATOR_ORDERS; order++) {
         emulator_settings.order = (EmulatorOrder)order;
-        runs[order] = run_both_passes(&given, VARIANTS[_i].kernels);
+        runs[order] = run_both_passes(given, kernels);
         const AttentionBackward *op = &runs[order].op;
         ck_assert(same_bits(&op->forward.out, &runs[0].op.forward.out));
         ck_assert(same_bits(&op->dq, &runs[0].op.dq));
@@ -172,11 +269,22 @@ START_TEST(results_repeat_bitwise_in_every_thread_order) {
         attention_run_free(&runs[order]);
     }
 }
+
+START_TEST(results_repeat_bitwise_in_every_thread_order) {
+    const AttentionCase given = new_case(&VARIANTS[_i], 2, 140, 64);
+    expect_repetition(&given, VARIANTS[_i].kernels);
+}
+END_TEST
+
+START_TEST(split_groups_of_unequal_widths_repeat_bitwise) {
+    const AttentionCase given = split_case(&VARIANTS[FP8], 96, 32);
+    expect_repetition(&given, KERNELS_TENSOR_CORES);
+}
 END_TEST
 
 START_TEST(the_tensor_core_kernels_have_no_bank_conflicts) {
     emulator_settings.count_bank_conflicts = true;
-    for (int64_t width = 64; width <= 128; width *= 2) {
+    for (int64_t width = 64; width <= MAX_HEAD_WIDTH; width *= 2) {
         const AttentionCase given = new_case(&VARIANTS[_i], 0, 130, width);
         AttentionRun run = run_both_passes(&given, KERNELS_TENSOR_CORES);
         attention_run_free(&run);
@@ -280,4 +388,11 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, a_nan_in_any_operand_reaches_a_gradient, 0, VARIANT_COUNT);
     tcase_add_loop_test(tests, two_passes_round_as_the_cpu_does, 0, 2);
     tcase_add_test(tests, masked_tiles_are_skipped);
+    tcase_add_loop_test(tests, heads_of_any_widths_agree_with_the_cpu, 0, VARIANT_COUNT);
+    tcase_add_loop_test(tests, split_groups_agree_with_the_cpu, 0,
+                        full_tests() ? VARIANT_COUNT : FIRST_PLAIN + 1);
+    tcase_add_test(tests, split_groups_of_unequal_widths_repeat_bitwise);
+    tcase_add_test(tests, scratch_for_a_pass_serves_every_smaller_one);
+    tcase_add_test(tests, every_block_of_a_large_grid_has_its_own_rows);
+    tcase_add_loop_test(tests, the_backward_blocks_are_balanced, 0, COUNT_OF(LOADS));
 }

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 KERNELS = {
-    "attention_mma": 18,
-    "attention_plain": 6,
+    "attention_mma": 27,
+    "attention_plain": 9,
+    "attention_parts": 1,
     "attention_pack": 1,
     "attention_elementwise": 2,
 }
@@ -36,6 +37,9 @@ MUTATIONS = {
     "no barrier after results": ("sweep.cuh", "__syncthreads(); // the results", "if (!ON) @"),
     "no wait for copies": ("sweep.cuh", "Engine::await();\n", "if (!ON) @"),
     "a short window": ("sweep.cuh", "(int)shape.window + 1", "@ - ON"),
+    "a part with a head too many": ("sweep.cuh", "first + problem.parts.heads", "@ + ON"),
+    "narrow heads cut short": ("sweep.cuh", "column < width(operand)", "@ - 8 * ON"),
+    "the last blocks misplaced": ("schedule.cuh", "strips - last + late", "ON ? late % last : @"),
     "a wrong fragment of B": ("mma.cu", "[n][1], a, b[2], b[3]", "[n][1], a, b[2 + ON], b[3 - ON]"),
     "a wrong fragment of A": ("mma.cu", "left.at[r % 2]", "left.at[ON ? r / 2 : r % 2]"),
     "fp8 keys out of order": ("mma.cu", "b[0], b[1], EVEN_BYTES", "b[ON], b[!ON], EVEN_BYTES"),
