@@ -8,8 +8,7 @@ target_sources(octet_cuda PRIVATE $<TARGET_OBJECTS:octet_cutlass>)
 
 set(version 0)
 if(OCTET_CUTLASS)
-    find_path(CUTLASS_INCLUDE_DIR cutlass/version.h
-        HINTS ENV CUTLASS_ROOT $ENV{OCTET_VENV}/cutlass ${PROJECT_SOURCE_DIR}/.venv/cutlass PATH_SUFFIXES include)
+    find_path(CUTLASS_INCLUDE_DIR cutlass/version.h HINTS ${venv}/cutlass/include)
 endif()
 if(OCTET_CUTLASS AND EXISTS ${CUTLASS_INCLUDE_DIR}/cutlass/version.h)
     file(READ ${CUTLASS_INCLUDE_DIR}/cutlass/version.h text)
@@ -22,6 +21,12 @@ if(NOT version)
     message(STATUS "Building without CUTLASS 4.2, so int8 is slower; scripts/setup fetches it")
     return()
 endif()
+
+# Its licence, which heads each of its files, must go with the program.
+string(REGEX MATCH "Copyright.*SUCH DAMAGE\\." licence "${text}")
+string(REGEX REPLACE "\n \\* ?" "\n" licence "${licence}")
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/copyright-cutlass "${licence}\n")
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/copyright-cutlass TYPE DOC)
 
 # These cannot take octet_cuda_flags, since CUTLASS needs exceptions and the C++ library. Its
 # assertions would make the compiler run the wgmma instructions one at a time. Without fused
