@@ -169,7 +169,23 @@ START_TEST(neither_the_order_of_threads_nor_recomputation_changes_a_bit) {
 }
 END_TEST
 
+// Only Hopper's cuBLASLt takes scales for fp8.
+START_TEST(a_wrong_epilogue_leaves_no_trace_in_the_weights) {
+    pretend_machine.capability = 90;
+    pretend_machine.epilogues = EPILOGUES_MISSING;
+    const Trained without = train("cuda", REPEATED[_i], "");
+    ck_assert_int_eq(double_counts.scaled_matmuls, 0);
+    pretend_machine.epilogues = EPILOGUES_WRONG;
+    const Trained wrong = train("cuda", REPEATED[_i], "");
+    ck_assert_int_eq(double_counts.scaled_matmuls, 1); // the check's
+    ck_assert(memcmp(without.after, wrong.after, (size_t)wrong.floats * sizeof(float)) == 0);
+    release(without);
+    release(wrong);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
+    tcase_add_loop_test(tests, a_wrong_epilogue_leaves_no_trace_in_the_weights, 0, 2);
     tcase_add_loop_test(tests, fp32_takes_the_steps_of_the_cpu, 0, COUNT_OF(MODELS));
     tcase_add_loop_test(tests, each_format_errs_as_it_does_on_the_cpu, 0, COUNT_OF(ROUNDED));
     tcase_add_loop_test(tests, neither_the_order_of_threads_nor_recomputation_changes_a_bit, 0,
