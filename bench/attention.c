@@ -3,6 +3,7 @@
 //     bench_attention DEVICE SEQUENCES LENGTH HEADS HEAD_WIDTH
 //
 // Prints the device, then a line for each case: its name, its window, and the seconds of each pass.
+// All are octet's own kernels but "library bf16", which is cuDNN where a run would use that.
 #include "base/size.h"
 #include "device/device.h"
 #include "train/kernel_timing.h"
@@ -60,6 +61,18 @@ static Status time_cases(Backend *backend, AttentionShape shape) {
     return time_case(backend, "element-wise", shape);
 }
 
+static Status time_with_libraries(const char *device, AttentionShape shape) {
+    Backend *backend;
+    TRY(device_open(&(DeviceChoice){.device = device}, &backend));
+    puts(backend->description);
+    shape.format = FORMAT_BF16;
+    shape.passes = 1;
+    shape.window = shape.length;
+    const Status status = backend->is_gpu ? time_case(backend, "library bf16", shape) : STATUS_OK;
+    backend_close(backend);
+    return status;
+}
+
 static Status run(int argc, char **argv) {
     int64_t sizes[4] = {0};
     for (int i = 0; i < COUNT_OF(sizes) && argc == 6; i++) {
@@ -78,9 +91,9 @@ static Status run(int argc, char **argv) {
         .null_slot = true,
         .scale = 1 / sqrtf((float)sizes[3]),
     };
+    TRY(time_with_libraries(argv[1], shape));
     Backend *backend = NULL;
-    TRY(device_open(&(DeviceChoice){.device = argv[1]}, &backend));
-    puts(backend->description);
+    TRY(device_open(&(DeviceChoice){.device = argv[1], .libraries = LIBRARIES_NONE}, &backend));
     const Status status = time_cases(backend, shape);
     backend_close(backend);
     return status;

@@ -110,7 +110,8 @@ def main() -> None:
     print(device)
     print_table(options, timings)
     totals = {t.name: t.forward + t.backward for t in timings if t.window == options.length}
-    shown = [name for name in ("fp8", "bf16", "PyTorch bf16") if name in totals]
+    names = ("fp8", "bf16", "library bf16", "PyTorch bf16")
+    shown = [name for name in names if name in totals]
     print("both passes:", ", ".join(f"{name} {1e3 * totals[name]:.3g} ms" for name in shown))
 
 

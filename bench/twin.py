@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -169,6 +168,8 @@ class Pretrained(nn.Module):
     """A model folder, as transformers trains it."""
 
     def __init__(self, folder: str) -> None:
+        import transformers  # gpu_twin.py runs where there is only torch
+
         super().__init__()
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self.model.train()

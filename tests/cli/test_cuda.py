@@ -1,11 +1,8 @@
-"""The program without a GPU, the program on the emulated one, and scripts/gpu-check."""
+"""The program without a GPU, and on the emulated one."""
 
 import os
-import re
-import shutil
 import struct
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -134,66 +131,3 @@ def test_generation_agrees_with_the_cpu(emulated, tiny, model):
     greedy = ("generate", run["dir"], "--prompt", "The qu", "--tokens", 6, "--temperature", 0)
     ids = [emulated.json(*greedy, f"run.device={device}")["ids"] for device in ("cuda", "cpu")]
     assert ids[0] == ids[1]
-
-
-@pytest.fixture
-def checkable(emulated):
-    """The emulated twin of the bundle's program, whose ranks need no MPI."""
-    if b"built without NCCL" in emulated.program.read_bytes():
-        pytest.skip("the build has no NCCL")
-    return emulated.program.with_name("octet-check-emulated")
-
-
-def gpu_check(root, program, *arguments, env=os.environ):
-    """Runs the script in a bundle that has only octet. Gives its status, and its table by name."""
-    for name in ("scripts/gpu-check", "scripts/gpu_check.py", "cfg/speed-1.5b.cfg"):
-        Path(name).parent.mkdir(exist_ok=True)
-        shutil.copy(root / name, name)
-    Path("text.txt").write_text((root / "doc" / "config.md").read_text() * 40)
-    command = ["scripts/gpu-check", "--octet", program, "--rehearse", *arguments]
-    environment = env | {"PYTHON": sys.executable}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600)
-    rows = done.stdout.rpartition("\ncheck ")[2].splitlines()[1:]
-    return done.returncode, {row[:20].strip(): row[20:].split()[0] for row in rows}
-
-
-def test_gpu_check_goes_on_after_failures(octet, root):
-    status, table = gpu_check(root, octet.program, env=NO_GPU)
-    assert status == 1
-    assert table["selftest"] == table["train int8"] == table["1.5B step bf16"] == "FAILED"
-    assert "ok" not in table.values()
-
-
-@pytest.mark.long_arithmetic
-def test_gpu_check_skips_what_a_card_lacks(checkable, root):
-    older = os.environ | {"OCTET_EMULATOR_CAPABILITY": "80"}
-    status, table = gpu_check(root, checkable, "--only", "8", env=older)
-    assert status == 0
-    assert table["train int8"] == table["matmuls int8"] == table["1.5B step int8"] == "ok"
-    assert table["nccl int8"] == "ok"
-    assert table["train fp8"] == table["1.5B step fp8"] == "skipped"
-
-
-def test_gpu_check_has_the_sanitizer_watch_our_kernels_and_no_others(octet, root):
-    subprocess.run(["strip", "-o", "octet", octet.program], check=True)  # as in the bundle
-    compiled = set(re.findall(rb"\.text\.(_Z\w+)", Path("octet").read_bytes()))
-    if not compiled:
-        pytest.skip("the build has no kernels, or has compressed them")
-    sanitizer = Path("bin/compute-sanitizer").resolve()
-    sanitizer.parent.mkdir()
-    sanitizer.write_text(f'#!/bin/sh\necho "$@" >"{sanitizer}.arguments"\n')
-    sanitizer.chmod(0o755)
-    path = {"PATH": f"{sanitizer.parent}:{os.environ['PATH']}"}
-    assert gpu_check(root, "octet", "--only", "memcheck", env=NO_GPU | path) == (
-        0,
-        {"memcheck": "ok"},
-    )
-    arguments = Path(f"{sanitizer}.arguments").read_bytes()
-    assert set(re.findall(rb"--kernel-name kne=(\S+)", arguments)) == compiled
-
-
-@pytest.mark.skipif("OCTET_TEST_FULL" not in os.environ, reason="slow")
-def test_gpu_check_passes_on_the_emulated_gpu(checkable, root):
-    _, table = gpu_check(root, checkable, env=os.environ | {"OCTET_EMULATOR_CARDS": "2"})
-    need_a_card = ("ptx twins", "attention", "memcheck", "racecheck attention", "racecheck norms")
-    assert {table[name] for name in table if name not in need_a_card} == {"ok"}

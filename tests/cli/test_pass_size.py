@@ -119,6 +119,16 @@ def test_a_run_of_one_pass_moves_to_any_card(emulated, tiny):
     assert "training needs" not in moved.stderr
 
 
+@pytest.mark.usefixtures("tiny")
+def test_a_run_without_a_config_is_told_what_suits_a_smaller_card(emulated):
+    train = ("train", "--data", "text.txt", *SHORT_RUN, "train.batch=512", "run.threads=1")
+    emulated.run(*train, "run.device=cpu", "run.stop_after=1")
+    assert "with train.micro_batch=" in emulated.refuses(*train, "--resume", env=card(272))
+    freed = ("--resume", "train.micro_batch=auto", "train.recompute=auto")
+    result = plan(emulated, 272, *train[1:], *freed)
+    assert (result["step"], pass_of(result)) == (1, (1, True))
+
+
 def test_bench_chooses_too(emulated, tiny):
     result = emulated.json("bench", tiny, *SHORT_RUN, "train.batch=2", "--steps", 1, env=card(272))
     assert (result["micro_batch"], result["recompute"]) == (1, True)

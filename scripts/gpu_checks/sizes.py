@@ -1,0 +1,41 @@
+"""How much work the checks do, on a GPU and in a rehearsal."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The arguments that decide how long each kind of check takes."""
+
+    selftest: str = "--thorough"
+    precision: str = ""
+    training: str = "model.dims=e128h1d4w64 train.batch=16 train.length=64 train.steps=150"
+    ranks: str = (
+        "model.dims=e128h1d2w64 train.batch=16 train.length=32 train.steps=40"
+        " data.val_fraction=0.01"
+    )
+    tscale: str = ""
+    qwen: str = ""
+    qwen_on_slower_cards: str = "train.batch=96"
+    qwen_layers: str = "model.layers=2 data.vocab_size=256 train.batch=64 train.micro_batch=16"
+    pytorch_device: str = "cuda"
+    patience: int = 1  # multiplies every time limit
+
+
+TINY = "model.dims=e128h1d1w16 train.length=16"
+TINY_QWEN = (
+    "model.layers=1 model.width=128 model.heads=1 model.kv_heads=1 model.ffn=64"
+    " data.vocab_size=256 train.batch=1 train.length=32"
+)
+REHEARSAL = Sizes(
+    selftest="--filter copy",
+    precision="precision.matmul=int8 precision.attention=bf16",
+    training=f"{TINY} train.batch=1 train.steps=3 data.val_fraction=0.0001",
+    ranks=f"{TINY} train.batch=2 train.steps=3 data.val_fraction=0.0001",
+    tscale=f"{TINY} train.batch=1 data.vocab_size=256",
+    qwen=TINY_QWEN,
+    qwen_on_slower_cards="",
+    qwen_layers=TINY_QWEN,
+    pytorch_device="cpu",
+    patience=100,  # an emulated GPU can be very slow
+)
