@@ -73,7 +73,8 @@ void fill_side(const AttentionShape &shape, Side &side, Sources sources, cudaStr
 
 Scratch carve_scratch(const CudaAttention &device, const AttentionShape &shape, bool backward) {
     Arena arena = {static_cast<char *>(device.scratch), 0};
-    const Scratch scratch = take_scratch(&arena, shape, backward);
+    Scratch scratch = take_scratch(&arena, shape, backward);
+    scratch.queries.skipped_sequences = scratch.keys.skipped_sequences = device.skipped_sequences;
     arena_reset(&arena); // others carve the same memory differently
     return scratch;
 }
@@ -114,7 +115,7 @@ void tiled_backward(const CudaAttention &device, const AttentionBackward &op) {
     }
     passes_for(device, forward.shape).backward(problem, device.stream);
     for (int operand = 0; operand < OPERANDS && parts > 1; operand++) {
-        sum_parts(results[operand], totals[operand], device.stream);
+        sum_parts(scratch.keys, results[operand], totals[operand], device.stream);
     }
 }
 

@@ -14,6 +14,8 @@ typedef struct {
     void *scratch;  // aligned to ARENA_ALIGNMENT; nothing is kept there between calls
     int capability; // of the device, such as 89
     bool plain;     // avoid the tensor cores; fp32, and fp8 before sm_89, do so anyway
+    // Optional, on the device: so many sequences at the start need no results. It only saves time.
+    const int32_t *skipped_sequences;
 } CudaAttention;
 
 // Call once for the current device, before the first pass and outside any graph capture.

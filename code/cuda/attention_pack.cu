@@ -39,6 +39,9 @@ INLINE Rounded round_operand(const Tensor &from, const Tensor &to, int column, i
 __global__ void pack_operands(const __grid_constant__ AttentionShape shape,
                               const __grid_constant__ Side side,
                               const __grid_constant__ Sources sources) {
+    if (side.skips(blockIdx.x, side.length)) {
+        return;
+    }
     const HeadLane lane(shape);
     const auto rounded = [&](Operand operand) {
         return round_operand(sources.operands[operand], side.operands[operand],

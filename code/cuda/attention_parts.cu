@@ -5,8 +5,11 @@
 namespace attention {
 namespace {
 
-__global__ void add_parts(const __grid_constant__ Tensor parts,
+__global__ void add_parts(const __grid_constant__ Side keys, const __grid_constant__ Tensor parts,
                           const __grid_constant__ Tensor total) {
+    if (keys.skips(blockIdx.x, keys.length)) {
+        return;
+    }
     const float *row = float_row(parts, blockIdx.x);
     Chunk sum = {};
     for (int64_t first = 0; first < parts.cols; first += total.cols) {
@@ -17,8 +20,8 @@ __global__ void add_parts(const __grid_constant__ Tensor parts,
 
 } // namespace
 
-void sum_parts(const Tensor &parts, const Tensor &total, cudaStream_t stream) {
-    launch(add_parts, chunk_grid(total.rows, total.cols, stream), parts, total);
+void sum_parts(const Side &keys, const Tensor &parts, const Tensor &total, cudaStream_t stream) {
+    launch(add_parts, chunk_grid(total.rows, total.cols, stream), keys, parts, total);
 }
 
 } // namespace attention

@@ -92,6 +92,9 @@ __global__ void __launch_bounds__(BLOCK_THREADS<Engine>)
     attend_forward(const __grid_constant__ Problem problem) {
     using Queries = Sweep<Engine, QUERIES, false>;
     using Pairs = typename Queries::Pairs;
+    if (Queries::is_skipped(problem)) {
+        return;
+    }
     Queries sweep(problem);
     Softmax softmax(problem.shape.null_slot);
     Product<Engine> out(sweep.format);
@@ -131,6 +134,9 @@ __global__ void __launch_bounds__(BLOCK_THREADS<Engine>, 1)
     attend_backward(const __grid_constant__ Problem problem) {
     using Rows = Sweep<Engine, ROLE, true>;
     using Pairs = typename Rows::Pairs;
+    if (Rows::is_skipped(problem)) {
+        return;
+    }
     Rows sweep(problem);
     const int passes = format_is_scaled(sweep.format) ? problem.shape.passes : 1;
     constexpr bool MAKES_BOTH = ROLE == KEYS && !Rows::GRADIENTS_APART;

@@ -29,6 +29,13 @@ struct Side {
     Tensor results[OPERANDS];  // their gradients; in the forward pass, the queries' CARRIED is O
     Token *tokens;             // [sequences * length, heads]; see has_tokens
     int length, heads;
+    const int32_t *skipped_sequences; // see CudaAttention
+
+    // For work that is numbered sequence by sequence, such as rows.
+    INLINE bool skips(unsigned index, int per_sequence) const {
+        return skipped_sequences != nullptr &&
+               index < (unsigned)(*skipped_sequences * per_sequence);
+    }
 };
 
 // How the query heads of a group are shared among the blocks that make dK and dV. With several
@@ -129,7 +136,7 @@ void pack_side(const AttentionShape &shape, const Side &side, const Sources &sou
                cudaStream_t stream);
 
 // `parts` is fp32, and as wide as several of `total`.
-void sum_parts(const Tensor &parts, const Tensor &total, cudaStream_t stream);
+void sum_parts(const Side &keys, const Tensor &parts, const Tensor &total, cudaStream_t stream);
 
 void elementwise_forward(const AttentionForward &op, cudaStream_t stream);
 void elementwise_backward(const AttentionBackward &op, cudaStream_t stream);

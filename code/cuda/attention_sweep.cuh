@@ -95,9 +95,13 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
 
     static LaunchShape grid(const Problem &problem, cudaStream_t stream) {
         const Side &side = problem.sides[ROLE];
-        const int64_t strips =
-            problem.shape.sequences * result_heads(problem) * (GRADIENTS_APART ? OPERANDS : 1);
+        const int64_t strips = problem.shape.sequences * sequence_strips(problem);
         return {(unsigned)strips * strip_blocks(side), THREADS, sizeof(Shared), stream};
+    }
+
+    static INLINE bool is_skipped(const Problem &problem) {
+        const Side &side = problem.sides[ROLE];
+        return side.skips(place_of_block(strip_blocks(side), ROWS).strip, sequence_strips(problem));
     }
 
     const Problem &problem;
@@ -253,6 +257,10 @@ template <typename Engine, Role ROLE, bool BACKWARD> class Sweep {
 
     static __host__ __device__ int result_heads(const Problem &problem) {
         return problem.sides[ROLE].heads * (ROLE == KEYS ? problem.parts.count : 1);
+    }
+
+    static __host__ __device__ int sequence_strips(const Problem &problem) {
+        return result_heads(problem) * (GRADIENTS_APART ? OPERANDS : 1);
     }
 
     static __host__ __device__ unsigned strip_blocks(const Side &side) {

@@ -26,6 +26,7 @@ static void close_backend(Backend *backend) {
         cudaStreamSynchronize(cuda->queue.stream);
         replay_forget(&cuda->replay);
         multiplier_destroy(cuda->multiplier);
+        cudnn_close(&cuda->cudnn);
         uploader_destroy(&cuda->uploader);
         cudaStreamDestroy(cuda->queue.stream);
     }
@@ -57,7 +58,7 @@ void cuda_forgo(Backend *backend, OptionalLibrary library) {
 
 static Status check_libraries(Backend *backend, const Workload *workload) {
     TRY(cuda_check_epilogues(backend, workload));
-    return STATUS_OK;
+    return cudnn_check(backend, workload);
 }
 
 static bool is_planner(const Backend *backend) {
@@ -130,11 +131,14 @@ static Status download(Backend *backend, void *host, const void *memory, size_t 
     return queue_wait(queue);
 }
 
-static Scratch take_scratch(Arena *arena, const Workload *workload) {
+static Scratch take_scratch(const CudaBackend *cuda, Arena *arena, const Workload *workload) {
     Scratch scratch = {.linear = cuda_linear_scratch(arena, workload)};
     if (workload->attention.heads > 0) {
         const size_t bytes = cuda_attention_scratch_bytes(&workload->attention, workload->backward);
         scratch.attention = arena_take(arena, 1, bytes);
+    }
+    if (cuda->uses[LIBRARY_ATTENTION]) {
+        scratch.cudnn = cudnn_take_scratch(arena, cuda->card.capability, workload);
     }
     if (workload->backward && workload->widest_row > 0) {
         const int64_t rows = min_i64(workload->tokens, MAX_GAIN_PART_FLOATS / workload->widest_row);
@@ -150,9 +154,8 @@ static Scratch take_scratch(Arena *arena, const Workload *workload) {
 }
 
 static size_t scratch_bytes(const Backend *backend, const Workload *workload) {
-    (void)backend;
     Arena counter = {0};
-    take_scratch(&counter, workload);
+    take_scratch(as_cuda(backend), &counter, workload);
     return counter.used;
 }
 
@@ -160,7 +163,7 @@ static Status bind_scratch(Backend *backend, const Workload *workload, void *mem
     CudaBackend *cuda = as_cuda(backend);
     TRY(queue_wait(&cuda->queue));
     replay_forget(&cuda->replay);
-    cuda->scratch = take_scratch(&(Arena){.base = memory}, workload);
+    cuda->scratch = take_scratch(cuda, &(Arena){.base = memory}, workload);
     return STATUS_OK;
 }
 
@@ -197,13 +200,19 @@ static CudaAttention attention_of(const CudaBackend *cuda) {
 }
 
 static void attention_forward(Backend *backend, const AttentionForward *op) {
-    const CudaAttention device = attention_of(as_cuda(backend));
-    cuda_attention_forward(&device, op);
+    CudaBackend *cuda = as_cuda(backend);
+    const CudnnAttention device = {&cuda->cudnn, &cuda->scratch.cudnn, attention_of(cuda)};
+    if (!cuda->uses[LIBRARY_ATTENTION] || !cudnn_forward(&device, &cuda->queue, op)) {
+        cuda_attention_forward(&device.own, op);
+    }
 }
 
 static void attention_backward(Backend *backend, const AttentionBackward *op) {
-    const CudaAttention device = attention_of(as_cuda(backend));
-    cuda_attention_backward(&device, op);
+    CudaBackend *cuda = as_cuda(backend);
+    const CudnnAttention device = {&cuda->cudnn, &cuda->scratch.cudnn, attention_of(cuda)};
+    if (!cuda->uses[LIBRARY_ATTENTION] || !cudnn_backward(&device, &cuda->queue, op)) {
+        cuda_attention_backward(&device.own, op);
+    }
 }
 
 static const BackendOps OPS = {

@@ -4,6 +4,7 @@
 #include "cuda/attention.h"
 #include "cuda/backend.h"
 #include "cuda/card.h"
+#include "cuda/cudnn_attention.h"
 #include "cuda/epilogue_check.h"
 #include "cuda/kernels.h"
 #include "cuda/linear.h"
@@ -14,6 +15,7 @@
 typedef struct {
     LinearScratch linear;
     void *attention;
+    CudnnScratch cudnn;
     float *gain_parts;
     int64_t gain_part_floats;
     RecurrenceScratch recurrence;
@@ -26,6 +28,7 @@ typedef struct {
     Uploader uploader;
     Replay replay;
     Multiplier *multiplier;
+    Cudnn cudnn;
     Scratch scratch;
     bool plain_attention;
     bool uses[OPTIONAL_LIBRARIES]; // until it is forgone, or found wrong or missing

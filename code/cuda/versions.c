@@ -2,6 +2,7 @@
 
 #include "cuda/blas.h"
 #include "cuda/collectives.h"
+#include "cuda/cudnn/sdpa.h"
 #include "cuda/cutlass/gemm.h"
 
 #include <stdio.h>
@@ -45,6 +46,11 @@ void cuda_list_versions(void (*note)(void *context, const char *name, const char
     if (cutlass > 0) {
         note(context, "cutlass",
              three_part_version(cutlass / 100, cutlass / 10 % 10, cutlass % 10).text);
+    }
+    int cudnn;
+    if (sdpa_load(&cudnn) == STATUS_OK) {
+        note(context, "cudnn",
+             three_part_version(cudnn / 10000, cudnn / 100 % 100, cudnn % 100).text);
     }
     const int nccl = nccl_version();
     if (nccl > 0) {

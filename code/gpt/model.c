@@ -132,6 +132,7 @@ static Workload workload_of(const Model *model) {
         .weight_count = model->linear_count,
         .tokens = pass_tokens(plan),
         .backward = plan->training,
+        .converts_attention = plan->precision.activations != plan->precision.attention,
     };
     model->architecture->layers->describe_work(plan, &workload);
     for (int64_t index = 0; index < model->linear_count; index++) {

@@ -24,6 +24,7 @@ typedef struct {
     int64_t widest_row;       // the most columns of any tensor
     bool backward;
     RecurrenceShape recurrence; // the most sequences; no width if unused
+    bool converts_attention;    // attention's tensors are in another format than its arithmetic
 } Workload;
 
 // Enqueues operations.

@@ -45,6 +45,7 @@ def test_info_gives_the_versions_of_nvidias_libraries(emulated):
     versions = emulated.json("info")["gpu_libraries"]
     assert versions["cuda_driver"] == versions["cuda_runtime"]
     assert versions["cublaslt"] == versions["cuda_runtime"].split(".")[0] + ".98.7"
+    assert versions["cudnn"] == "9.96.5"
     assert versions["cutlass"] == "9.8.7"
     assert versions.get("nccl", "2.97.6") == "2.97.6"
     assert f"cublaslt {versions['cublaslt']}" in emulated.run("info").stdout

@@ -46,3 +46,5 @@ foreach(source ${programs})
 endforeach()
 set_tests_properties(test_cuda_training PROPERTIES LABELS long_arithmetic)
 target_sources(test_cuda_library PRIVATE ${PROJECT_SOURCE_DIR}/code/library/library.c)
+
+add_subdirectory(cudnn)

@@ -25,6 +25,20 @@ typedef enum {
     EPILOGUES_REFUSED, // both are there, and take no product
 } EpilogueChoice;
 
+// How cuDNN behaves.
+typedef enum {
+    ATTENTION_RIGHT,
+    ATTENTION_MISSING,
+    ATTENTION_OLD,            // it is 9.17
+    ATTENTION_REFUSED,        // it makes no plan
+    ATTENTION_GREEDY,         // it asks for a thousand times the workspace
+    ATTENTION_FAILING,        // it makes plans, and cannot run them
+    ATTENTION_WRONG_OUT,      // in the last head, each document's last query loses a value
+    ATTENTION_WRONG_SUMS,     // that query's denominator is 1% too large
+    ATTENTION_WRONG_GRADIENT, // that query adds nothing to its last key's dK
+    ATTENTION_UNREPEATABLE,   // the last bit of one gradient changes from pass to pass
+} AttentionChoice;
+
 // The machine that they pretend to be.
 typedef struct {
     int driver_version;  // such as 12040; 0 for no driver
@@ -37,6 +51,7 @@ typedef struct {
     bool loses_silently;     // it never does
     int split_choices; // from capability 9.0, so many of cuBLASLt's first choices split the sum
     EpilogueChoice epilogues;
+    AttentionChoice attention;
 } PretendMachine;
 
 // Running totals. Tests may reset all but the last.
@@ -44,11 +59,13 @@ typedef struct {
     int64_t submissions; // of kernels and matmuls, by the host
     int64_t completions; // of the same, on the device
     int64_t graph_launches;
-    int64_t plans;          // queries of cuBLASLt's heuristic
-    int64_t split_matmuls;  // whose algorithm split the sum
-    int64_t scaled_matmuls; // that applied their operands' scales
-    int64_t nccl_bytes;     // that NCCL has taken for its connections
-    int64_t live_objects;   // allocations, streams, events, graphs, handles and descriptors
+    int64_t plans;            // queries of cuBLASLt's heuristic
+    int64_t split_matmuls;    // whose algorithm split the sum
+    int64_t scaled_matmuls;   // that applied their operands' scales
+    int64_t attention_plans;  // that cuDNN was asked for
+    int64_t attended_queries; // by cuDNN, forward or backward
+    int64_t nccl_bytes;       // that NCCL has taken for its connections
+    int64_t live_objects;     // allocations, streams, events, graphs, handles and descriptors
 } DoubleCounts;
 
 extern PretendMachine pretend_machine;

@@ -61,6 +61,7 @@ PretendMachine pretend_machine = {
     false,
     1,
     EPILOGUES_RIGHT,
+    ATTENTION_RIGHT,
 };
 DoubleCounts double_counts;
 
