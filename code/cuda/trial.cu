@@ -30,10 +30,11 @@ static __global__ __launch_bounds__(TRIAL_THREADS) void fill_trial_kernel(const 
     const Row to = row_of(codes, row);
     for (int col = (int)threadIdx.x * CHUNK; col < to.cols; col += (int)blockDim.x * CHUNK) {
         const Chunk values = trial_values(to.format, key, row, col);
-        if (format_is_scaled(to.format)) {
-            store_scaled(to, col, values);
-        } else {
-            store(to, col, values);
+        switch (to.format) {
+        case FORMAT_INT8: store_as<FORMAT_INT8>(to, col, values); break;
+        case FORMAT_E4M3: store_as<FORMAT_E4M3>(to, col, values); break;
+        case FORMAT_E5M2: store_as<FORMAT_E5M2>(to, col, values); break;
+        default: store_as<FORMAT_FP32>(to, col, values); break;
         }
     }
     if (threadIdx.x == 0 && tensor.row_scales != nullptr) {
