@@ -19,12 +19,15 @@ elseif(NOT CUDNN_FRONTEND_INCLUDE_DIR)
 endif()
 
 enable_language(CXX)
+file(REAL_PATH ${CUDNN_FRONTEND_INCLUDE_DIR} front_end)
 set(source ${PROJECT_SOURCE_DIR}/code/cuda/cudnn/sdpa.cu)
 set_source_files_properties(${source} PROPERTIES LANGUAGE CXX)
 add_library(octet_sdpa OBJECT ${source})
 set_target_properties(octet_sdpa PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
 target_include_directories(octet_sdpa PRIVATE ${PROJECT_SOURCE_DIR}/code)
 target_include_directories(octet_sdpa SYSTEM PUBLIC
-    ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS})
+    ${CUDNN_INCLUDE_DIR} ${front_end} ${CUDAToolkit_INCLUDE_DIRS})
 # A step's graph replays what this code enqueues, so optimising it would only slow the build.
 target_compile_options(octet_sdpa PRIVATE -O0 -Wall -Wextra $<$<BOOL:${OCTET_WERROR}>:-Werror>)
+# The front end's messages name its files, and a package must not name the builder's folders.
+target_compile_options(octet_sdpa PRIVATE -fmacro-prefix-map=${front_end}/=)

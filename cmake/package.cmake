@@ -19,12 +19,15 @@ file(CONFIGURE OUTPUT package_modes.cmake @ONLY CONTENT
     "execute_process(COMMAND chmod -R go=u-w \"\${CPACK_TEMPORARY_DIRECTORY}\")\n")
 set(CPACK_PRE_BUILD_SCRIPTS ${PROJECT_BINARY_DIR}/package_modes.cmake)
 
-# Depends follows from the libraries that the programs link. cuBLAS and NCCL are not among them:
+# Depends follows from the libraries that the programs link. NVIDIA's are not among them:
 # they are loaded only when they are needed.
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 if(TARGET octet_cuda)
     set(nvidias libcublas-${CUDAToolkit_VERSION_MAJOR}-${CUDAToolkit_VERSION_MINOR})
     list(APPEND suggestions "${nvidias} | libcublaslt${CUDAToolkit_VERSION_MAJOR}" libnccl2)
+endif()
+if(TARGET octet_sdpa)
+    list(APPEND suggestions libcudnn9-cuda-${CUDAToolkit_VERSION_MAJOR})
 endif()
 if(MPI_C_FOUND)
     list(APPEND suggestions mpi-default-bin)
