@@ -165,6 +165,32 @@ static Status report_speed(const Bench *bench, Timing timing, Invocation *call) 
     return result_bytes(call, "peak_resident_bytes", resident);
 }
 
+// The first step is made call by call, so a back end that counts its launches sees them all.
+static Status warm_up(Bench *bench, Traffic *of_step) {
+    Backend *backend = bench->backend;
+    const bool counts = backend->ops->traffic != NULL;
+    const Traffic before = counts ? backend->ops->traffic(backend) : (Traffic){0};
+    Timing timing;
+    TRY(time_steps(bench, 1, 0, &timing));
+    const Traffic after = counts ? backend->ops->traffic(backend) : (Traffic){0};
+    *of_step = (Traffic){after.launches - before.launches, after.bytes - before.bytes};
+    return time_steps(bench, WARMUP_STEPS - 1, 0, &timing);
+}
+
+static Status report_traffic(const Bench *bench, Traffic of_step, Timing timing, Invocation *call) {
+    if (of_step.launches == 0) {
+        return STATUS_OK;
+    }
+    const ModelPlan *plan = &bench->plan.model;
+    const double per_token = of_step.bytes / (double)(plan->sequences * plan->length);
+    if (!call->json) {
+        printf("%" PRId64 " launches a step move %.3g MB a token, which is %.3g GB/s\n",
+               of_step.launches, per_token * 1e-6, per_token * tokens_per_s(bench, timing) * 1e-9);
+    }
+    TRY(result_count(call, "launches", of_step.launches));
+    return result_number(call, "traffic_bytes_per_token", per_token);
+}
+
 static Status begin_kernels(const char *title, Invocation *call) {
     if (!call->json) {
         printf("%-32s %6s %9s %7s %9s %7s\n", title, "calls", "ms", "share", "Gop/s", "GB/s");
@@ -248,11 +274,13 @@ static Status measure_steps(Bench *bench, Invocation *call) {
         TRY(measure_peak(bench, &peak));
     }
     Timing timing;
+    Traffic traffic;
     TRY(create_trainer(bench));
-    TRY(time_steps(bench, WARMUP_STEPS, 0, &timing));
+    TRY(warm_up(bench, &traffic));
     TRY(time_steps(bench, steps->given ? steps->count : LEAST_STEPS,
                    steps->given ? 0 : call->flags[SECONDS].number, &timing));
     TRY(report_speed(bench, timing, call));
+    TRY(report_traffic(bench, traffic, timing, call));
     if (call->flags[PROFILE].given) {
         TRY(profile_steps(bench, timing.steps, call));
     }

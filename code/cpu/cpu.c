@@ -21,6 +21,7 @@ Status cpu_open(const InstructionSet *set, int threads, Backend **backend) {
         .default_matmul = FORMAT_INT8,
         .default_attention = set->default_attention,
         .logit_bytes = (size_t)96 << 20,
+        .logit_tokens = INT64_MAX,
     };
     snprintf(cpu->backend.description, sizeof cpu->backend.description, "cpu (%s, %d thread%s)",
              set->name, cpu->threads, cpu->threads == 1 ? "" : "s");

@@ -21,6 +21,23 @@ Passes passes_for(const CudaAttention &device, const AttentionShape &shape) {
                                         : tensor_core_passes(shape.format, tile_width(shape));
 }
 
+// For a launch that passes once over each tensor.
+template <typename... Tensors> void count(const CudaAttention &device, const Tensors &...tensors) {
+    if (device.traffic != nullptr) {
+        const double bytes = (tensor_bytes(tensors) + ...);
+        traffic_add_launch(device.traffic, device.skipped_sequences == nullptr ? bytes : 0);
+    }
+}
+
+// For one that reads the operands of both sides, and writes the results of one.
+void count_sweep(const CudaAttention &device, const Problem &problem, Role role) {
+    const Tensor *queries = problem.sides[QUERIES].operands;
+    const Tensor *keys = problem.sides[KEYS].operands;
+    const Tensor *results = problem.sides[role].results;
+    count(device, queries[SCORING], queries[CARRIED], keys[SCORING], keys[CARRIED],
+          results[SCORING], results[CARRIED]);
+}
+
 // A side with room for its tokens, and for rounded operands unless the format is fp32.
 Side take_side(Arena *arena, const AttentionShape &shape, Role role, bool backward) {
     Side side = {};
@@ -55,7 +72,9 @@ Scratch take_scratch(Arena *arena, const AttentionShape &shape, bool backward) {
 }
 
 // Tensors that need no rounding are read where they are.
-void fill_side(const AttentionShape &shape, Side &side, Sources sources, cudaStream_t stream) {
+void fill_side(const AttentionShape &shape, Side &side, Sources sources,
+               const CudaAttention &device) {
+    Tensor written[OPERANDS] = {};
     bool has_work = side.tokens != nullptr;
     for (int operand = 0; operand < OPERANDS; operand++) {
         Tensor &source = sources.operands[operand];
@@ -63,11 +82,15 @@ void fill_side(const AttentionShape &shape, Side &side, Sources sources, cudaStr
             side.operands[operand] = source;
             const bool makes_delta = operand == CARRIED && sources.log_sums != nullptr;
             source.data = makes_delta ? source.data : nullptr;
+        } else {
+            written[operand] = side.operands[operand];
         }
         has_work = has_work || source.data != nullptr;
     }
     if (has_work) {
-        pack_side(shape, side, sources, stream);
+        count(device, sources.operands[SCORING], sources.operands[CARRIED], sources.out,
+              written[SCORING], written[CARRIED]);
+        pack_side(shape, side, sources, device.stream);
     }
 }
 
@@ -81,10 +104,10 @@ Scratch carve_scratch(const CudaAttention &device, const AttentionShape &shape, 
 
 // Rounds the operands of both sides. The results are left for the caller to name.
 Problem pose_problem(const AttentionForward &op, Scratch scratch, const Sources &of_queries,
-                     cudaStream_t stream) {
+                     const CudaAttention &device) {
     const AttentionShape &shape = op.shape;
-    fill_side(shape, scratch.queries, of_queries, stream);
-    fill_side(shape, scratch.keys, {{op.k, op.v}, {}, nullptr}, stream);
+    fill_side(shape, scratch.queries, of_queries, device);
+    fill_side(shape, scratch.keys, {{op.k, op.v}, {}, nullptr}, device);
     const auto group = (int)(shape.heads / shape.kv_heads);
     return {shape,      {scratch.queries, scratch.keys}, group, split_group(shape), op.starts,
             op.log_sums};
@@ -92,8 +115,9 @@ Problem pose_problem(const AttentionForward &op, Scratch scratch, const Sources 
 
 void tiled_forward(const CudaAttention &device, const AttentionForward &op) {
     const Scratch scratch = carve_scratch(device, op.shape, false);
-    Problem problem = pose_problem(op, scratch, {{op.q, {}}, {}, nullptr}, device.stream);
+    Problem problem = pose_problem(op, scratch, {{op.q, {}}, {}, nullptr}, device);
     problem.sides[QUERIES].results[CARRIED] = op.out;
+    count_sweep(device, problem, QUERIES);
     passes_for(device, op.shape).forward(problem, device.stream);
 }
 
@@ -101,7 +125,7 @@ void tiled_backward(const CudaAttention &device, const AttentionBackward &op) {
     const AttentionForward &forward = op.forward;
     const Scratch scratch = carve_scratch(device, forward.shape, true);
     const Sources of_queries = {{forward.q, op.d_out}, forward.out, forward.log_sums};
-    Problem problem = pose_problem(forward, scratch, of_queries, device.stream);
+    Problem problem = pose_problem(forward, scratch, of_queries, device);
     problem.sides[QUERIES].results[SCORING] = op.dq;
 
     const int parts = problem.parts.count;
@@ -113,8 +137,11 @@ void tiled_backward(const CudaAttention &device, const AttentionBackward &op) {
                                       : tensor_of_floats(scratch.part_sums[operand], total.rows,
                                                          parts * total.cols);
     }
+    count_sweep(device, problem, QUERIES);
+    count_sweep(device, problem, KEYS);
     passes_for(device, forward.shape).backward(problem, device.stream);
     for (int operand = 0; operand < OPERANDS && parts > 1; operand++) {
+        count(device, results[operand], totals[operand]);
         sum_parts(scratch.keys, results[operand], totals[operand], device.stream);
     }
 }
@@ -142,6 +169,7 @@ size_t cuda_attention_scratch_bytes(const AttentionShape *largest, bool backward
 
 void cuda_attention_forward(const CudaAttention *device, const AttentionForward *op) {
     if (attention_is_elementwise(&op->shape)) {
+        attention::count(*device, op->q, op->k, op->v, op->out);
         attention::elementwise_forward(*op, device->stream);
     } else {
         attention::tiled_forward(*device, *op);
@@ -150,6 +178,9 @@ void cuda_attention_forward(const CudaAttention *device, const AttentionForward 
 
 void cuda_attention_backward(const CudaAttention *device, const AttentionBackward *op) {
     if (attention_is_elementwise(&op->forward.shape)) {
+        const AttentionForward &forward = op->forward;
+        attention::count(*device, forward.q, forward.k, forward.v, op->d_out, op->dq, op->dk,
+                         op->dv);
         attention::elementwise_backward(*op, device->stream);
     } else {
         attention::tiled_backward(*device, *op);

@@ -8,6 +8,7 @@ extern "C" {
 #endif
 
 #include "ops/attention.h"
+#include "ops/traffic.h"
 
 typedef struct {
     cudaStream_t stream;
@@ -16,6 +17,7 @@ typedef struct {
     bool plain;     // avoid the tensor cores; fp32, and fp8 before sm_89, do so anyway
     // Optional, on the device: so many sequences at the start need no results. It only saves time.
     const int32_t *skipped_sequences;
+    Traffic *traffic; // optional; if sequences may be skipped, it counts as if all were
 } CudaAttention;
 
 // Call once for the current device, before the first pass and outside any graph capture.

@@ -1,6 +1,9 @@
 // Rounds the operands once, since the tiled kernels read each of them many times.
 
 #include "cuda/attention_problem.cuh"
+#include "cuda/rows.cuh"
+
+#include <type_traits>
 
 namespace attention {
 namespace {
@@ -36,6 +39,8 @@ INLINE Rounded round_operand(const Tensor &from, const Tensor &to, int column, i
     }
 }
 
+// With Bf16Row, nothing is to be rounded, and only the deltas are wanted.
+template <typename R>
 __global__ void pack_operands(const __grid_constant__ AttentionShape shape,
                               const __grid_constant__ Side side,
                               const __grid_constant__ Sources sources) {
@@ -44,16 +49,21 @@ __global__ void pack_operands(const __grid_constant__ AttentionShape shape,
     }
     const HeadLane lane(shape);
     const auto rounded = [&](Operand operand) {
-        return round_operand(sources.operands[operand], side.operands[operand],
-                             lane.column(operand, lane.head), lane.run);
+        const Tensor &from = sources.operands[operand];
+        const int column = lane.column(operand, lane.head);
+        if constexpr (std::is_same_v<R, AnyRow>) {
+            return round_operand(from, side.operands[operand], column, lane.run);
+        } else {
+            return Rounded{R(from, blockIdx.x).load(column), 1};
+        }
     };
     const Rounded scoring = rounded(SCORING);
     const Rounded carried = rounded(CARRIED);
     const bool differentiating = sources.log_sums != nullptr;
     float delta = 0;
     if (differentiating) {
-        const Chunk out = load(row_of(sources.out, blockIdx.x), lane.column(CARRIED, lane.head));
-        delta = carried.scale * run_sum(carried.codes * out, lane.run);
+        const Chunk out = R(sources.out, blockIdx.x).load(lane.column(CARRIED, lane.head));
+        delta = carried.scale * run_sum(chunk_dot(carried.codes, out), lane.run);
     }
     if (side.tokens != nullptr && lane.begins_head(side.heads)) {
         const int64_t index = (int64_t)blockIdx.x * side.heads + lane.head;
@@ -68,7 +78,9 @@ void pack_side(const AttentionShape &shape, const Side &side, const Sources &sou
                cudaStream_t stream) {
     const LaunchShape grid =
         chunk_grid(shape.sequences * side.length, (int64_t)side.heads * run_width(shape), stream);
-    launch(pack_operands, grid, shape, side, sources);
+    const bool hot = shape.format == FORMAT_BF16 && sources.operands[SCORING].data == nullptr &&
+                     Bf16Row::takes(sources.operands[CARRIED]) && Bf16Row::takes(sources.out);
+    launch(hot ? pack_operands<Bf16Row> : pack_operands<AnyRow>, grid, shape, side, sources);
 }
 
 } // namespace attention

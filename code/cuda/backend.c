@@ -11,13 +11,23 @@
 #define DRIVER_RESERVE_BYTES ((size_t)256 << 20)
 
 // Each chunk of logits makes a pass over the whole gradient of the output matrix, so chunks should
-// be long: this is 2,670 tokens of a vocabulary of 50,257.
-#define LOGIT_BYTES ((size_t)512 << 20)
+// be long. At 4,096 tokens that pass is a ninth of the output layer's traffic for a width of 1,536.
+// A card of 80 GB has room for that many of a vocabulary of 151,936.
+enum { LOGIT_TOKENS = 4096, CARD_BYTES_PER_LOGIT_BYTE = 32 };
+#define LEAST_LOGIT_BYTES ((size_t)512 << 20)
 
 enum { MAX_GAIN_PART_FLOATS = 4 << 20 };
 
 cudaStream_t cuda_stream(const Backend *backend) {
     return as_cuda(backend)->queue.stream;
+}
+
+void cuda_count_launch(Backend *backend, double bytes) {
+    traffic_add_launch(&as_cuda(backend)->traffic, bytes);
+}
+
+static Traffic traffic(const Backend *backend) {
+    return as_cuda(backend)->traffic;
 }
 
 static void close_backend(Backend *backend) {
@@ -84,6 +94,7 @@ static size_t free_bytes(const Backend *backend) {
 
 static void zero(Backend *backend, void *memory, size_t bytes) {
     if (bytes > 0) {
+        cuda_count_launch(backend, (double)bytes);
         QUEUE_CALL(&as_cuda(backend)->queue, cudaMemsetAsync, memory, 0, bytes,
                    cuda_stream(backend));
     }
@@ -190,12 +201,13 @@ static void recurrence_backward(Backend *backend, const RecurrenceBackward *op) 
     cuda_recurrence_backward(backend, op, &as_cuda(backend)->scratch.recurrence);
 }
 
-static CudaAttention attention_of(const CudaBackend *cuda) {
+static CudaAttention attention_of(CudaBackend *cuda) {
     return (CudaAttention){
         .stream = cuda->queue.stream,
         .scratch = cuda->scratch.attention,
         .capability = cuda->card.capability,
         .plain = cuda->plain_attention,
+        .traffic = &cuda->traffic,
     };
 }
 
@@ -222,6 +234,7 @@ static const BackendOps OPS = {
     .use_plain_attention = use_plain_attention,
     .check_libraries = check_libraries,
     .measure_peak = cuda_measure_peak,
+    .traffic = traffic,
     .free_bytes = free_bytes,
     .allocate = allocate,
     .release = release,
@@ -251,6 +264,7 @@ static const BackendOps OPS = {
     .pack_weight = cuda_pack_weight,
     .linear_forward = cuda_linear_forward,
     .linear_backward = cuda_linear_backward,
+    .expect_gradient = cuda_expect_gradient,
     .attention_forward = attention_forward,
     .attention_backward = attention_backward,
     .recurrence_forward = recurrence_forward,
@@ -273,7 +287,8 @@ static Status create(const Card *card, Backend **backend) {
         .default_matmul = card_default_matmul(card),
         .default_attention = card_default_attention(card),
         .card_bytes = card->memory_bytes,
-        .logit_bytes = LOGIT_BYTES,
+        .logit_bytes = size_max(card->memory_bytes / CARD_BYTES_PER_LOGIT_BYTE, LEAST_LOGIT_BYTES),
+        .logit_tokens = LOGIT_TOKENS,
     };
     snprintf(cuda->base.arithmetic, sizeof cuda->base.arithmetic, "%s", card->name);
     *backend = &cuda->base;

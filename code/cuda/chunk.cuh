@@ -1,7 +1,7 @@
 // How kernels read and write tensors: a thread takes a *chunk* of 8 neighbouring values, which is
 // one 16-byte access to 16-bit values, and works on it in fp32 registers.
 //
-// The format is a run-time switch, the same for every thread, so one kernel serves all formats.
+// Here the format is a run-time switch, the same for every thread; rows.cuh has fixed ones.
 // Whatever lies outside a row reads as zero and is not written, so kernels have no edge cases.
 #pragma once
 
@@ -56,10 +56,19 @@ DEVICE float chunk_sum(const Chunk &chunk) {
     return sum;
 }
 
+DEVICE float chunk_dot(const Chunk &a, const Chunk &b) {
+    float sum = a.at[0] * b.at[0];
+#pragma unroll
+    for (int i = 1; i < CHUNK; i++) {
+        sum = fmaf(a.at[i], b.at[i], sum);
+    }
+    return sum;
+}
+
 // The larger of `peak` and the chunk's magnitudes, as peak_with takes it.
 DEVICE float chunk_peak(float peak, const Chunk &chunk) {
     EACH_IN_CHUNK(i) {
-        peak = peak_with(peak, chunk.at[i]);
+        peak = max_or_nan(peak, fabsf(chunk.at[i]));
     }
     return peak;
 }
@@ -82,6 +91,11 @@ template <Format F> DEVICE Chunk decode(const Codes &codes) {
         if constexpr (CONVERTS_IN_PAIRS<F>) {
             const float2 pair = unpack_pair<F>(code_at<F>(codes, i - i % 2));
             return i % 2 == 0 ? pair.x : pair.y;
+        } else if constexpr (F == FORMAT_INT8) {
+            // As the last byte of 2^23 + 128 + code: converting an integer takes eight times as
+            // long.
+            const uint32_t biased = codes.words[i / 4] ^ 0x80808080U;
+            return float_from_bits(__byte_perm(biased, 0x4b000000U, 0x7650 + i % 4)) - 0x1.0001p23F;
         } else {
             return format_decode(F, code_at<F>(codes, i));
         }
@@ -269,14 +283,5 @@ DEVICE void store(const Row &row, int col, const Chunk &values) {
     case FORMAT_BF16: store_as<FORMAT_BF16>(row, col, values); break;
     case FORMAT_FP16: store_as<FORMAT_FP16>(row, col, values); break;
     default: store_as<FORMAT_FP32>(row, col, values); break;
-    }
-}
-
-// Writes a chunk of an 8-bit row, from values that are already scaled to its range.
-DEVICE void store_scaled(const Row &row, int col, const Chunk &scaled, Noise noise = {}) {
-    switch (row.format) {
-    case FORMAT_E4M3: store_as<FORMAT_E4M3>(row, col, scaled, noise); break;
-    case FORMAT_E5M2: store_as<FORMAT_E5M2>(row, col, scaled, noise); break;
-    default: store_as<FORMAT_INT8>(row, col, scaled, noise); break;
     }
 }

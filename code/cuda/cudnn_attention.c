@@ -31,12 +31,15 @@ static bool applies_to(const AttentionShape *shape) {
            !attention_is_elementwise(shape);
 }
 
+static int64_t own_gradient_bytes(const AttentionShape *shape) {
+    return shape->heads > shape->kv_heads ? 4 * shape->head_width : 0;
+}
+
 // A bound on what cuDNN's backward pass asks for on Hopper: dS in 16 bits, delta in fp32, and with
 // grouped heads each query head's own dK and dV. On Blackwell it asks for less.
 static size_t backward_slot_bytes(const AttentionShape *shape) {
     const int64_t length = round_up(shape->length, KEY_TILE);
-    const int64_t row_bytes =
-        2 * length + 4 + (shape->heads > shape->kv_heads ? 4 * shape->head_width : 0);
+    const int64_t row_bytes = 2 * length + 4 + own_gradient_bytes(shape);
     return size_add(size_mul((size_t)(shape->heads * length), (size_t)row_bytes),
                     SLOT_DESCRIPTOR_BYTES);
 }
@@ -186,6 +189,21 @@ static Status find_plan(const CudnnAttention *device, Call *call) {
     return call->plan != NULL ? STATUS_OK : FAILED("it has refused this shape");
 }
 
+// cuDNN's launches count as one. Its backward pass writes and reads the workspace that
+// backward_slot_bytes describes: the visible half of dS, and each head's own dK and dV.
+static void count_traffic(Traffic *traffic, const Call *call) {
+    const AttentionForward *op = call->op;
+    const AttentionShape *shape = &op->shape;
+    double bytes =
+        tensor_bytes(op->q) + tensor_bytes(op->k) + tensor_bytes(op->v) + tensor_bytes(op->out);
+    if (call->backward != NULL) {
+        const int64_t row_bytes = shape->length + own_gradient_bytes(shape);
+        bytes = 2 * bytes + 2 * (double)(op->q.rows * shape->heads * row_bytes);
+    }
+    traffic_add_launch(traffic, bytes);
+    traffic->launches += shape->sees_self ? 1 : 2; // those of slots.h
+}
+
 // The own kernels take whole sequences. They go first, so that cuDNN's results stand for every
 // document that has a slot.
 static Status enqueue(const CudnnAttention *device, const Call *call) {
@@ -214,6 +232,7 @@ static bool offer(const CudnnAttention *device, Queue *queue, const AttentionFor
     if (enqueue(device, &call) != STATUS_OK) {
         queue_fail(queue, "cuDNN's attention: %s", error_message());
     }
+    count_traffic(device->own.traffic, &call);
     return true;
 }
 

@@ -2,14 +2,13 @@
 
 #include "base/log.h"
 #include "base/memory.h"
-#include "cuda/state.h"
+#include "cuda/linear_parts.h"
 #include "cuda/trial.h"
 
 #include <stdio.h>
 #include <string.h>
 
 enum {
-    PADDING = 64,              // as the linear layer pads `out`, and the tokens for dW
     BAND_VALUES = 16 << 20,    // the raw sums are made in bands of rows, to save memory
     NOTABLE_PRODUCT = 1 << 28, // multiply-adds; below this nobody misses a library
 };
@@ -184,14 +183,14 @@ static Status check_weight(Check *check, const Weight *weight) {
     const int64_t tokens = weight->max_tokens;
     const int64_t out = weight->master.rows;
     const int64_t in = weight->master.cols;
-    const int64_t padded_out = round_up(out, PADDING);
+    const int64_t padded_out = padded(out);
     TRY(check_product(check,
                       trial_of(by.y.x, by.y.w, tokens, padded_out, quantized_terms(by.y.w, in))));
     if (!weight->backward) {
         return STATUS_OK;
     }
     TRY(check_product(check, trial_of(by.dx.dy, by.dx.w, tokens, in, padded_out)));
-    const Trial dw = trial_of(by.dw.dy, by.dw.x, out, in, round_up(tokens, PADDING));
+    const Trial dw = trial_of(by.dw.dy, by.dw.x, out, in, padded(tokens));
     TRY(check_trial(check, dw, FORMAT_FP32, false));
     return check_trial(check, dw, FORMAT_FP32, true);
 }

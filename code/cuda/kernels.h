@@ -13,12 +13,18 @@ extern "C" {
 // Where the launchers enqueue.
 cudaStream_t cuda_stream(const Backend *backend);
 
+// Adds a launch to the back end's Traffic.
+void cuda_count_launch(Backend *backend, double bytes);
+
 // tokens.cu
 
 // `to` may have more rows and columns than `from`, which are filled with zeros.
 void cuda_copy(Backend *backend, const Tensor *from, const Tensor *to);
 void cuda_gather(Backend *backend, const Gather *op);
 void cuda_scatter(Backend *backend, const Scatter *op);
+
+// loss.cu
+
 void cuda_cross_entropy(Backend *backend, const CrossEntropy *op);
 
 // norm.cu
@@ -34,6 +40,8 @@ void cuda_norm_forward(Backend *backend, const NormForward *op);
 // The gain's gradient is summed in parts, for which `parts` has room: at least one row of floats.
 void cuda_norm_backward(Backend *backend, const NormBackward *op, float *parts,
                         int64_t part_floats);
+
+// heads.cu
 
 void cuda_heads_forward(Backend *backend, const HeadsForward *op);
 void cuda_heads_backward(Backend *backend, const HeadsBackward *op);
@@ -73,10 +81,10 @@ void cuda_measure_gradient(Backend *backend, const MeasureGradient *op);
 void cuda_clip(Backend *backend, const Clip *op);
 void cuda_update(Backend *backend, const Update *op);
 
-// operands.cu: a matmul's 8-bit operands. Each `to` may be padded, and its padding is zeroed.
-// A Dither without a step rounds to nearest.
+// operands.cu and columns.cu: a matmul's 8-bit operands. Each `to` may be padded, and its padding
+// is zeroed. A Dither without a step rounds to nearest.
 
-// Quantises with a scale for each row, and works out the factors that balance dY against X.
+// Quantises with a scale for each row.
 typedef struct {
     Tensor from, to;
     bool rotates; // `to` is then padded to whole runs, and no further
@@ -85,24 +93,47 @@ typedef struct {
     float alpha;             // multiplies the scales of `to`
     const float *fixed_peak; // if not NULL, stands for the peak of every row
     Dither dither;
-    Tensor x;                // if present, these two are written:
-    float *gradient_factors; // [rows]: the row scales of the balanced `from`
-    float *input_factors;    // [rows]: the row scales of the balanced X, in place of its own
 } QuantizeRows;
 
 void cuda_quantize_rows(Backend *backend, const QuantizeRows *op);
 
+// Fills in the peaks of a tensor whose writer did not. Without `columns`, only those of its rows.
+void cuda_find_peaks(Backend *backend, const Tensor *tensor, const Peaks *peaks);
+
+// How the kernels that go down columns treat a token's row.
+typedef struct __attribute__((aligned(16))) {
+    float factor;  // balances the row, and includes its scale
+    uint32_t key;  // of its dither
+    float to_code; // these two are for a copy that is scaled by row
+    uint32_t by_row_key;
+} RowPlan;
+
+// Plans the rows of dY and X for dW.
+typedef struct {
+    Peaks peaks;               // of dY; absent if the rows are not balanced
+    const float *input_scales; // X's; NULL for ones
+    Dither dither;
+    Tensor by_row;             // dY for dX, whose scales are written if it is present
+    RowPlan *gradient, *input; // [by_row.rows]
+} PlanTokens;
+
+void cuda_plan_tokens(Backend *backend, const PlanTokens *op);
+
 // Raises peaks[j], which the caller has zeroed, to the peak of column j; or, with `one_scale`, to
-// that of the whole tensor.
-void cuda_column_peaks(Backend *backend, const Tensor *tensor, bool one_scale, float *peaks);
+// that of the whole tensor. Here and below, `plans` take the place of row scales; NULL for ones.
+void cuda_column_peaks(Backend *backend, const Tensor *tensor, const RowPlan *plans, bool one_scale,
+                       float *peaks);
 
 // Quantises with a scale for each column, and transposes.
 typedef struct {
     Tensor from;
+    const RowPlan *plans;
     const float *peaks; // [from.cols]
-    Tensor to;          // its rows start on 16 bytes, and its width is a multiple of 16
+    Tensor to;          // its rows start on 16 bytes, and both its sides are multiples of 16
     float alpha;        // multiplies the scales of `to`
-    Dither dither;
+    bool dithers;
+    Tensor
+        by_row; // [from.rows, to.rows]: if present, gets the codes of a copy that is scaled by row
 } QuantizeColumns;
 
 void cuda_quantize_columns(Backend *backend, const QuantizeColumns *op);
@@ -126,5 +157,11 @@ typedef struct {
 void cuda_add_outliers(Backend *backend, const AddOutliers *op);
 
 #ifdef __cplusplus
+}
+
+// cuda_count_launch, for one that passes once over each tensor. One that is changed is named twice.
+template <typename... Tensors>
+static void count_launch(Backend *backend, const Tensors &...tensors) {
+    cuda_count_launch(backend, (tensor_bytes(tensors) + ... + 0));
 }
 #endif

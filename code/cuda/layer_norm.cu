@@ -49,6 +49,7 @@ ROW_KERNEL layer_norm_forward_kernel(const NormForward op) {
 }
 
 void cuda_layer_norm_forward(Backend *backend, const NormForward *op) {
+    count_launch(backend, op->x, op->addend, op->sum, op->out);
     launch_rows(layer_norm_forward_kernel, backend, op->x.rows, op->x.cols, *op);
 }
 
@@ -93,6 +94,7 @@ ROW_KERNEL layer_norm_backward_kernel(const NormBackward op, float *gain_parts, 
 
 void cuda_layer_norm_backward(Backend *backend, const NormBackward *op, float *parts,
                               int64_t part_floats) {
+    count_launch(backend, op->x, op->product, op->dx, op->accumulate ? op->dx : Tensor{});
     const int64_t cols = op->x.cols;
     float *const none = nullptr;
     if (op->d_gain == nullptr) {

@@ -1,24 +1,27 @@
-// The linear layer's operations (ops/linear.h), as kernels around cuBLASLt's matmuls.
+// The linear layer's operations (ops/linear.h), as kernels around the libraries' matmuls.
 #pragma once
 
 #include "ops/backend.h"
 
 // Each buffer is as large as any weight of the workload needs it.
 typedef enum {
-    BUFFER_DY,           // in the matmul's format
-    BUFFER_DY_SCALES,    // by token
-    BUFFER_DY_T,         // 8-bit and transposed, for dW
-    BUFFER_DY_T_SCALES,  // by column of dY
-    BUFFER_DY_BALANCE,   // by token
-    BUFFER_X,            // 8-bit, rotated or transposed; or widened to the matmul's format
-    BUFFER_X_SCALES,     // by token, of a rotated X
-    BUFFER_X_OUTLIERS,   // likewise
-    BUFFER_X_T_SCALES,   // by column of X
-    BUFFER_X_BALANCE,    // by token
-    BUFFER_W,            // widened to the matmul's format
-    BUFFER_COLUMN_PEAKS, // of whichever tensor is being transposed
-    BUFFER_PRODUCT,      // what cuBLASLt writes; while W is packed, its rotated columns
-    BUFFER_LONG_SUMS,    // an int8 product with too many terms for int32
+    BUFFER_DY,              // in the matmul's format
+    BUFFER_DY_SCALES,       // by token
+    BUFFER_DY_T,            // 8-bit and transposed, for dW
+    BUFFER_DY_T_SCALES,     // by column of dY
+    BUFFER_DY_PEAKS,        // by token
+    BUFFER_DY_COLUMN_PEAKS, // once it is balanced
+    BUFFER_DY_PLANS,        // by token
+    BUFFER_X,               // 8-bit, rotated or transposed; or widened to the matmul's format
+    BUFFER_X_SCALES,        // by token, of a rotated X
+    BUFFER_X_OUTLIERS,      // likewise
+    BUFFER_X_T_SCALES,      // by column of X
+    BUFFER_X_PEAKS,         // by token, of an X that has no scales to tell them
+    BUFFER_X_PLANS,         // by token
+    BUFFER_W,               // widened to the matmul's format
+    BUFFER_COLUMN_PEAKS,    // of X or W, while it is transposed
+    BUFFER_PRODUCT,         // what a matmul writes; while W is packed, its rotated columns
+    BUFFER_LONG_SUMS,       // an int8 product with too many terms for int32
     LINEAR_BUFFERS,
 } LinearBuffer;
 
@@ -32,3 +35,4 @@ size_t cuda_packed_bytes(const Backend *backend, const Weight *weight);
 void cuda_pack_weight(Backend *backend, const Weight *weight);
 Tensor cuda_linear_forward(Backend *backend, const LinearForward *op);
 Tensor cuda_linear_backward(Backend *backend, const LinearBackward *op);
+Peaks cuda_expect_gradient(Backend *backend, const Weight *weight, const Tensor *x);

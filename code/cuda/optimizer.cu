@@ -25,7 +25,9 @@ ROW_KERNEL total_squares_kernel(const MeasureGradient op) {
 }
 
 void cuda_measure_gradient(Backend *backend, const MeasureGradient *op) {
+    count_launch(backend, op->gradient);
     launch_rows(row_squares_kernel, backend, op->gradient.rows, op->gradient.cols, *op);
+    count_launch(backend);
     launch_rows(total_squares_kernel, backend, 1, op->gradient.rows, *op);
 }
 
@@ -38,6 +40,7 @@ ROW_KERNEL clip_kernel(const Clip op) {
 }
 
 void cuda_clip(Backend *backend, const Clip *op) {
+    count_launch(backend);
     launch_rows(clip_kernel, backend, 1, max_i64(op->count, 1), *op);
 }
 
@@ -130,6 +133,8 @@ static __global__ void second_moments_kernel(const Update op, int64_t count) {
 }
 
 void cuda_update(Backend *backend, const Update *op) {
+    count_launch(backend, op->gradient, op->weight, op->weight, op->first, op->first, op->second,
+                 op->second);
     if (op->kind == OPTIMIZER_ADAMW) {
         launch_rows(adamw_kernel, backend, op->weight.rows, op->weight.cols, *op);
         return;
@@ -137,5 +142,6 @@ void cuda_update(Backend *backend, const Update *op) {
     launch_rows(tscale_kernel, backend, op->weight.rows, op->weight.cols, *op);
     const int64_t count = op->per_row ? op->weight.rows : 1;
     const auto blocks = (unsigned)ceil_div(count, MOMENT_THREADS);
+    count_launch(backend);
     launch(second_moments_kernel, {blocks, MOMENT_THREADS, 0, cuda_stream(backend)}, *op, count);
 }

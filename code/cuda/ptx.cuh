@@ -21,11 +21,18 @@ PTX_WRAPPER float fast_exp2(float x) {
     return power;
 }
 
-// 1/x to 1 unit in the last place, without the branch of a division. Both x and 1/x must be normal.
+// 1/x to 1 unit in the last place, without the branch of a division. Denormals count as zero.
 PTX_WRAPPER float fast_reciprocal(float x) {
     float reciprocal;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
     return reciprocal;
+}
+
+// 1/sqrt(x) to 2 units in the last place, for an x that is normal.
+PTX_WRAPPER float fast_inverse_root(float x) {
+    float inverse;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+    return inverse;
 }
 
 // The larger of two floats; NaN if either is.
@@ -58,12 +65,19 @@ template <Format F> PTX_WRAPPER uint32_t pack_pair_saturated(float low, float hi
     return word;
 }
 
-// The same, except that 16-bit infinities stay: exactly format_round and format_encode.
+// The same for bf16, in one instruction on every card. What is too large becomes infinite.
+PTX_WRAPPER uint32_t pack_bf16_overflowing(float low, float high) {
+    uint32_t word;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+    return word;
+}
+
+// Like pack_pair_saturated, but 16-bit infinities stay: exactly format_round and format_encode.
 template <Format F> PTX_WRAPPER uint32_t pack_pair(float low, float high) {
     const auto bounded = [](float x) { return rounded_or_special(F, x, saturated_bits(F, x)); };
     uint32_t word;
     if constexpr (F == FORMAT_BF16) {
-        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(bounded(high)), "f"(bounded(low)));
+        word = pack_bf16_overflowing(bounded(low), bounded(high));
     } else if constexpr (F == FORMAT_FP16) {
         asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(bounded(high)), "f"(bounded(low)));
     } else {

@@ -15,13 +15,14 @@ ROW_KERNEL silu_forward_kernel(const SiluForward op) {
         if (last && col < width) {
             store(hidden, col, x);
         }
-        return chunk_of(op.narrow, [&](bool n, int i) { return silu(n, x.at[i]); });
+        return chunk_of(op.narrow, [&](bool n, int i) { return silu(n, fast_gate(x.at[i])); });
     });
     sweep(hidden.cols - width,
           [&](int col) { store(hidden, width + col, load(product, width + col)); });
 }
 
 void cuda_silu_forward(Backend *backend, const SiluForward *op) {
+    count_launch(backend, op->product, op->hidden, op->out);
     launch_rows(silu_forward_kernel, backend, op->out.rows, op->out.cols, *op);
 }
 
@@ -30,12 +31,13 @@ ROW_KERNEL silu_backward_kernel(const SiluBackward op) {
     const Row x_row = row_of(op.x, blockIdx.x);
     sweep(x_row.cols, [&](int col) {
         const Chunk x = load(x_row, col);
-        const Chunk slopes = chunk_of([&](int i) { return silu_slope(x.at[i]); });
+        const Chunk slopes = chunk_of([&](int i) { return silu_slope(fast_gate(x.at[i])); });
         store(row_of(op.dx, blockIdx.x), col, multiply(op.narrow, load(product, col), slopes));
     });
 }
 
 void cuda_silu_backward(Backend *backend, const SiluBackward *op) {
+    count_launch(backend, op->x, op->product, op->dx);
     launch_rows(silu_backward_kernel, backend, op->x.rows, op->x.cols, *op);
 }
 
@@ -191,7 +193,9 @@ void cuda_recurrence_forward(Backend *backend, const RecurrenceForward *op,
                              const RecurrenceScratch *scratch) {
     const int64_t width = op->shape.width;
     const Tensor transposed = matrix_in(scratch, op);
+    count_launch(backend, op->weight->master, transposed);
     launch_rows(transpose_kernel, backend, width, width, op->weight->master, transposed);
+    count_launch(backend, transposed, op->product, op->gate, op->sums, op->out);
     launch_rows(recurrence_forward_kernel, backend, op->shape.sequences, slice_count(width) * width,
                 without_weight(*op), transposed);
 }
@@ -203,6 +207,8 @@ void cuda_recurrence_backward(Backend *backend, const RecurrenceBackward *op,
     cuda_copy(backend, &op->forward.weight->master, &matrix);
     RecurrenceBackward given = *op;
     given.forward = without_weight(op->forward);
+    count_launch(backend, matrix, op->forward.gate, op->forward.sums, op->product, op->d_sums,
+                 op->d_gate, op->previous);
     launch_rows(recurrence_backward_kernel, backend, shape.sequences,
                 slice_count(shape.width) * shape.width, given, matrix, scratch->bias_parts);
     if (op->d_bias != nullptr) {

@@ -24,6 +24,7 @@ static __global__ __launch_bounds__(THREADS) void rotate_columns_kernel(const Te
 }
 
 void cuda_rotate_columns(Backend *backend, const Tensor *from, const Tensor *to) {
+    count_launch(backend, *from, *to);
     const dim3 grid((unsigned)(to->rows / ROTATION_RUN), (unsigned)ceil_div(to->cols, THREADS));
     launch(rotate_columns_kernel, {grid, THREADS, 0, cuda_stream(backend)}, *from, *to);
 }
@@ -65,6 +66,7 @@ static __global__ __launch_bounds__(THREADS, 4) void add_outliers_kernel(const A
 }
 
 void cuda_add_outliers(Backend *backend, const AddOutliers *op) {
+    count_launch(backend, op->product, op->x, op->w, op->out);
     const dim3 grid((unsigned)ceil_div(op->out.rows, OUTLIER_ROWS),
                     (unsigned)ceil_div(op->out.cols, THREADS * CHUNK));
     launch(add_outliers_kernel, {grid, THREADS, 0, cuda_stream(backend)}, *op);

@@ -1,7 +1,7 @@
 // The first two steps of ops/quantizer.h, on the chunks of a row that a block sweeps.
 #pragma once
 
-#include "cuda/row_block.cuh"
+#include "cuda/rows.cuh"
 
 // num/rotation.h on the run that holds this thread's chunk. The whole warp calls this together: the
 // first rounds pair values within a chunk, and the others pair the chunks of neighbouring lanes.
@@ -25,34 +25,37 @@ DEVICE Chunk rotated(Chunk values) {
     return values;
 }
 
-// The chunk that starts at `col`, with zeros in the outlier channels.
-DEVICE Chunk without(const Outliers &outliers, const Chunk &values, int col) {
-    unsigned mask = 0;
-#pragma unroll
-    for (int i = 0; i < OUTLIER_CHANNELS; i++) {
-        const unsigned place = (unsigned)(outliers.channels[i] - col);
-        mask |= place < CHUNK ? 1U << place : 0;
-    }
-    return chunk_of([&](int i) { return (mask >> i & 1) != 0 ? 0 : values.at[i]; });
+constexpr int NO_OUTLIER = -1;
+
+// A warp keeps the outlier channels in its first lanes, one in each.
+DEVICE int own_outlier(const Outliers &outliers) {
+    const unsigned lane = threadIdx.x % WARP_LANES;
+    return lane < OUTLIER_CHANNELS ? outliers.channels[lane] : NO_OUTLIER;
 }
 
-// The block's first warp fetches a channel in each lane, and hands them on in chunks.
-DEVICE void copy_outliers(const Outliers &outliers, const Row &from, const Row &to) {
-    if (threadIdx.x >= WARP_LANES) {
+// The chunk that starts at `col`, with zeros in the outlier channels. Few lie among a warp's
+// chunks.
+DEVICE Chunk without(int outlier, Chunk values, int col) {
+    constexpr int WARP_SPAN = WARP_LANES * CHUNK;
+    const bool is_near = (outlier & -WARP_SPAN) == (col & -WARP_SPAN);
+    for (unsigned near = __ballot_sync(ALL_LANES, is_near); near != 0; near &= near - 1) {
+        const int channel = __shfl_sync(ALL_LANES, outlier, __ffs((int)near) - 1);
+        values = chunk_of([&](int i) { return col + i == channel ? 0 : values.at[i]; });
+    }
+    return values;
+}
+
+// Fills the block's row of `apart`, which is fp32 or bf16.
+template <typename From>
+DEVICE void copy_outliers(int outlier, const From &from, const Tensor &apart) {
+    if (threadIdx.x >= OUTLIER_CHANNELS) {
         return;
     }
-    const int lane = (int)threadIdx.x;
-    int channel = 0;
-#pragma unroll
-    for (int i = 0; i < OUTLIER_CHANNELS; i++) {
-        channel = lane == i ? outliers.channels[i] : channel;
+    const float value = value_at(outlier, from.load(outlier & -CHUNK));
+    const int64_t index = blockIdx.x * apart.stride + threadIdx.x;
+    if (apart.format == FORMAT_BF16) {
+        static_cast<uint16_t *>(apart.data)[index] = (uint16_t)pack_pair<FORMAT_BF16>(value, 0);
+    } else {
+        static_cast<float *>(apart.data)[index] = value;
     }
-    const Chunk around = load(from, channel / CHUNK * CHUNK);
-    float value = 0;
-    EACH_IN_CHUNK(i) {
-        value = channel % CHUNK == i ? around.at[i] : value;
-    }
-    const int col = lane * CHUNK;
-    store(to, col,
-          chunk_of([&](int i) { return __shfl_sync(ALL_LANES, value, (col + i) % WARP_LANES); }));
 }

@@ -2,13 +2,16 @@
 // A row that is read twice is still in the cache the second time.
 #pragma once
 
-#include "cuda/chunk.cuh"
+#include "cuda/quantize.cuh"
 #include "num/elementwise.h"
-#include "num/scale.h"
 
 constexpr int MAX_ROW_THREADS = 512;
+constexpr int WARP_COLS = WARP_LANES * CHUNK;
 
 #define ROW_KERNEL static __global__ __launch_bounds__(MAX_ROW_THREADS) void
+
+// For a kernel that the compiler would rather have spill than give more than 64 registers.
+#define ROOMY_ROW_KERNEL static __global__ __launch_bounds__(MAX_ROW_THREADS, 1) void
 
 // Launches `rows` blocks, with the fewest threads that cover `cols` in the fewest sweeps.
 template <typename Kernel, typename... Arguments>
@@ -39,42 +42,48 @@ template <typename Visit> DEVICE void sweep(int64_t cols, Visit visit) {
 
 // Over the threads that hold a run of `width` columns, which is a power of two up to a warp's 256.
 template <typename Combine> DEVICE float reduce_run(float value, int width, Combine combine) {
-    for (int distance = width / CHUNK / 2; distance > 0; distance /= 2) {
-        value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+#pragma unroll
+    for (int distance = WARP_LANES / 2; distance > 0; distance /= 2) {
+        if (distance * CHUNK < width) {
+            value = combine(value, __shfl_xor_sync(ALL_LANES, value, distance));
+        }
     }
     return value;
+}
+
+DEVICE float run_sum(float term, int width) {
+    return reduce_run(term, width, [](float a, float b) { return a + b; });
 }
 
 DEVICE float run_sum(const Chunk &terms, int width) {
-    return reduce_run(chunk_sum(terms), width, [](float a, float b) { return a + b; });
+    return run_sum(chunk_sum(terms), width);
 }
 
-// Over the block, from a value that each warp's lanes agree on.
-template <typename Combine> DEVICE float reduce_warps(float value, Combine combine) {
-    SHARED(of_warp, float[MAX_ROW_THREADS / WARP_LANES]);
+// Over the block, given the reduction over a warp and a value that changes nothing.
+template <typename OverWarp>
+DEVICE float reduce_block(float value, float neutral, OverWarp over_warp) {
+    SHARED(of_warp, float[WARP_LANES]);
+    value = over_warp(value);
+    if (blockDim.x == WARP_LANES) {
+        return value;
+    }
+    const unsigned lane = threadIdx.x % WARP_LANES;
     __syncthreads(); // the last reduction has been read
-    if (threadIdx.x % WARP_LANES == 0) {
+    if (lane == 0) {
         of_warp[threadIdx.x / WARP_LANES] = value;
     }
     __syncthreads();
-    value = of_warp[0];
-    for (unsigned warp = 1; warp < blockDim.x / WARP_LANES; warp++) {
-        value = combine(value, of_warp[warp]);
-    }
-    return value;
-}
-
-template <typename Combine> DEVICE float reduce_block(float value, Combine combine) {
-    return reduce_warps(reduce_run(value, WARP_LANES * CHUNK, combine), combine);
+    return over_warp(lane < blockDim.x / WARP_LANES ? of_warp[lane] : neutral);
 }
 
 DEVICE float block_sum(float term) {
-    return reduce_block(term, [](float a, float b) { return a + b; });
+    return reduce_block(term, 0, [](float x) { return run_sum(x, WARP_COLS); });
 }
 
 DEVICE float block_peak(float peak) {
-    const float of_warp = float_from_bits(__reduce_max_sync(ALL_LANES, magnitude_bits(peak)));
-    return reduce_warps(of_warp, [](float a, float b) { return peak_with(a, b); });
+    return reduce_block(peak, 0, [](float x) {
+        return float_from_bits(__reduce_max_sync(ALL_LANES, magnitude_bits(x)));
+    });
 }
 
 // The sum, and the peak, of the chunks terms(col) of a whole row.
@@ -100,7 +109,7 @@ template <typename Produce> DEVICE void write_row(const Tensor &out, Produce pro
     Scale scale = {1, 1};
     if (scaled && !one_sweep) {
         const float peak = row_peak(out.cols, [&](int col) { return produce(col, false); });
-        scale = scale_for_peak(out.format, peak);
+        scale = scale_within(out.format, peak);
     }
     sweep(out.cols, [&](int col) {
         const Chunk values = produce(col, true);
@@ -109,16 +118,24 @@ template <typename Produce> DEVICE void write_row(const Tensor &out, Produce pro
             return;
         }
         if (one_sweep) {
-            scale = scale_for_peak(out.format, block_peak(chunk_peak(0, values)));
+            scale = scale_within(out.format, block_peak(chunk_peak(0, values)));
         }
-        store_scaled(row, col, values * scale.to_code);
+        store_quantized(row, col, values, scale.to_code);
     });
     if (scaled && threadIdx.x == 0) {
         out.row_scales[blockIdx.x] = scale.to_value;
     }
 }
 
-// The formulas of num/elementwise.h, on chunks.
+// The formulas of num/elementwise.h, with the approximate instructions and on chunks.
+
+DEVICE float fast_exp_e(float x) {
+    return fast_exp2(x * 1.44269504F);
+}
+
+DEVICE Gate fast_gate(float x) {
+    return {x, fast_reciprocal(1 + fast_exp_e(-x))};
+}
 
 DEVICE Chunk multiply(bool narrow, const Chunk &a, const Chunk &b) {
     return chunk_of(narrow, [&](bool n, int i) { return element_mul(n, a.at[i], b.at[i]); });
@@ -131,11 +148,7 @@ DEVICE Chunk multiply(bool narrow, const Chunk &a, float factor) {
 DEVICE Chunk norm_gradient(bool narrow, const Chunk &dy, const Chunk &y, float mean_dy_y,
                            float inverse) {
     return chunk_of(narrow, [&](bool n, int i) {
-        return norm_gradient(n, dy.at[i], y.at[i], mean_dy_y, inverse);
+        return n ? norm_gradient(true, dy.at[i], y.at[i], mean_dy_y, inverse)
+                 : fmaf(y.at[i], -mean_dy_y, dy.at[i]) * inverse;
     });
-}
-
-// Where this block's row keeps a number, such as 1/rms, for the run of columns that holds `col`.
-DEVICE int64_t run_index(int64_t cols, int width, int col) {
-    return (int64_t)blockIdx.x * ((int)cols / width) + col / width;
 }

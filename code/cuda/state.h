@@ -30,6 +30,7 @@ typedef struct {
     Multiplier *multiplier;
     Cudnn cudnn;
     Scratch scratch;
+    Traffic traffic;
     bool plain_attention;
     bool uses[OPTIONAL_LIBRARIES]; // until it is forgone, or found wrong or missing
     PassedTrials passed_trials;

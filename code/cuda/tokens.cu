@@ -1,116 +1,85 @@
 // Copies, and the operations that are indexed by token ids.
-#include "cuda/row_block.cuh"
+#include "cuda/walks.cuh"
 
-#include <float.h>
-
-ROW_KERNEL copy_kernel(const Tensor from, const Tensor to) {
-    const Row source = row_of(from, blockIdx.x);
-    write_row(to, [&](int col, bool) { return load(source, col); });
+template <typename Walk> ROW_KERNEL copy_kernel(const Tensor from, const Tensor to) {
+    const auto source = Walk::read(typename Walk::Product(from, blockIdx.x));
+    Walk::write_row(to, [&](Place place, bool) { return source(place); });
 }
 
+// A hot copy of fp32 would let what is past bf16's range overflow, so there is none.
 void cuda_copy(Backend *backend, const Tensor *from, const Tensor *to) {
-    launch_rows(copy_kernel, backend, to->rows, to->cols, *from, *to);
+    count_launch(backend, *from, *to);
+    const HotIf hot = HotIf(to->cols).out(*to).also(to->rows <= from->rows);
+    with_walk(hot, *from, [&](auto walk) {
+        walk.launch(copy_kernel<decltype(walk)>, backend, to->rows, to->cols, *from, *to);
+    });
 }
 
 DEVICE float token_factor(float alpha, const float *factors, int64_t token) {
     return factors != nullptr ? alpha * factors[token] : alpha;
 }
 
-ROW_KERNEL gather_kernel(const Gather op) {
-    const float *entry = float_row(op.table, op.ids[blockIdx.x]);
+// Stands for the table's rows that a tensor's tokens name.
+static Tensor floats_like(Tensor tensor) {
+    tensor.format = FORMAT_FP32;
+    return tensor;
+}
+
+template <typename Walk> ROW_KERNEL gather_kernel(const Gather op) {
+    const auto entry = Walk::read(typename Walk::Floats(op.table, op.ids[blockIdx.x]));
+    const auto addend = Walk::read(typename Walk::Product(op.addend, blockIdx.x));
     const float factor = token_factor(op.alpha, op.factors, blockIdx.x);
-    const Row addend = row_of(op.addend, blockIdx.x);
-    write_row(op.out, [&](int col, bool) {
-        return load(addend, col) + load_floats(entry, op.out.cols, col) * factor;
-    });
+    const auto sum_at = [&](Place place) { return addend(place) + entry(place) * factor; };
+    if (op.out.format == FORMAT_FP32) {
+        const typename Walk::Floats out(op.out, blockIdx.x);
+        Walk::sweep(out.cols(), [&](Place place) { out.store(place.col, sum_at(place)); });
+    } else {
+        const typename Walk::Kept out(op.out, blockIdx.x);
+        Walk::sweep(out.cols(), [&](Place place) { out.store(place.col, sum_at(place)); });
+    }
 }
 
 void cuda_gather(Backend *backend, const Gather *op) {
-    launch_rows(gather_kernel, backend, op->out.rows, op->out.cols, *op);
+    count_launch(backend, op->addend, op->out, floats_like(op->out));
+    const HotIf hot = HotIf(op->out.cols)
+                          .floats({op->table})
+                          .also(Fp32Row::takes(op->out) || Bf16Row::takes(op->out));
+    with_walk_for<Bf16Row, Fp32Row, Int8Sums>(hot, op->addend, [&](auto walk) {
+        walk.launch(gather_kernel<decltype(walk)>, backend, op->out.rows, op->out.cols, *op);
+    });
 }
 
 constexpr int SCATTER_BLOCKS = 1024;
 
 // Each id belongs to one block, whose warps look through the tokens for it, 32 at a time and in
 // order. So every sum has one writer, and needs neither atomics nor a sort.
-ROW_KERNEL scatter_kernel(const Scatter op) {
+template <typename R, typename Floats> ROW_KERNEL scatter_kernel(const Scatter op) {
     const int64_t tokens = op.rows.rows;
     for (int64_t first = 0; first < tokens; first += WARP_LANES) {
         const int64_t watched = first + threadIdx.x % WARP_LANES;
         const bool ours = watched < tokens && (unsigned)op.ids[watched] % gridDim.x == blockIdx.x;
         for (unsigned found = __ballot_sync(ALL_LANES, ours); found != 0; found &= found - 1) {
             const int64_t token = first + __ffs((int)found) - 1;
-            float *entry = float_row(op.table, op.ids[token]);
+            const Floats entry(op.table, op.ids[token]);
+            const R row(without_scales(op.rows), token);
+            const float scale = op.rows.row_scales != nullptr ? op.rows.row_scales[token] : 1;
             const float factor = token_factor(op.alpha, op.factors, token);
-            const Row row = row_of(op.rows, token);
-            sweep(row.cols, [&](int col) {
-                const Chunk sum = load_floats(entry, row.cols, col);
-                store_floats(entry, row.cols, col, sum + load(row, col) * factor);
+            sweep(row.cols(), [&](int col) {
+                entry.store(col, entry.load(col) + row.load(col) * scale * factor);
             });
         }
     }
 }
 
 void cuda_scatter(Backend *backend, const Scatter *op) {
+    count_launch(backend, op->rows, floats_like(op->rows), floats_like(op->rows));
     const int64_t blocks = min_i64(op->rows.rows, SCATTER_BLOCKS);
-    launch_rows(scatter_kernel, backend, blocks, op->rows.cols, *op);
-}
-
-// The softmax's denominator is sum * e^top.
-struct Denominator {
-    float top, sum;
-};
-
-// One pass over the logits: each thread rescales its sum when its largest logit grows. fmaxf drops
-// a NaN, but the sum keeps it.
-template <typename Logits> DEVICE Denominator softmax_denominator(int cols, Logits logits_at) {
-    float top = -FLT_MAX;
-    float sum = 0;
-    sweep(cols, [&](int col) {
-        const Chunk logits = logits_at(col);
-        const float old_top = top;
-        EACH_IN_CHUNK(i) {
-            top = col + i < cols ? fmaxf(top, logits.at[i]) : top;
-        }
-        const Chunk terms =
-            chunk_of([&](int i) { return col + i < cols ? fast_exp(logits.at[i] - top) : 0; });
-        sum = sum * fast_exp(old_top - top) + chunk_sum(terms);
-    });
-    const float row_top = reduce_block(top, [](float a, float b) { return fmaxf(a, b); });
-    return {row_top, block_sum(sum * fast_exp(top - row_top))};
-}
-
-ROW_KERNEL cross_entropy_kernel(const CrossEntropy op) {
-    const int64_t token = blockIdx.x;
-    const Row product = row_of(op.product, token);
-    const auto logits_at = [&](int col) {
-        const Chunk logits = load(product, col);
-        return op.bias != nullptr ? logits + load_floats(op.bias, product.cols, col) : logits;
-    };
-    const Denominator denominator = softmax_denominator(product.cols, logits_at);
-    const float inverse = 1 / denominator.sum;
-    const bool training = op.target_gradients != nullptr;
-    const float weight = training ? op.scale * op.weights[token] : 0;
-    const int target = op.targets[token];
-    sweep(product.cols, [&](int col) {
-        Chunk values = logits_at(col);
-        EACH_IN_CHUNK(i) {
-            const float shifted = values.at[i] - denominator.top;
-            const float probability = fast_exp(shifted) * inverse;
-            if (col + i == target) {
-                op.losses[token] = logf(denominator.sum) - shifted;
-                if (training) {
-                    op.target_gradients[token] = weight * (probability - 1);
-                }
-            }
-            if (training) {
-                values.at[i] = col + i == target ? 0 : weight * probability;
-            }
-        }
-        store_floats(float_row(op.out, token), product.cols, col, values);
-    });
-}
-
-void cuda_cross_entropy(Backend *backend, const CrossEntropy *op) {
-    launch_rows(cross_entropy_kernel, backend, op->product.rows, op->product.cols, *op);
+    const Tensor rows = without_scales(op->rows);
+    const auto kernel = !Fp32Row::takes(op->table) ? scatter_kernel<AnyRow, FloatRow>
+                        : Fp32Row::takes(rows)     ? scatter_kernel<Fp32Row, Fp32Row>
+                        : Bf16Row::takes(rows)     ? scatter_kernel<Bf16Row, Fp32Row>
+                        : Int8Row::takes(rows)     ? scatter_kernel<Int8Row, Fp32Row>
+                        : E4m3Row::takes(rows)     ? scatter_kernel<E4m3Row, Fp32Row>
+                                                   : scatter_kernel<AnyRow, FloatRow>;
+    launch_rows(kernel, backend, blocks, op->rows.cols, *op);
 }

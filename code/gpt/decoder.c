@@ -9,7 +9,7 @@ enum { QUERY, KEY, VALUE, GATE }; // the runs of heads in a row
 // What a layer keeps for its backward pass. Everything has a row for each token.
 typedef struct {
     Tensor normed;
-    Tensor heads; // queries, keys, values and any gates, normalised and turned
+    Tensor heads; // queries, keys and values, normalised and turned; then any gates
     float *head_inverses;
     Tensor attended;
     float *log_sums;
@@ -128,7 +128,7 @@ static HeadLayout head_layout(const Layer *layer) {
     layout.runs[QUERY] = (HeadRun){shape->heads, .norm = gated, .rope = true};
     layout.runs[KEY] = (HeadRun){shape->kv_heads, .rope = true};
     layout.runs[VALUE] = (HeadRun){shape->kv_heads, .norm = gated};
-    layout.runs[GATE] = (HeadRun){gated ? shape->heads : 0, .norm = gated};
+    layout.runs[GATE] = (HeadRun){.heads = gated ? shape->heads : 0};
     return layout;
 }
 
@@ -196,16 +196,22 @@ static Residual attend(const Layer *layer, Residual residual) {
     return (Residual){input, apply_linear(pass, mix, mixed_of(layer), layer->shared->branch)};
 }
 
-static void attend_backward(const Layer *layer) {
+static Applied mixing(const Layer *layer) {
+    return (Applied){&layer->linears[DECODER_MIX], mixed_of(layer)};
+}
+
+static Peaks attend_backward(const Layer *layer, Peaks peaks, Applied below) {
     const Pass *pass = layer->pass;
     const Kept *kept = layer->kept;
     const Shared *shared = layer->shared;
     if (!keeps_mixed(pass)) {
         make_mixed(layer, shared->mixed);
     }
-    const Tensor d_mixed = differentiate_linear(pass, &layer->linears[DECODER_MIX], 0,
-                                                mixed_of(layer), pass->d_x, shared->d_mixed);
-    if (layer->architecture->gated) {
+    const bool gated = layer->architecture->gated;
+    const Tensor d_mixed =
+        differentiate_linear(pass, mixing(layer), 0, (Gradient){pass->d_x, peaks},
+                             gated ? shared->d_mixed : shared->d_attended);
+    if (gated) {
         const CombineBackward gate = {
             .gate = run_of(layer, kept->heads, GATE),
             .attended = kept->attended,
@@ -215,7 +221,7 @@ static void attend_backward(const Layer *layer) {
             .narrow = layer->narrow,
         };
         pass->ops->combine_backward(pass->backend, &gate);
-    } else {
+    } else if (d_mixed.data != shared->d_attended.data) {
         pass->ops->copy(pass->backend, &d_mixed, &shared->d_attended);
     }
 
@@ -228,12 +234,13 @@ static void attend_backward(const Layer *layer) {
     };
     pass->ops->attention_backward(pass->backend, &attention);
 
+    const Applied opening = {&layer->linears[DECODER_HEADS], kept->normed};
     const HeadsBackward heads = {head_layout(layer), kept->heads, kept->head_inverses,
-                                 shared->d_heads};
+                                 shared->d_heads, expect_gradient(pass, opening)};
     pass->ops->heads_backward(pass->backend, &heads);
 
-    open_block_backward(pass, &layer->linears[DECODER_HEADS], pass->inputs[layer->index],
-                        kept->normed, shared->d_heads, shared->d_branch);
+    return open_block_backward(pass, opening, pass->inputs[layer->index],
+                               (Gradient){heads.gradient, heads.peaks}, shared->d_branch, below);
 }
 
 // All of the feed-forward block but its last matmul.
@@ -251,21 +258,31 @@ static void activate(const Layer *layer, Residual residual) {
     layer->pass->ops->activation_forward(layer->pass->backend, &activation);
 }
 
-static void feed_backward(const Layer *layer) {
+static Applied closing(const Pass *pass, int64_t index) {
+    const Layer layer = layer_of(pass, index);
+    return (Applied){&layer.linears[DECODER_CONTRACT], layer.kept->activated};
+}
+
+static Peaks feed_backward(const Layer *layer, Peaks peaks) {
     const Pass *pass = layer->pass;
     const Kept *kept = layer->kept;
+    const Tensor d_activated =
+        differentiate_linear(pass, closing(pass, layer->index), 0, (Gradient){pass->d_x, peaks},
+                             layer->shared->d_activated);
+    const Applied opening = {&layer->linears[DECODER_EXPAND], kept->middle_normed};
     const ActivationBackward activation = {
         .kind = layer->architecture->activation,
         .hidden = kept->hidden,
         .inverses = kept->hidden_inverses,
-        .product = differentiate_linear(pass, &layer->linears[DECODER_CONTRACT], 0, kept->activated,
-                                        pass->d_x, layer->shared->d_activated),
+        .product = d_activated,
         .gradient = layer->shared->d_hidden,
         .narrow = layer->narrow,
+        .peaks = expect_gradient(pass, opening),
     };
     pass->ops->activation_backward(pass->backend, &activation);
-    open_block_backward(pass, &layer->linears[DECODER_EXPAND], kept->middle, kept->middle_normed,
-                        activation.gradient, layer->shared->d_branch);
+    return open_block_backward(
+        pass, opening, kept->middle, (Gradient){activation.gradient, activation.peaks},
+        layer->shared->d_branch, keeps_mixed(pass) ? mixing(layer) : (Applied){0});
 }
 
 static Residual forward(const Pass *pass, int64_t index, Residual residual, bool recomputing) {
@@ -279,10 +296,9 @@ static Residual forward(const Pass *pass, int64_t index, Residual residual, bool
                       apply_linear(pass, contract, layer.kept->activated, layer.shared->branch)};
 }
 
-static void backward(const Pass *pass, int64_t index) {
+static Peaks backward(const Pass *pass, int64_t index, Peaks peaks, Applied below) {
     const Layer layer = layer_of(pass, index);
-    feed_backward(&layer);
-    attend_backward(&layer);
+    return attend_backward(&layer, feed_backward(&layer, peaks), below);
 }
 
 const LayerKind decoder_layers = {
@@ -294,5 +310,6 @@ const LayerKind decoder_layers = {
     .describe_work = cache_describe_work,
     .seek = cache_seek,
     .forward = forward,
+    .closing = closing,
     .backward = backward,
 };

@@ -21,6 +21,18 @@ typedef struct {
     Tensor addend; // absent before the first block
 } Residual;
 
+// A matmul and its input, as the backward pass comes to them.
+typedef struct {
+    const Linear *linear;
+    Tensor x;
+} Applied;
+
+// A gradient on its way to a matmul, with what its writer has noted of it.
+typedef struct {
+    Tensor tensor;
+    Peaks peaks;
+} Gradient;
+
 // The layers of a model. The embedding before them, the output layer after them, micro-batches and
 // recomputation are the same for all.
 struct LayerKind {
@@ -44,8 +56,12 @@ struct LayerKind {
     // tensors are wanted.
     Residual (*forward)(const Pass *pass, int64_t layer, Residual residual, bool recomputing);
 
-    // Turns pass->d_x from the gradient of the layer's output into that of its input.
-    void (*backward)(const Pass *pass, int64_t layer);
+    // The matmul that makes the layer's output.
+    Applied (*closing)(const Pass *pass, int64_t layer);
+
+    // Turns pass->d_x from the gradient of the layer's output into that of its input, and likewise
+    // its peaks. Those of the input are for `below`, which is the next matmul to read it, if any.
+    Peaks (*backward)(const Pass *pass, int64_t layer, Peaks peaks, Applied below);
 };
 
 // A decoder's layer is attention and then a feed-forward block, with these matmuls.
@@ -178,25 +194,31 @@ Tensor input_of(const Linear *linear, Tensor x);
 void apply_norm(const Pass *pass, const Linear *linear, Residual residual, Tensor sum,
                 Tensor normed);
 
-// Gives pass->d_x its gradient: the output layer's norm sets it, and any other adds to it.
-void differentiate_norm(const Pass *pass, const Linear *linear, Tensor sum, Tensor d_normed);
+// Where the writer of a matmul's dY should note its peaks (ops/peaks.h). They are absent if nothing
+// would read them.
+Peaks expect_gradient(const Pass *pass, Applied matmul);
+
+// Gives pass->d_x its gradient: the output layer's norm sets it, and any other adds to it. Returns
+// its peaks for the matmul `next`.
+Peaks differentiate_norm(const Pass *pass, const Linear *linear, Tensor sum, Tensor d_normed,
+                         Applied next);
 
 // Both return a product (ops/linear.h), for which `y` or `dx` is offered. `first_row` is where the
 // rows start in the pass.
 Tensor apply_linear(const Pass *pass, const Linear *linear, Tensor x, Tensor y);
-Tensor differentiate_linear(const Pass *pass, const Linear *linear, int64_t first_row, Tensor x,
-                            Tensor dy, Tensor dx);
+Tensor differentiate_linear(const Pass *pass, Applied matmul, int64_t first_row, Gradient dy,
+                            Tensor dx);
 
 // A norm and then its matmul, with which every block starts. `out` and `d_normed` are offered for
 // the products.
 Tensor open_block(const Pass *pass, const Linear *linear, Residual residual, Tensor sum,
                   Tensor normed, Tensor out);
-void open_block_backward(const Pass *pass, const Linear *linear, Tensor sum, Tensor normed,
-                         Tensor d_out, Tensor d_normed);
+Peaks open_block_backward(const Pass *pass, Applied matmul, Tensor sum, Gradient d_out,
+                          Tensor d_normed, Applied next);
 
 // The output layer: the last norm, the head and the loss.
 void output_take(const Pass *pass, Arena *arena, OutputTensors *tensors);
-Tensor output_logits(const Pass *pass, int64_t first, int64_t count); // at most a chunk
+Gradient output_logits(const Pass *pass, int64_t first, int64_t count); // at most a chunk
 void output_losses(const Pass *pass); // in training, also the head's gradient
 
 // The embedding, the layers and the last norm.

@@ -8,7 +8,8 @@ int64_t logit_chunk(const Model *model, int64_t tokens) {
     enum { GRANULE = 64 };
     const int64_t fitting =
         (int64_t)(model->backend->logit_bytes / sizeof(float)) / model->plan.shape.vocab;
-    return min_i64(tokens, max_i64(fitting / GRANULE, 1) * GRANULE);
+    return min_i64(min_i64(tokens, model->backend->logit_tokens),
+                   max_i64(fitting / GRANULE, 1) * GRANULE);
 }
 
 void output_take(const Pass *pass, Arena *arena, OutputTensors *tensors) {
@@ -25,7 +26,7 @@ void output_take(const Pass *pass, Arena *arena, OutputTensors *tensors) {
 }
 
 // In training, what is returned is the logits' gradient, less the targets' entries.
-Tensor output_logits(const Pass *pass, int64_t first, int64_t count) {
+Gradient output_logits(const Pass *pass, int64_t first, int64_t count) {
     const Model *model = pass->model;
     const Parameter *bias = parameters_find(&model->parameters, NO_LAYER, "head_bias");
     const Tensor normed = tensor_rows(pass->output.normed, first, count);
@@ -40,23 +41,25 @@ Tensor output_logits(const Pass *pass, int64_t first, int64_t count) {
         .losses = model->losses + token,
         .out = logits,
         .target_gradients = pass->training ? pass->output.target_gradients : NULL,
+        .peaks = pass->training ? expect_gradient(pass, (Applied){head_linear(model), normed})
+                                : (Peaks){0},
     };
     pass->ops->cross_entropy(pass->backend, &op);
-    return logits;
+    return (Gradient){logits, op.peaks};
 }
 
 // The matmuls take the gradient without the targets' entries. Each of those adds one row of the
 // head to dX and one row of X to dW, in fp32.
-static void differentiate_chunk(const Pass *pass, int64_t first, Tensor d_logits) {
+static void differentiate_chunk(const Pass *pass, int64_t first, Gradient d_logits) {
     const Linear *head = head_linear(pass->model);
-    const Tensor normed = tensor_rows(pass->output.normed, first, d_logits.rows);
-    const Tensor d_normed = tensor_rows(pass->output.d_normed, first, d_logits.rows);
+    const Tensor normed = tensor_rows(pass->output.normed, first, d_logits.tensor.rows);
+    const Tensor d_normed = tensor_rows(pass->output.d_normed, first, d_logits.tensor.rows);
     const Gather to_inputs = {
         .table = head->weight->master,
         .ids = pass->model->batch.targets + pass->first_token + first,
         .factors = pass->output.target_gradients,
         .alpha = head->weight->alpha,
-        .addend = differentiate_linear(pass, head, first, normed, d_logits, d_normed),
+        .addend = differentiate_linear(pass, (Applied){head, normed}, first, d_logits, d_normed),
         .out = d_normed,
     };
     pass->ops->gather(pass->backend, &to_inputs);
@@ -70,7 +73,7 @@ static void differentiate_chunk(const Pass *pass, int64_t first, Tensor d_logits
 void output_losses(const Pass *pass) {
     const int64_t chunk = pass->output.logits.rows;
     for (int64_t first = 0; first < pass->tokens; first += chunk) {
-        const Tensor logits = output_logits(pass, first, min_i64(chunk, pass->tokens - first));
+        const Gradient logits = output_logits(pass, first, min_i64(chunk, pass->tokens - first));
         if (pass->training) {
             differentiate_chunk(pass, first, logits);
         }

@@ -44,7 +44,15 @@ static float *gradient_if_any(const Model *model, const Parameter *parameter) {
     return parameter != NULL ? parameter_gradient(model, parameter).data : NULL;
 }
 
-void differentiate_norm(const Pass *pass, const Linear *linear, Tensor sum, Tensor d_normed) {
+Peaks expect_gradient(const Pass *pass, Applied matmul) {
+    const bool wanted = pass->ops->expect_gradient != NULL && matmul.linear != NULL &&
+                        matmul.linear->gradient.data != NULL;
+    return wanted ? pass->ops->expect_gradient(pass->backend, matmul.linear->weight, &matmul.x)
+                  : (Peaks){0};
+}
+
+Peaks differentiate_norm(const Pass *pass, const Linear *linear, Tensor sum, Tensor d_normed,
+                         Applied next) {
     const NormBackward op = {
         .norm = norm_before(pass, linear),
         .x = sum,
@@ -53,9 +61,11 @@ void differentiate_norm(const Pass *pass, const Linear *linear, Tensor sum, Tens
         .accumulate = linear != head_linear(pass->model),
         .d_gain = gradient_if_any(pass->model, linear->gain),
         .d_bias = gradient_if_any(pass->model, linear->bias),
+        .peaks = linear->bias == NULL ? expect_gradient(pass, next) : (Peaks){0},
     };
     (linear->bias != NULL ? pass->ops->layer_norm_backward
                           : pass->ops->norm_backward)(pass->backend, &op);
+    return op.peaks;
 }
 
 Tensor apply_linear(const Pass *pass, const Linear *linear, Tensor x, Tensor y) {
@@ -67,14 +77,16 @@ Tensor apply_linear(const Pass *pass, const Linear *linear, Tensor x, Tensor y) 
     return pass->ops->linear_forward(pass->backend, &op);
 }
 
-Tensor differentiate_linear(const Pass *pass, const Linear *linear, int64_t first_row, Tensor x,
-                            Tensor dy, Tensor dx) {
+Tensor differentiate_linear(const Pass *pass, Applied matmul, int64_t first_row, Gradient dy,
+                            Tensor dx) {
+    const Linear *linear = matmul.linear;
     const Model *model = pass->model;
     const int64_t first_token = pass->first_token + first_row;
     const LinearBackward op = {
         .weight = linear->weight,
-        .x = x,
-        .dy = dy,
+        .x = matmul.x,
+        .dy = dy.tensor,
+        .peaks = dy.peaks,
         .dx = dx,
         .dw = linear->gradient,
         .accumulate = first_token > 0,
@@ -91,10 +103,10 @@ Tensor open_block(const Pass *pass, const Linear *linear, Residual residual, Ten
     return apply_linear(pass, linear, normed, out);
 }
 
-void open_block_backward(const Pass *pass, const Linear *linear, Tensor sum, Tensor normed,
-                         Tensor d_out, Tensor d_normed) {
-    differentiate_norm(pass, linear, sum,
-                       differentiate_linear(pass, linear, 0, normed, d_out, d_normed));
+Peaks open_block_backward(const Pass *pass, Applied matmul, Tensor sum, Gradient d_out,
+                          Tensor d_normed, Applied next) {
+    return differentiate_norm(pass, matmul.linear, sum,
+                              differentiate_linear(pass, matmul, 0, d_out, d_normed), next);
 }
 
 // Layers share whatever the backward pass will not need, or will compute again.
@@ -192,14 +204,18 @@ static void pass_backward(const Pass *pass) {
     const Model *model = pass->model;
     const int64_t last = model->plan.shape.layers - 1;
     const int64_t lowest = lowest_trained_layer(model);
-    differentiate_norm(pass, head_linear(model), pass->output.x, pass->output.d_normed);
+    const LayerKind *layers = model->architecture->layers;
+    Peaks peaks = differentiate_norm(pass, head_linear(model), pass->output.x,
+                                     pass->output.d_normed, layers->closing(pass, last));
     announce_finished(pass, last + 1);
     for (int64_t layer = last; layer >= lowest; layer--) {
         if (model->plan.recompute && layer < last) {
-            model->architecture->layers->forward(pass, layer, (Residual){.x = pass->inputs[layer]},
-                                                 true);
+            layers->forward(pass, layer, (Residual){.x = pass->inputs[layer]}, true);
         }
-        model->architecture->layers->backward(pass, layer);
+        // A layer that will be recomputed has no X yet, against which its dY could be balanced.
+        const bool has_below = layer > lowest && !model->plan.recompute;
+        peaks = layers->backward(pass, layer, peaks,
+                                 has_below ? layers->closing(pass, layer - 1) : (Applied){0});
         announce_finished(pass, layer);
     }
     const Scatter embed = {

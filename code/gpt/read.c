@@ -32,7 +32,7 @@ Status model_read_logits(Model *model, int64_t first, int64_t count, float *logi
         while (token < pass_end) {
             const int64_t rows = min_i64(pass->output.logits.rows, pass_end - token);
             TRY(download_tensor(model->backend, logits + (token - first) * model->plan.shape.vocab,
-                                output_logits(pass, token - pass->first_token, rows)));
+                                output_logits(pass, token - pass->first_token, rows).tensor));
             token += rows;
         }
     }

@@ -96,14 +96,19 @@ static Residual forward(const Pass *pass, int64_t layer, Residual residual, bool
                       apply_linear(pass, &linears[RECURRENT_OUT], kept->gated, shared->branch)};
 }
 
-static void backward(const Pass *pass, int64_t layer) {
+static Applied closing(const Pass *pass, int64_t layer) {
+    return (Applied){layer_linear(pass->model, layer, RECURRENT_OUT),
+                     ((const Kept *)pass->kept)[layer].gated};
+}
+
+static Peaks backward(const Pass *pass, int64_t layer, Peaks peaks, Applied below) {
     const Linear *linears = layer_linear(pass->model, layer, 0);
     const Linear *state = &linears[RECURRENT_STATE];
     const Kept *kept = (const Kept *)pass->kept + layer;
     const Shared *shared = pass->shared;
     const RecurrenceBackward recurrence = {
         .forward = recurrence_op(pass, layer),
-        .product = differentiate_linear(pass, &linears[RECURRENT_OUT], 0, kept->gated, pass->d_x,
+        .product = differentiate_linear(pass, closing(pass, layer), 0, (Gradient){pass->d_x, peaks},
                                         shared->d_sums),
         .d_sums = shared->d_sums,
         .d_gate = gates_in(shared->d_hidden),
@@ -111,20 +116,22 @@ static void backward(const Pass *pass, int64_t layer) {
         .d_bias = parameter_gradient(pass->model, bias_of(linears)).data,
     };
     pass->ops->recurrence_backward(pass->backend, &recurrence);
+    const Gradient d_sums = {.tensor = shared->d_sums};
     if (state->gradient.data != NULL) {
-        differentiate_linear(pass, state, 0, shared->previous, shared->d_sums, (Tensor){0});
+        differentiate_linear(pass, (Applied){state, shared->previous}, 0, d_sums, (Tensor){0});
     }
 
     const SiluBackward silu = {
         .x = inputs_in(kept->hidden),
-        .product = differentiate_linear(pass, &linears[RECURRENT_DRIVE], 0, kept->activated,
-                                        shared->d_sums, inputs_in(shared->d_hidden)),
+        .product = differentiate_linear(pass, (Applied){&linears[RECURRENT_DRIVE], kept->activated},
+                                        0, d_sums, inputs_in(shared->d_hidden)),
         .dx = inputs_in(shared->d_hidden),
         .narrow = pass->model->plan.precision.narrow,
     };
     pass->ops->silu_backward(pass->backend, &silu);
-    open_block_backward(pass, &linears[RECURRENT_IN], pass->inputs[layer], kept->normed,
-                        shared->d_hidden, shared->branch);
+    return open_block_backward(pass, (Applied){&linears[RECURRENT_IN], kept->normed},
+                               pass->inputs[layer], (Gradient){.tensor = shared->d_hidden},
+                               shared->branch, below);
 }
 
 static void describe_work(const ModelPlan *plan, Workload *workload) {
@@ -163,5 +170,6 @@ const LayerKind recurrent_layers = {
     .describe_work = describe_work,
     .seek = seek,
     .forward = forward,
+    .closing = closing,
     .backward = backward,
 };

@@ -119,21 +119,30 @@ NUM_INLINE float relu(float x) {
     return x < 0 ? 0 : x;
 }
 
-NUM_INLINE float silu(bool narrow, float x) {
-    return element_mul(narrow, x, sigmoid(x));
+// A gate's input with its sigmoid, which each back end computes in its own fastest way.
+typedef struct {
+    float x, sigmoid;
+} Gate;
+
+NUM_INLINE Gate gate_of(float x) {
+    const Gate gate = {x, sigmoid(x)};
+    return gate;
 }
 
-NUM_INLINE float silu_slope(float x) {
-    const float s = sigmoid(x);
-    return s * (1 + x * (1 - s));
+NUM_INLINE float silu(bool narrow, Gate gate) {
+    return element_mul(narrow, gate.x, gate.sigmoid);
 }
 
-NUM_INLINE float swiglu(bool narrow, float gate, float up) {
+NUM_INLINE float silu_slope(Gate gate) {
+    return gate.sigmoid * (1 + gate.x * (1 - gate.sigmoid));
+}
+
+NUM_INLINE float swiglu(bool narrow, Gate gate, float up) {
     return element_mul(narrow, silu(narrow, gate), up);
 }
 
 // The gradients of gate and of up.
-NUM_INLINE Pair swiglu_gradient(bool narrow, float dy, float gate, float up) {
+NUM_INLINE Pair swiglu_gradient(bool narrow, float dy, Gate gate, float up) {
     const Pair gradient = {
         element_mul(narrow, element_mul(narrow, dy, up), silu_slope(gate)),
         element_mul(narrow, dy, silu(narrow, gate)),

@@ -52,7 +52,7 @@ NUM_INLINE Recurrent recur(bool narrow, Squash kind, float fed_back, float drive
                            float gate) {
     const float sum = element_add(narrow, element_add(narrow, fed_back, drive), bias);
     const float state = narrowed(narrow, squashed(kind, sum));
-    const Recurrent step = {sum, state, swiglu(narrow, gate, state)};
+    const Recurrent step = {sum, state, swiglu(narrow, gate_of(gate), state)};
     return step;
 }
 
@@ -66,7 +66,7 @@ NUM_INLINE RecurrentGradient recur_backward(bool narrow, Squash kind, float fed_
                                             float sum, float gate) {
     const float unrounded = squashed(kind, sum);
     const float state = narrowed(narrow, unrounded);
-    const Pair gated = swiglu_gradient(narrow, d_out, gate, state);
+    const Pair gated = swiglu_gradient(narrow, d_out, gate_of(gate), state);
     const float d_state = element_add(narrow, gated.second, fed_back);
     const RecurrentGradient step = {
         state, element_mul(narrow, d_state, squash_slope(kind, sum, unrounded)), gated.first};

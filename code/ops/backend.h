@@ -10,6 +10,7 @@
 #include "ops/recurrence.h"
 #include "ops/rows.h"
 #include "ops/step.h"
+#include "ops/traffic.h"
 
 typedef struct Backend Backend;
 
@@ -55,6 +56,9 @@ typedef struct {
     // Optional: the time spent so far in loops of at least FINE_TASKS tasks.
     double (*fine_seconds)(const Backend *backend);
 
+    // Optional: all so far. A round that `repeat` replays is not counted again.
+    Traffic (*traffic)(const Backend *backend);
+
     // Memory comes zeroed and aligned to ARENA_ALIGNMENT.
     size_t (*free_bytes)(const Backend *backend);
     Status (*allocate)(Backend *backend, size_t bytes, void **memory);
@@ -97,6 +101,10 @@ typedef struct {
     Tensor (*linear_forward)(Backend *backend, const LinearForward *op);   // returns Y
     Tensor (*linear_backward)(Backend *backend, const LinearBackward *op); // returns dX
 
+    // Optional: where the peaks of the next dY should be noted, given the weight and X of its
+    // linear_backward, which must have a dW. They are absent if the recipe has no use for them.
+    Peaks (*expect_gradient)(Backend *backend, const Weight *weight, const Tensor *x);
+
     void (*attention_forward)(Backend *backend, const AttentionForward *op);
     void (*attention_backward)(Backend *backend, const AttentionBackward *op);
 
@@ -117,6 +125,7 @@ struct Backend {
     Format default_matmul, default_attention; // the fastest safe formats on this device
     size_t logit_bytes;                       // how much memory one chunk of logits should take
     size_t card_bytes;                        // all of a GPU's memory, free or not
+    int64_t logit_tokens;                     // and the most tokens that it should have
 };
 
 // precision_resolve with the device's defaults, which are also written into `choice` so that a run

@@ -10,6 +10,7 @@
 // unchanged by any operation but that consumer.
 #pragma once
 
+#include "ops/peaks.h"
 #include "ops/quantizer.h"
 #include "ops/step.h"
 
@@ -40,4 +41,5 @@ typedef struct {
     bool accumulate; // add to dw instead of overwriting it
     Dither dither;
     Tally *tally; // if not NULL, counts the rounding of dY for dX
+    Peaks peaks;  // of dY, if its writer has noted them
 } LinearBackward;

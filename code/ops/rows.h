@@ -8,6 +8,7 @@
 // that was offered to that layer.
 #pragma once
 
+#include "ops/peaks.h"
 #include "ops/tensor.h"
 
 enum {
@@ -25,7 +26,7 @@ typedef struct {
     const float *factors; // [T]; NULL for ones
     float alpha;
     Tensor addend; // optional; may be a product
-    Tensor out;    // [T, width]
+    Tensor out;    // [T, width], 16- or 32-bit
 } Gather;
 
 // table[ids[t]] += alpha * factors[t] * rows[t], in the order of t
@@ -66,6 +67,7 @@ typedef struct {
     bool accumulate; // add to dx, in fp32
     float *d_gain;   // [width], added to; NULL if the gain is not trained
     float *d_bias;   // likewise; NULL if and only if layer_norm's d_gain is
+    Peaks peaks;     // of dx; never for layer_norm
 } NormBackward;
 
 // Neighbouring heads that are treated alike: normalised (with GROUP_EPSILON), then turned by RoPE.
@@ -95,9 +97,12 @@ typedef struct {
     Tensor out; // from the forward pass, as is `inverses`
     const float *inverses;
     Tensor gradient; // of `out` on entry, and of the product on return
+    Peaks peaks;     // of that
 } HeadsBackward;
 
-// tscale's gate: out[head, r, z] = gate[head, z ^ r] * attended[head, z], for r < COMBINE_WAYS.
+// tscale's gate: out[head, r, z] = g[head, z ^ r] * attended[head, z], for r < COMBINE_WAYS, where
+// g is `gate` with each head normalised (with GROUP_EPSILON). Doing that here saves a pass each
+// way.
 typedef struct {
     Tensor gate, attended; // [T, heads * GROUP_WIDTH]
     Tensor out;            // [T, heads * COMBINE_WAYS * GROUP_WIDTH]
@@ -135,6 +140,7 @@ typedef struct {
     Tensor product;  // the gradient of the forward pass's `out`
     Tensor gradient; // of the forward pass's product
     bool narrow;
+    Peaks peaks; // of `gradient`
 } ActivationBackward;
 
 // hidden = product; out = silu(product), of as many of its first columns as `out` has.
@@ -166,4 +172,5 @@ typedef struct {
     float *losses;           // [T], not weighted
     Tensor out;              // fp32: the gradient in training, and otherwise the logits
     float *target_gradients; // [T]; NULL when not training
+    Peaks peaks;             // of the gradient
 } CrossEntropy;

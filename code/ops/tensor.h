@@ -47,6 +47,12 @@ NUM_INLINE void *tensor_row_data(const Tensor *tensor, int64_t row) {
     return (char *)tensor->data + row * tensor->stride * format_bytes(tensor->format);
 }
 
+// Of its elements, without padding and scales; 0 if it is absent.
+static inline double tensor_bytes(Tensor tensor) {
+    return tensor.data != NULL ? (double)(tensor.rows * tensor.cols * format_bytes(tensor.format))
+                               : 0;
+}
+
 // Counts one value into a tally: `scaled` is what was rounded and `code` is the result.
 NUM_INLINE void tally_count(Tally *tally, Format format, float scaled, float code) {
     tally->values++;

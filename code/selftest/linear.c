@@ -304,6 +304,19 @@ static Backward new_backward(Trial *trial, const LinearShape *shape, const Weigh
     return pass;
 }
 
+// Heads that are neither normalised nor turned stay as they are, so this only notes dY's peaks.
+static void note_peaks(Trial *trial, LinearBackward *op) {
+    enum { HEAD_WIDTH = 64 };
+    if (trial->ops->expect_gradient != NULL && op->dw.data != NULL &&
+        op->dy.cols % HEAD_WIDTH == 0) {
+        op->peaks = trial->ops->expect_gradient(trial->backend, op->weight, &op->x);
+        const HeadLayout layout = {HEAD_WIDTH, .runs = {{op->dy.cols / HEAD_WIDTH}}, .length = 1};
+        trial->ops->heads_backward(trial->backend,
+                                   &(HeadsBackward){layout, op->dy, NULL, op->dy, op->peaks});
+        read_tensor(trial, op->dy); // a NaN may have been written with other bits
+    }
+}
+
 static bool device_has_recipe(Trial *trial, Recipe recipe) {
     PrecisionChoice choice = precision_choice((int)recipe.matmul, FORMAT_FP32);
     choice.params = (int)recipe.params;
@@ -345,7 +358,8 @@ static void try_linear(Trial *trial, const void *parameters) {
     const Tensor y = trial->ops->linear_forward(trial->backend, &op);
     expect_product(trial, "y", op.y, y, expected_output(trial, &op, x.values, w.values));
     if (weight.backward) {
-        const Backward pass = new_backward(trial, shape, &weight, kept, x, w.values);
+        Backward pass = new_backward(trial, shape, &weight, kept, x, w.values);
+        note_peaks(trial, &pass.op);
         expect_input_gradient(trial, &pass, trial->ops->linear_backward(trial->backend, &pass.op));
         if (!shape->frozen) {
             expect_weight_gradient(trial, &pass);

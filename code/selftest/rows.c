@@ -1,6 +1,7 @@
 #include "selftest/rows.h"
 
 #include "base/size.h"
+#include "num/scale.h"
 
 typedef struct {
     const char *name;
@@ -35,6 +36,9 @@ static const RowCase STANDARD[] = {
     {"fp16",          4, 2,  64, ROW_FORMATS(FP16, FP16, FP16), .fill = FILL_UNEVEN, .tallied = true},
     {"int8",         17, 2, 300, ROW_FORMATS(INT32, BF16, INT8), .scaled = true, .tallied = true},
     {"int8-strided",  3, 9, 1100, ROW_FORMATS(BF16, BF16, INT8), .fill = FILL_UNEVEN, .strided = true},
+    {"bf16-int8",     2, 11, 2049, ROW_FORMATS(BF16, BF16, INT8), .fill = FILL_UNEVEN, .aliased = true},
+    {"sums-int8",     3, 3, 264, ROW_FORMATS(INT32, BF16, INT8), .scaled = true},
+    {"sums-e4m3",     3, 3, 272, ROW_FORMATS(BF16, BF16, E4M3), .scaled = true},
     {"e4m3",          7, 3,  33, ROW_FORMATS(FP32, BF16, E4M3), .scaled = true, .strided = true},
     {"e5m2",          2, 1, 130, ROW_FORMATS(BF16, FP16, E5M2), .scaled = true},
     {"from-int8",     3, 1,  96, ROW_FORMATS(INT8, FP32, FP32), .fill = FILL_UNEVEN},
@@ -44,6 +48,8 @@ static const RowCase STANDARD[] = {
     {"edges-int8",    6, 1, 100, ROW_FORMATS(FP32, BF16, INT8), .fill = FILL_EDGES, .tallied = true},
     {"edges-e4m3",    6, 1, 100, ROW_FORMATS(BF16, FP32, E4M3), .fill = FILL_EDGES, .tallied = true},
     {"nan-int8",     10, 2,   9, ROW_FORMATS(FP32, BF16, INT8), .fill = FILL_NAN},
+    {"nan-bf16-int8", 4, 1,  16, ROW_FORMATS(BF16, BF16, INT8), .fill = FILL_NAN},
+    {"edges-bf16-int8", 6, 1, 104, ROW_FORMATS(BF16, BF16, INT8), .fill = FILL_EDGES, .aliased = true},
     {"nan-e4m3",      4, 1,   3, ROW_FORMATS(BF16, FP16, E4M3), .fill = FILL_NAN},
 };
 
@@ -51,6 +57,9 @@ static const RowCase THOROUGH[] = {
     {"many-tokens", 261, 2,   256, ROW_FORMATS(INT32, BF16, INT8), .scaled = true, .tallied = true},
     {"wide",          3, 41, 50257, ROW_FORMATS(FP32, FP32, E4M3), .fill = FILL_UNEVEN, .aliased = true},
     {"wide-int8",     2, 10, 65537, ROW_FORMATS(INT32, FP16, INT8), .scaled = true, .strided = true},
+    {"widest-held",   2, 160, 41000, ROW_FORMATS(BF16, BF16, INT8), .fill = FILL_UNEVEN},
+    {"wide-sums",     2, 21, 41000, ROW_FORMATS(INT32, BF16, E4M3), .scaled = true},
+    {"vocabulary",    3,  1, 50257, ROW_FORMATS(FP32, BF16, BF16), .strided = true, .aliased = true},
     {"nan-anywhere", 257, 2,  256, ROW_FORMATS(FP32, BF16, INT8), .fill = FILL_NAN},
 };
 
@@ -78,6 +87,41 @@ Tensor new_output_over(Trial *trial, const RowCase *row, Tensor product, Format 
     return row->aliased && product.format == format
                ? product
                : new_output(trial, format, product.rows, product.cols);
+}
+
+NotedPeaks new_peaks(Trial *trial, const RowCase *row, int64_t cols) {
+    if (trial->ops->expect_gradient == NULL || row->tallied) {
+        return (NotedPeaks){0};
+    }
+    const Input inputs = new_floats(trial, row->tokens, 1, FILL_POSITIVE);
+    const int64_t room = round_up(cols, 8);
+    float *columns =
+        trial_upload(trial, trial_host(trial, room, sizeof(float)), (size_t)room * sizeof(float));
+    return (NotedPeaks){{new_vector(trial, row->tokens), columns, inputs.tensor.data, 3},
+                        inputs.values};
+}
+
+void expect_peaks(Trial *trial, const NotedPeaks *noted, Tensor gradient) {
+    const Peaks *peaks = &noted->peaks;
+    if (peaks->rows == NULL) {
+        return;
+    }
+    const Matrix values = read_tensor(trial, gradient);
+    const Matrix rows = matrix_zeros(trial, values.rows, 1);
+    const Matrix columns = matrix_zeros(trial, 1, round_up(values.cols, 8));
+    for (int64_t t = 0; t < values.rows; t++) {
+        *at(rows, t, 0) = approx_peak(at(values, t, 0), values.cols);
+        const Balance balance =
+            balance_for_peaks((float)at(rows, t, 0)->value,
+                              (float)at(noted->inputs, t, 0)->value * peaks->input_unit);
+        for (int64_t c = 0; c < columns.cols; c++) {
+            const float value = c < values.cols ? (float)at(values, t, c)->value : 0;
+            const float peak = peak_with((float)at(columns, 0, c)->value, value * balance.gradient);
+            *at(columns, 0, c) = c < values.cols ? exactly(peak) : (Approx){0, INFINITY};
+        }
+    }
+    expect_floats(trial, "the rows' peaks", peaks->rows, rows);
+    expect_floats(trial, "the columns' peaks", peaks->columns, columns);
 }
 
 void bind_rows(Trial *trial, const RowCase *row) {
@@ -138,9 +182,9 @@ void check_rows(Conformance *suite) {
 
 void check_rows_in(Conformance *suite, const Precision *precision) {
     RowCase row = {"plain-product",
-                   .tokens = 9,
-                   .groups = 2,
-                   .ragged = 300,
+                   .tokens = 2,
+                   .groups = 11, // more than a GPU's warp holds
+                   .ragged = 1304,
                    .product = precision->activations,
                    .kept = precision->activations,
                    .out = input_format(&precision->linear, precision->activations),

@@ -35,6 +35,18 @@ Tensor new_row_output(Trial *trial, const RowCase *row, int64_t cols);
 // An output as wide as `product`, and the product itself if the case asks for that.
 Tensor new_output_over(Trial *trial, const RowCase *row, Tensor product, Format format);
 
+// Where an operation should note the peaks of a gradient, and X's that go with them. They are
+// absent if the back end never asks for any.
+typedef struct {
+    Peaks peaks;
+    Matrix inputs; // [tokens, 1]
+} NotedPeaks;
+
+NotedPeaks new_peaks(Trial *trial, const RowCase *row, int64_t cols);
+
+// Holds the peaks to the gradient as it was written. One that is too low would overflow a code.
+void expect_peaks(Trial *trial, const NotedPeaks *noted, Tensor gradient);
+
 void bind_rows(Trial *trial, const RowCase *row);
 
 // y = x / rms(x); returns 1 / rms(x). `y` may be `x`.

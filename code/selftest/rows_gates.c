@@ -6,16 +6,29 @@ static int64_t combined_column(int64_t column, int64_t r) {
     return (column / GROUP_WIDTH * COMBINE_WAYS + r) * GROUP_WIDTH + column % GROUP_WIDTH;
 }
 
+// In place. Returns each head's 1/rms.
+static Matrix normalize_gates(Trial *trial, bool narrow, Matrix gates) {
+    const Matrix inverses = matrix_zeros(trial, gates.rows, gates.cols / GROUP_WIDTH);
+    for (int64_t t = 0; t < gates.rows; t++) {
+        for (int64_t h = 0; h < inverses.cols; h++) {
+            Approx *head = at(gates, t, h * GROUP_WIDTH);
+            *at(inverses, t, h) = normalize(narrow, head, GROUP_WIDTH, GROUP_EPSILON, head);
+        }
+    }
+    return inverses;
+}
+
 void try_combine_forward(Trial *trial, const void *parameters) {
     const RowCase *row = ((const RowTrial *)parameters)->row;
     const int64_t width = row->groups * GROUP_WIDTH;
-    const Input gate = new_input(trial, row->kept, row->tokens, width, FILL_PLAIN);
+    const Input gate = new_input(trial, row->kept, row->tokens, width, FILL_UNEVEN);
     const Input attended = new_input(trial, row->kept, row->tokens, width, row->fill);
     const CombineForward op = {gate.tensor, attended.tensor,
                                new_row_output(trial, row, COMBINE_WAYS * width), row->narrow};
     bind_rows(trial, row);
     trial->ops->combine_forward(trial->backend, &op);
 
+    normalize_gates(trial, row->narrow, gate.values);
     const Matrix out = matrix_zeros(trial, row->tokens, COMBINE_WAYS * width);
     for (int64_t t = 0; t < row->tokens; t++) {
         for (int64_t c = 0; c < width; c++) {
@@ -39,7 +52,7 @@ static void add_product(bool narrow, Approx *sum, Approx a, Approx b) {
 void try_combine_backward(Trial *trial, const void *parameters) {
     const RowCase *row = ((const RowTrial *)parameters)->row;
     const int64_t width = row->groups * GROUP_WIDTH;
-    const Input gate = new_input(trial, row->kept, row->tokens, width, FILL_PLAIN);
+    const Input gate = new_input(trial, row->kept, row->tokens, width, FILL_UNEVEN);
     const Input attended = new_input(trial, row->kept, row->tokens, width, FILL_PLAIN);
     const Input product = new_product(trial, row, COMBINE_WAYS * width);
     const CombineBackward op = {
@@ -53,6 +66,7 @@ void try_combine_backward(Trial *trial, const void *parameters) {
     bind_rows(trial, row);
     trial->ops->combine_backward(trial->backend, &op);
 
+    const Matrix inverses = normalize_gates(trial, row->narrow, gate.values);
     const Matrix d_gate = matrix_zeros(trial, row->tokens, width);
     const Matrix d_attended = matrix_zeros(trial, row->tokens, width);
     for (int64_t t = 0; t < row->tokens; t++) {
@@ -62,6 +76,10 @@ void try_combine_backward(Trial *trial, const void *parameters) {
                 add_product(row->narrow, at(d_gate, t, c ^ r), dy, *at(attended.values, t, c));
                 add_product(row->narrow, at(d_attended, t, c), dy, *at(gate.values, t, c ^ r));
             }
+        }
+        for (int64_t c = 0; c < width; c += GROUP_WIDTH) {
+            normalize_backward(row->narrow, at(gate.values, t, c),
+                               *at(inverses, t, c / GROUP_WIDTH), GROUP_WIDTH, at(d_gate, t, c));
         }
     }
     expect_tensor(trial, "d_gate", op.d_gate, d_gate);
@@ -155,6 +173,7 @@ void try_activation_backward(Trial *trial, const void *parameters) {
     const Input hidden = new_input(trial, row->kept, row->tokens, setup.hidden_width, FILL_PLAIN);
     const Input inverses = new_floats(trial, row->tokens, row->groups, FILL_POSITIVE);
     const Input dy = new_product(trial, row, setup.width);
+    const NotedPeaks noted = new_peaks(trial, row, setup.hidden_width);
     const ActivationBackward op = {
         .kind = setup.kind,
         .hidden = hidden.tensor,
@@ -163,6 +182,7 @@ void try_activation_backward(Trial *trial, const void *parameters) {
         .gradient = normed ? new_output_over(trial, row, dy.tensor, row->kept)
                            : new_output(trial, row->kept, row->tokens, setup.hidden_width),
         .narrow = row->narrow,
+        .peaks = noted.peaks,
     };
     bind_rows(trial, row);
     trial->ops->activation_backward(trial->backend, &op);
@@ -178,6 +198,7 @@ void try_activation_backward(Trial *trial, const void *parameters) {
         }
     }
     expect_tensor(trial, "gradient", op.gradient, gradient);
+    expect_peaks(trial, &noted, op.gradient);
     if (row->narrow) {
         expect_narrow(trial, "narrow gradient", op.gradient);
     }

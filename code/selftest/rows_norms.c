@@ -173,6 +173,8 @@ static void try_backward(Trial *trial, const RowCase *row, NormSetup setup) {
     const Input d_gain = new_floats(trial, 1, setup.width, FILL_PLAIN);
     const Input d_bias = new_floats(trial, 1, setup.width, FILL_PLAIN);
     const bool accumulate = row->scaled || row->strided;
+    const NotedPeaks noted =
+        setup.norm.bias == NULL ? new_peaks(trial, row, setup.width) : (NotedPeaks){0};
     const NormBackward op = {
         .norm = setup.norm,
         .x = x.tensor,
@@ -181,6 +183,7 @@ static void try_backward(Trial *trial, const RowCase *row, NormSetup setup) {
         .accumulate = accumulate,
         .d_gain = setup.norm.gain != NULL && !row->strided ? d_gain.tensor.data : NULL,
         .d_bias = setup.norm.bias != NULL && !row->strided ? d_bias.tensor.data : NULL,
+        .peaks = noted.peaks,
     };
     bind_rows(trial, row);
     (op.norm.bias != NULL ? trial->ops->layer_norm_backward
@@ -198,6 +201,7 @@ static void try_backward(Trial *trial, const RowCase *row, NormSetup setup) {
     }
     matrix_add(gradient, accumulate ? 1 : 0, dx.values);
     expect_tensor(trial, "dx", op.dx, gradient);
+    expect_peaks(trial, &noted, op.dx);
     if (row->narrow && !accumulate) {
         expect_narrow(trial, "narrow dx", op.dx);
     }
@@ -320,11 +324,13 @@ void try_heads_backward(Trial *trial, const void *parameters) {
     const Input out = new_input(trial, row->kept, row->tokens, setup.width, FILL_PLAIN);
     const Input inverses = new_floats(trial, row->tokens, setup.heads, FILL_POSITIVE);
     const Input gradient = new_input(trial, row->kept, row->tokens, setup.width, row->fill);
+    const NotedPeaks noted = new_peaks(trial, row, setup.width);
     const HeadsBackward op = {
         .layout = setup.layout,
         .out = out.tensor,
         .inverses = setup.has_norms ? inverses.tensor.data : NULL,
         .gradient = gradient.tensor,
+        .peaks = noted.peaks,
     };
     bind_rows(trial, row);
     trial->ops->heads_backward(trial->backend, &op);
@@ -344,6 +350,7 @@ void try_heads_backward(Trial *trial, const void *parameters) {
         }
     }
     expect_tensor(trial, "gradient", op.gradient, gradient.values);
+    expect_peaks(trial, &noted, op.gradient);
     if (row->narrow) {
         expect_narrow(trial, "narrow gradient", tensor_cols(op.gradient, 0, head_width));
     }

@@ -113,6 +113,7 @@ void try_cross_entropy(Trial *trial, const void *parameters) {
     const Input bias = new_bias(trial, row->ragged);
     const Input weights = new_floats(trial, row->tokens, 1, FILL_EDGES);
     const int32_t *targets = new_ids(trial, row->tokens, row->ragged);
+    const NotedPeaks noted = training ? new_peaks(trial, row, row->ragged) : (NotedPeaks){0};
     const CrossEntropy op = {
         .product = product.tensor,
         .bias = biased ? bias.tensor.data : NULL,
@@ -122,6 +123,7 @@ void try_cross_entropy(Trial *trial, const void *parameters) {
         .losses = new_vector(trial, row->tokens),
         .out = new_output_over(trial, row, product.tensor, FORMAT_FP32),
         .target_gradients = training ? new_vector(trial, row->tokens) : NULL,
+        .peaks = noted.peaks,
     };
     bind_rows(trial, row);
     trial->ops->cross_entropy(trial->backend, &op);
@@ -141,6 +143,7 @@ void try_cross_entropy(Trial *trial, const void *parameters) {
     }
     expect_floats(trial, "losses", op.losses, losses);
     expect_tensor(trial, "out", op.out, product.values);
+    expect_peaks(trial, &noted, op.out);
     if (training) {
         expect_floats(trial, "target_gradients", op.target_gradients, target_gradients);
     }

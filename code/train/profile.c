@@ -66,9 +66,7 @@ static void end(Profile *profile) {
 static double bytes_of(const Tensor *tensors, int64_t count) {
     double bytes = 0;
     for (const Tensor *tensor = tensors; tensor < tensors + count; tensor++) {
-        if (tensor->data != NULL) {
-            bytes += (double)(tensor->rows * tensor->cols * format_bytes(tensor->format));
-        }
+        bytes += tensor_bytes(*tensor);
     }
     return bytes;
 }

@@ -135,6 +135,10 @@ template <typename T> T __ldg(const T *address) {
     return *address;
 }
 
+template <typename T> T __ldcg(const T *address) {
+    return *address;
+}
+
 // Each hex digit of `selector` picks one of the eight bytes of high:low.
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
     const uint64_t bytes = uint64_t{high} << 32 | low;
@@ -164,6 +168,24 @@ inline float __fmul_rn(float a, float b) {
 
 inline float __fadd_rn(float a, float b) {
     return a + b;
+}
+
+// What a float sum loses is itself a float, and tells which way it was rounded.
+inline float __fadd_rd(float a, float b) {
+    const float sum = a + b;
+    const float of_b = sum - a;
+    return (a - (sum - of_b)) + (b - of_b) < 0 ? nextafterf(sum, -INFINITY) : sum;
+}
+
+inline float __fmul_rz(float a, float b) {
+    const double exact = double{a} * b;
+    const auto nearest = static_cast<float>(exact);
+    return fabs(nearest) > fabs(exact) ? nextafterf(nearest, 0) : nearest;
+}
+
+// Takes NaN to 0.
+inline float __saturatef(float x) {
+    return x > 0 ? std::min(x, 1.0F) : 0;
 }
 
 // NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)

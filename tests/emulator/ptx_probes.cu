@@ -48,6 +48,20 @@ __global__ void reciprocals(Values *out) {
     own(out)[0] = fast_reciprocal(float_from_bits((27U << 23) + draw(0) % (200U << 23)));
 }
 
+__global__ void inverse_roots(Values *out) {
+    own(out)[0] = fast_inverse_root(float_from_bits((1U << 23) + draw(0) % (254U << 23)));
+}
+
+// Sums that are kept from overflowing, and products that reach the denormals.
+__global__ void directed_roundings(Values *out) {
+    own(out)[0] = __fadd_rd((float)(draw(0) % 1000000) / 4096 - 127, 0x1.8p23F);
+    own(out)[1] = __fmul_rz(awkward_float(1), 0x1p-120F);
+    own(out)[2] = __saturatef(awkward_float(2));
+    const uint32_t word = pack_bf16_overflowing(awkward_float(3), awkward_float(4));
+    own(out)[3] = unpack_pair<FORMAT_BF16>(word).x;
+    own(out)[4] = unpack_pair<FORMAT_BF16>(word).y;
+}
+
 __global__ void maxima(Values *out) {
     own(out)[0] = max_or_nan(awkward_float(0), awkward_float(1));
 }
@@ -118,6 +132,8 @@ struct Probe {
 const Probe PROBES[] = {
     {"ex2.approx", powers, 3 * 0x1p-23F, false},
     {"rcp.approx", reciprocals, 2 * 0x1p-23F, false},
+    {"rsqrt.approx", inverse_roots, 3 * 0x1p-23F, false},
+    {"rounding modes", directed_roundings, 0, false},
     {"max.NaN", maxima, 0, false},
     {"cvt bf16", conversions<FORMAT_BF16>, 0, false},
     {"cvt fp16", conversions<FORMAT_FP16>, 0, false},

@@ -1,21 +1,18 @@
 """The CUDA attention kernels in NVIDIA's disassembler, and the strength of their tests."""
 
-import os
 import re
-import shutil
 import subprocess
 import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
+from support.machine_code import instructions_by_kernel
 
 KERNELS = {
     "attention_mma": 27,
     "attention_plain": 9,
     "attention_parts": 1,
-    "attention_pack": 1,
-    "attention_elementwise": 2,
+    "attention_pack": 2,
+    "attention_elementwise": 4,
 }
 
 # By the value of the kernel's Format. sm_90 has fp8 units only for wgmma, and goes through fp16.
@@ -57,27 +54,6 @@ CHOOSER = '#include <stdlib.h>\nstatic const int mutation = atoi(getenv("MUTATIO
 @pytest.fixture
 def build(octet):
     return octet.program.parent
-
-
-def instructions_by_kernel(build, stem, architecture):
-    """Of what was built, with NVIDIA's tools from the PATH or from their Python packages."""
-    packaged = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin")
-    path = os.pathsep.join([os.environ["PATH"], *map(str, packaged)])
-    objects = list(build.glob(f"code/cuda/**/{stem}.cu.o"))
-    if not objects or not shutil.which("cuobjdump", path=path):
-        pytest.skip("this needs a build with CUDA, and cuobjdump")
-    listing = subprocess.run(
-        ["cuobjdump", "--dump-sass", "--gpu-architecture", architecture, objects[0]],
-        env={"PATH": path},
-        capture_output=True,
-        text=True,
-        check=True,
-    ).stdout
-    kernels = listing.split("Function : ")[1:]
-    if not kernels:
-        pytest.skip(f"the build has no {architecture}")
-    opcode = r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?([A-Z][\w.]*)"
-    return {kernel.split()[0]: set(re.findall(opcode, kernel)) for kernel in kernels}
 
 
 @pytest.mark.parametrize("architecture", MULTIPLIERS)

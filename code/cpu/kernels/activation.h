@@ -12,7 +12,7 @@ ALWAYS_INLINE void swiglu_row(bool narrow, Row product, Row hidden, float *out, 
             write_lanes(hidden, width + i, values);
         }
         EACH_LANE (lane) {
-            gates[lane] = swiglu(narrow, gates[lane], values[lane]);
+            gates[lane] = swiglu(narrow, gate_of(gates[lane]), values[lane]);
         }
         store_lanes(FORMAT_FP32, out, i, gates);
     }
@@ -68,7 +68,7 @@ ALWAYS_INLINE void swiglu_backward_row(bool narrow, Row d_out, Row hidden, Row g
         Floats gates = read_lanes(hidden, i);
         Floats values = read_lanes(hidden, width + i);
         EACH_LANE (lane) {
-            const Pair both = swiglu_gradient(narrow, dy[lane], gates[lane], values[lane]);
+            const Pair both = swiglu_gradient(narrow, dy[lane], gate_of(gates[lane]), values[lane]);
             gates[lane] = both.first;
             values[lane] = both.second;
         }

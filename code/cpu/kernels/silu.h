@@ -12,7 +12,7 @@ ALWAYS_INLINE void silu_forward_row(bool narrow, const Worker *worker, const Sil
         store_row(&op->hidden, token, values);
     }
     for (int64_t i = 0; i < op->out.cols; i++) {
-        values[i] = silu(narrow, values[i]);
+        values[i] = silu(narrow, gate_of(values[i]));
     }
     store_row(&op->out, token, values);
 }
@@ -35,7 +35,7 @@ ALWAYS_INLINE void silu_backward_row(bool narrow, const Worker *worker, const Si
     float *restrict gradient = row_buffer(worker, 0);
     load_row(gradient, &op->product, token);
     for (int64_t i = 0; i < op->x.cols; i++) {
-        gradient[i] = element_mul(narrow, gradient[i], silu_slope(x[i]));
+        gradient[i] = element_mul(narrow, gradient[i], silu_slope(gate_of(x[i])));
     }
     store_row(&op->dx, token, gradient);
 }

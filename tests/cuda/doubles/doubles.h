@@ -52,12 +52,14 @@ typedef struct {
     int split_choices; // from capability 9.0, so many of cuBLASLt's first choices split the sum
     EpilogueChoice epilogues;
     AttentionChoice attention;
+    bool idles; // streams drop their work, so that a model of any size can be launched
 } PretendMachine;
 
 // Running totals. Tests may reset all but the last.
 typedef struct {
     int64_t submissions; // of kernels and matmuls, by the host
     int64_t completions; // of the same, on the device
+    int64_t fills;       // of memory
     int64_t graph_launches;
     int64_t plans;            // queries of cuBLASLt's heuristic
     int64_t split_matmuls;    // whose algorithm split the sum

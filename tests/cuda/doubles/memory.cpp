@@ -132,7 +132,7 @@ cudaError_t cudaMalloc(void **memory, size_t bytes) {
     }
     const size_t mapped = round_up(bytes, PAGE_BYTES);
     void *pages = mmap(nullptr, mapped + PAGE_BYTES, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (pages == MAP_FAILED) {
         return report(cudaErrorMemoryAllocation);
     }
@@ -192,6 +192,7 @@ cudaError_t cudaMemsetAsync(void *memory, int byte, size_t bytes, cudaStream_t s
     if (call_fails() || !on_device(memory, bytes)) {
         return report(cudaErrorInvalidValue);
     }
+    double_counts.fills++;
     enqueue(stream, [=] {
         expose(memory);
         fill_unseen(memory, byte, bytes);

@@ -105,6 +105,9 @@ void enqueue(cudaStream_t stream, Work work) {
         fault("work for card %d comes from a thread whose device is %d", streams[stream].card,
               current_card);
     }
+    if (pretend_machine.idles) {
+        return;
+    }
     if (stream == capture.stream) {
         capture.graph.push_back(std::move(work));
     } else {

@@ -13,6 +13,10 @@ inline float fast_reciprocal(float x) {
     return 1 / x;
 }
 
+inline float fast_inverse_root(float x) {
+    return static_cast<float>(1 / sqrt(double{x}));
+}
+
 inline float max_or_nan(float a, float b) {
     return std::isnan(a) || a > b ? a : b;
 }
@@ -25,6 +29,11 @@ template <Format F> uint32_t pack_pair(float low, float high) {
 template <Format F> uint32_t pack_pair_saturated(float low, float high) {
     const float largest = format_traits(F).largest;
     return pack_pair<F>(std::clamp(low, -largest, largest), std::clamp(high, -largest, largest));
+}
+
+inline uint32_t pack_bf16_overflowing(float low, float high) {
+    const auto spilled = [](float x) { return fabsf(x) >= 0x1.ffp127F ? x * INFINITY : x; };
+    return pack_pair<FORMAT_BF16>(spilled(low), spilled(high));
 }
 
 template <Format F> float2 unpack_pair(uint32_t word) {
