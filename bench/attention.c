@@ -6,7 +6,7 @@
 // All are octet's own kernels but "library bf16", which is cuDNN where a run would use that.
 #include "base/size.h"
 #include "device/device.h"
-#include "train/kernel_timing.h"
+#include "measure/kernel_timing.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-LEAST_SECONDS = 0.1  # of one measurement, as in code/train/kernel_timing.c
+LEAST_SECONDS = 0.1  # of one measurement, as in code/measure/kernel_timing.c
 
 
 @dataclass

@@ -4,8 +4,8 @@
 
 #include "base/file.h"
 #include "base/memory.h"
-#include "train/loaded_model.h"
-#include "train/precision_meter.h"
+#include "load/loaded_model.h"
+#include "measure/precision_meter.h"
 
 #include <stdio.h>
 

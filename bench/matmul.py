@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-LEAST_SECONDS = 0.1  # of one measurement, as in code/train/kernel_timing.c
+LEAST_SECONDS = 0.1  # of one measurement, as in code/measure/kernel_timing.c
 
 # Tokens, in and out. The products of e512h4d8w256 on 2,048 tokens have these shapes, the last of
 # them in a weight's gradient.

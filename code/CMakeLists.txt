@@ -1,6 +1,8 @@
 # octet_core is everything but the command line and the choice of a device, so that tests can link
 # it with other back ends than the product's.
-set(folders base jinja ops cpu gpt data store dist selftest train infer report)
+set(folders base jinja ops cpu dist selftest report
+    gpt gpt/* tokenizer tokenizer/* data data/* store store/*
+    settings optim load infer train run measure)
 list(TRANSFORM folders APPEND /*.c OUTPUT_VARIABLE patterns)
 file(GLOB sources CONFIGURE_DEPENDS ${patterns})
 add_library(octet_core STATIC ${sources})
@@ -14,7 +16,7 @@ if(CUDAToolkit_FOUND)
     add_subdirectory(cuda)
 endif()
 
-foreach(folder device dist/job store library cli)
+foreach(folder device dist/job store/hf library cli)
     add_subdirectory(${folder})
 endforeach()
 target_link_libraries(octet_commands PUBLIC octet_job)

@@ -5,11 +5,11 @@
 #include "base/size.h"
 #include "cli/command.h"
 #include "cli/examples.h"
-#include "train/blueprint.h"
-#include "train/kernel_timing.h"
+#include "load/blueprint.h"
+#include "load/safe_formats.h"
+#include "measure/kernel_timing.h"
+#include "measure/profile.h"
 #include "train/pass_size.h"
-#include "train/profile.h"
-#include "train/safe_formats.h"
 #include "train/trainer.h"
 
 #include <inttypes.h>

@@ -5,8 +5,8 @@
 #include "base/size.h"
 #include "cli/compare_report.h"
 #include "cli/train_settings.h"
-#include "gpt/architecture.h"
-#include "train/run_name.h"
+#include "gpt/shape/architecture.h"
+#include "run/name.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -2,7 +2,7 @@
 #include "base/size.h"
 #include "cli/command.h"
 #include "infer/score.h"
-#include "train/loaded_model.h"
+#include "load/loaded_model.h"
 
 #include <inttypes.h>
 

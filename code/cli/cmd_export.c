@@ -5,9 +5,9 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "cli/command.h"
+#include "load/saved_model.h"
+#include "settings/config.h"
 #include "store/export.h"
-#include "train/config.h"
-#include "train/saved_model.h"
 
 #include <strings.h>
 

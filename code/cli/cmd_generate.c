@@ -1,8 +1,8 @@
 #include "base/interrupt.h"
 #include "base/json.h"
 #include "cli/command.h"
-#include "data/chat.h"
-#include "train/loaded_model.h"
+#include "load/loaded_model.h"
+#include "tokenizer/chat/chat.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -5,9 +5,9 @@
 #include "cli/examples.h"
 #include "cli/precision_report.h"
 #include "cli/precision_verdict.h"
-#include "train/blueprint.h"
-#include "train/rehearsal.h"
-#include "train/safe_formats.h"
+#include "load/blueprint.h"
+#include "load/rehearsal.h"
+#include "load/safe_formats.h"
 
 #include <inttypes.h>
 #include <strings.h>

@@ -1,6 +1,6 @@
 #include "cli/command.h"
 #include "selftest/selftest.h"
-#include "train/settings.h"
+#include "settings/settings.h"
 
 #include <inttypes.h>
 

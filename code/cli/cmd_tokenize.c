@@ -3,8 +3,8 @@
 #include "base/memory.h"
 #include "cli/document_flags.h"
 #include "data/examples.h"
-#include "data/selection.h"
-#include "data/shard_writer.h"
+#include "data/files/shard_writer.h"
+#include "data/text/selection.h"
 
 enum {
     TOKENIZER,

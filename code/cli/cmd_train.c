@@ -4,7 +4,7 @@
 #include "cli/examples.h"
 #include "cli/train_settings.h"
 #include "dist/job/job.h"
-#include "train/config.h"
+#include "settings/config.h"
 
 #include <inttypes.h>
 #include <signal.h>

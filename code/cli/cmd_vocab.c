@@ -2,7 +2,7 @@
 #include "base/memory.h"
 #include "base/output.h"
 #include "cli/document_flags.h"
-#include "data/selection.h"
+#include "data/text/selection.h"
 #include "data/vocab.h"
 
 enum { SIZE, OUT, CHAT, FIELD, ENCODING, THREADS, FORCE };

@@ -3,7 +3,7 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "train/settings.h"
+#include "settings/settings.h"
 
 #include <ctype.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 
 #include "cli/command.h"
 #include "cli/variants.h"
-#include "train/run.h"
+#include "run/run.h"
 
 typedef enum { TRIAL_WAITING, TRIAL_FINISHED, TRIAL_STOPPED, TRIAL_FAILED } TrialState;
 

@@ -1,7 +1,7 @@
 // The example configs that come with the program, and can stand as CONFIG by their bare names.
 #pragma once
 
-#include "train/settings.h"
+#include "settings/settings.h"
 
 #include <jansson.h>
 #include <limits.h>

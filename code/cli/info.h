@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/command.h"
-#include "data/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 Status info_machine(Invocation *call);
 

@@ -3,13 +3,13 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "cli/info.h"
-#include "gpt/architecture.h"
+#include "gpt/shape/architecture.h"
+#include "load/saved_model.h"
+#include "run/metrics.h"
+#include "settings/config.h"
+#include "store/checkpoint/run_folder.h"
 #include "store/export_parts.h"
-#include "store/gguf_read.h"
-#include "store/run_folder.h"
-#include "train/config.h"
-#include "train/metrics.h"
-#include "train/saved_model.h"
+#include "store/gguf/read.h"
 
 static bool has_checkpoints(const char *folder) {
     int64_t last_step;

@@ -1,5 +1,5 @@
 #include "cli/info.h"
-#include "data/shard.h"
+#include "data/files/shard.h"
 
 Status info_tokenizer(Invocation *call, const Tokenizer *tokenizer) {
     if (tokenizer == NULL) {

@@ -6,7 +6,7 @@
 #include "cli/command.h"
 #include "dist/job/job.h"
 #include "dist/launcher.h"
-#include "train/config.h"
+#include "settings/config.h"
 
 #include <errno.h>
 #include <fcntl.h>

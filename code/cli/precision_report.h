@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/command.h"
-#include "train/precision_probe.h"
+#include "measure/precision_probe.h"
 
 void precision_print(const Probe *probe, const ProbeTable *table);
 

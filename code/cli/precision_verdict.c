@@ -1,7 +1,7 @@
 #include "cli/precision_verdict.h"
 
 #include "base/size.h"
-#include "train/kl.h"
+#include "load/kl.h"
 
 #include <stdio.h>
 

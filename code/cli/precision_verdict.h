@@ -1,7 +1,7 @@
 // The conclusion of `octet precision`: whether the configured formats are safe, and what to set.
 #pragma once
 
-#include "train/precision_probe.h"
+#include "measure/precision_probe.h"
 
 typedef struct {
     bool safe;        // the configured row, or if there is none the advised one

@@ -4,10 +4,10 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "cli/examples.h"
-#include "data/stream.h"
-#include "store/run_folder.h"
-#include "train/config.h"
-#include "train/sizing.h"
+#include "data/files/stream.h"
+#include "run/sizing.h"
+#include "settings/config.h"
+#include "store/checkpoint/run_folder.h"
 
 #include <stdio.h>
 #include <unistd.h>

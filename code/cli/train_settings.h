@@ -1,7 +1,7 @@
 // What `octet train` trains: the settings of its CONFIG, or without one those that suit its data.
 #pragma once
 
-#include "train/run.h"
+#include "run/run.h"
 
 #include <limits.h>
 

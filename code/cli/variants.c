@@ -1,7 +1,7 @@
 #include "cli/variants.h"
 
 #include "base/memory.h"
-#include "train/config.h"
+#include "settings/config.h"
 
 #include <ctype.h>
 #include <inttypes.h>

@@ -1,7 +1,7 @@
 // The variants of a comparison: every combination of the values of some settings.
 #pragma once
 
-#include "train/settings_table.h"
+#include "settings/table.h"
 
 enum { MOST_VARIANTS = 1000 };
 

@@ -1,5 +1,5 @@
 # The host side is a library of its own, so that tests can link it with emulated kernels.
-file(GLOB host_sources CONFIGURE_DEPENDS *.c)
+file(GLOB host_sources CONFIGURE_DEPENDS *.c attention/*.c link/*.c matmul/*.c runtime/*.c)
 find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_ROOT
     PATH_SUFFIXES include)
 if(NCCL_INCLUDE_DIR)
@@ -16,7 +16,7 @@ target_compile_definitions(octet_cuda_host PRIVATE
 target_link_libraries(octet_cuda_host PUBLIC octet_core ${CMAKE_DL_LIBS} PRIVATE octet_warnings)
 
 if(TARGET octet_cuda_flags)
-    file(GLOB kernels CONFIGURE_DEPENDS *.cu)
+    file(GLOB kernels CONFIGURE_DEPENDS attention/*.cu kernels/*.cu link/*.cu matmul/*.cu)
     add_library(octet_cuda STATIC ${kernels})
     target_link_libraries(octet_cuda PUBLIC octet_cuda_flags PRIVATE octet_cuda_host)
     add_subdirectory(cutlass)

@@ -1,7 +1,7 @@
 #include "cuda/backend.h"
 
 #include "base/memory.h"
-#include "cuda/kernels.h"
+#include "cuda/kernels/kernels.h"
 #include "cuda/peak.h"
 #include "cuda/state.h"
 

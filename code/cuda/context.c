@@ -2,7 +2,7 @@
 // has none, and selecting that would take memory there. The driver can.
 #include "cuda/backend.h"
 
-#include "cuda/library.h"
+#include "cuda/runtime/library.h"
 
 #include <cuda.h>
 

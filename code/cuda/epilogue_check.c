@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "cuda/linear_parts.h"
-#include "cuda/trial.h"
+#include "cuda/matmul/trial.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -2,8 +2,8 @@
 // have no deadline: the host does, in `finish`.
 #include "base/memory.h"
 #include "cuda/backend.h"
-#include "cuda/codec.h"
-#include "cuda/collectives.h"
+#include "cuda/link/codec.h"
+#include "cuda/link/collectives.h"
 #include "cuda/state.h"
 
 typedef struct {

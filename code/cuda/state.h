@@ -1,16 +1,16 @@
 // The CUDA back end's own state, for its host side.
 #pragma once
 
-#include "cuda/attention.h"
+#include "cuda/attention/attention.h"
+#include "cuda/attention/cudnn.h"
 #include "cuda/backend.h"
 #include "cuda/card.h"
-#include "cuda/cudnn_attention.h"
 #include "cuda/epilogue_check.h"
-#include "cuda/kernels.h"
+#include "cuda/kernels/kernels.h"
 #include "cuda/linear.h"
-#include "cuda/matmul.h"
-#include "cuda/replay.h"
-#include "cuda/uploader.h"
+#include "cuda/matmul/matmul.h"
+#include "cuda/runtime/replay.h"
+#include "cuda/runtime/uploader.h"
 
 typedef struct {
     LinearScratch linear;

@@ -1,9 +1,9 @@
 #include "cuda/backend.h"
 
-#include "cuda/blas.h"
-#include "cuda/collectives.h"
 #include "cuda/cudnn/sdpa.h"
 #include "cuda/cutlass/gemm.h"
+#include "cuda/link/collectives.h"
+#include "cuda/matmul/blas.h"
 
 #include <stdio.h>
 

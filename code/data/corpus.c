@@ -1,11 +1,11 @@
 #include "data/corpus.h"
 
+#include "base/disk.h"
+#include "base/hash.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "data/bin.h"
-#include "data/disk.h"
-#include "data/hash.h"
-#include "data/spool.h"
+#include "data/files/bin.h"
+#include "data/files/spool.h"
 #include "data/tokenize.h"
 
 // A token file, or a run of document files.

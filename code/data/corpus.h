@@ -1,9 +1,9 @@
 // Input files of any kind as one long array of tokens, which threads can read at any place.
 #pragma once
 
-#include "data/documents.h"
 #include "data/edges.h"
-#include "data/shard.h"
+#include "data/files/shard.h"
+#include "data/text/documents.h"
 
 // How files become ids.
 typedef struct {

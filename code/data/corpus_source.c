@@ -1,7 +1,7 @@
+#include "base/hash.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "data/hash.h"
 #include "data/loader.h"
 #include "data/source.h"
 

@@ -1,10 +1,10 @@
 #include "data/dataset.h"
 
 #include "base/memory.h"
-#include "data/chat.h"
 #include "data/encoding.h"
-#include "data/selection.h"
 #include "data/source.h"
+#include "data/text/selection.h"
+#include "tokenizer/chat/chat.h"
 
 struct Dataset {
     DataFacts facts;

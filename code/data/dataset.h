@@ -3,11 +3,11 @@
 // of examples for fine-tuning. One thread at a time may use a Dataset.
 #pragma once
 
-#include "data/chat.h"
-#include "data/inputs.h"
-#include "data/row_form.h"
-#include "data/tokenizer.h"
+#include "data/files/inputs.h"
 #include "ops/batch.h"
+#include "tokenizer/chat/chat.h"
+#include "tokenizer/chat/row_form.h"
+#include "tokenizer/tokenizer.h"
 
 #include <stdbool.h>
 

@@ -2,7 +2,7 @@
 // token; a token that the text already has in its place is not doubled.
 #pragma once
 
-#include "data/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 typedef enum {
     EDGES_ROWS,           // a document is a row or a file, whatever it holds

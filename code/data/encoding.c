@@ -1,7 +1,7 @@
 #include "data/encoding.h"
 
 #include "base/size.h"
-#include "data/bin.h"
+#include "data/files/bin.h"
 
 // What the first file of each kind says.
 typedef struct {

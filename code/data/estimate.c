@@ -1,9 +1,9 @@
 #include "data/estimate.h"
 
 #include "base/memory.h"
-#include "data/bin.h"
-#include "data/chunks.h"
 #include "data/encoding.h"
+#include "data/files/bin.h"
+#include "data/text/chunks.h"
 #include "data/tokenize.h"
 
 enum { SAMPLE_BYTES = 8 << 20 }; // unpacked

@@ -1,7 +1,7 @@
+#include "base/hash.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "data/examples.h"
-#include "data/hash.h"
 #include "data/source.h"
 
 enum { DEFAULT_VAL_LIMIT = 2000 }; // examples

@@ -3,8 +3,8 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "data/chunks.h"
-#include "data/spool.h"
+#include "data/files/spool.h"
+#include "data/text/chunks.h"
 
 struct Examples {
     int64_t longest; // tokens

@@ -4,7 +4,7 @@
 #include "base/size.h"
 #include "data/corpus.h"
 #include "data/dataset.h"
-#include "data/jsonl.h"
+#include "data/text/jsonl.h"
 
 // Up to length + 1 tokens, valid until the next call on their source.
 typedef struct {

@@ -1,9 +1,9 @@
 // Tokenizes documents on all threads.
 #pragma once
 
-#include "data/chat.h"
-#include "data/documents.h"
 #include "data/edges.h"
+#include "data/text/documents.h"
+#include "tokenizer/chat/chat.h"
 
 typedef struct {
     void *context;

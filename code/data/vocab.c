@@ -2,10 +2,10 @@
 
 #include "base/json.h"
 #include "base/size.h"
-#include "data/alphabet.h"
-#include "data/chat.h"
-#include "data/learn.h"
-#include "data/rules.h"
+#include "tokenizer/alphabet.h"
+#include "tokenizer/chat/chat.h"
+#include "tokenizer/learn.h"
+#include "tokenizer/rules.h"
 
 static const char *const SPECIAL_TOKENS[] = {"<|endoftext|>", CHATML_START, CHATML_END};
 

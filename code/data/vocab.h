@@ -2,7 +2,7 @@
 // merge, and last <|endoftext|>.
 #pragma once
 
-#include "data/documents.h"
+#include "data/text/documents.h"
 
 typedef struct {
     int64_t size;

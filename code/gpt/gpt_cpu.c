@@ -1,5 +1,5 @@
 // The fp32 reference of the tscale model.
-#include "gpt/reference_frame.h"
+#include "gpt/reference/frame.h"
 
 #include "base/size.h"
 

@@ -1,9 +1,9 @@
 // Continues a text, a token at a time.
 #pragma once
 
-#include "data/tokenizer.h"
 #include "gpt/model.h"
 #include "infer/sample.h"
+#include "tokenizer/tokenizer.h"
 
 typedef struct {
     const Tokenizer *tokenizer;

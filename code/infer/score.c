@@ -3,7 +3,7 @@
 #include "base/interrupt.h"
 #include "base/log.h"
 #include "base/size.h"
-#include "infer/host_batch.h"
+#include "gpt/host_batch.h"
 
 enum { LOSS, WEIGHT, INTERRUPTIONS, SUMS };
 

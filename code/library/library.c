@@ -3,8 +3,8 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "train/loaded_model.h"
-#include "train/run.h"
+#include "load/loaded_model.h"
+#include "run/run.h"
 
 #include <math.h>
 

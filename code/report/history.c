@@ -4,9 +4,9 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
-#include "data/text.h"
-#include "train/config.h"
-#include "train/metrics.h"
+#include "base/text.h"
+#include "run/metrics.h"
+#include "settings/config.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,7 +1,7 @@
 // Users' text inside HTML or SVG.
 #pragma once
 
-#include "data/text.h"
+#include "base/text.h"
 
 #include <stdio.h>
 

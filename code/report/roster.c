@@ -3,7 +3,7 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/memory.h"
-#include "train/metrics.h"
+#include "run/metrics.h"
 
 #include <dirent.h>
 #include <errno.h>

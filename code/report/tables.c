@@ -5,7 +5,7 @@
 #include "base/size.h"
 #include "report/chart.h"
 #include "report/markup.h"
-#include "train/settings_table.h"
+#include "settings/table.h"
 
 #include <inttypes.h>
 #include <math.h>

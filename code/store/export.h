@@ -2,10 +2,10 @@
 // doc/export.md says what each holds.
 #pragma once
 
-#include "data/tokenizer.h"
-#include "gpt/parameters.h"
+#include "gpt/shape/parameters.h"
 #include "num/format.h"
 #include "store/hf_config.h"
+#include "tokenizer/tokenizer.h"
 
 typedef enum { EXPORT_HF, EXPORT_GGUF } ExportKind;
 

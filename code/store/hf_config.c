@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "base/size.h"
-#include "gpt/architecture.h"
+#include "gpt/shape/architecture.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 // The config.json of a Hugging Face model: a Llama, or any model that octet exported.
 #pragma once
 
-#include "data/tokens.h"
-#include "gpt/shape.h"
+#include "gpt/shape/shape.h"
+#include "tokenizer/tokens.h"
 
 #include <jansson.h>
 

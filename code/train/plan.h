@@ -1,8 +1,8 @@
 // What a training step will be on a device, and what it costs, before anything is allocated.
 #pragma once
 
+#include "settings/settings.h"
 #include "train/dropout.h"
-#include "train/settings.h"
 
 typedef struct {
     ModelPlan model; // for this rank's sequences

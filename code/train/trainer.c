@@ -2,7 +2,7 @@
 
 #include "base/memory.h"
 #include "base/random.h"
-#include "infer/host_batch.h"
+#include "gpt/host_batch.h"
 #include "selftest/selftest.h"
 
 enum { NO_STEP = -1 };

@@ -3,8 +3,9 @@ if(NOT TARGET emulator OR NOT TARGET octet_cuda_host)
 endif()
 enable_language(CXX)
 
-file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/code/cuda/*.cu)
-list(FILTER kernels EXCLUDE REGEX "/attention[^/]*$")
+set(patterns kernels/*.cu link/*.cu matmul/*.cu)
+list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/code/cuda/)
+file(GLOB kernels CONFIGURE_DEPENDS ${patterns})
 add_emulated_library(emulated_kernels ${kernels})
 
 # octet_device with the emulator and the doubles in place of a GPU and NVIDIA's libraries. The back

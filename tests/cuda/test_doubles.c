@@ -2,8 +2,8 @@
 // that can be asked without a GPU.
 #include "base/size.h"
 #include "cuda/backend.h"
-#include "cuda/blas.h"
 #include "cuda/doubles/doubles.h"
+#include "cuda/matmul/blas.h"
 #include "cuda/state.h"
 #include "support/harness.h"
 

@@ -3,7 +3,7 @@
 #include "base/random.h"
 #include "cuda/backend.h"
 #include "cuda/doubles/doubles.h"
-#include "cuda/uploader.h"
+#include "cuda/runtime/uploader.h"
 #include "support/harness.h"
 
 enum { TOKENS = 2, WIDTH = 32, MEMORY_BYTES = 1 << 20 };

@@ -5,7 +5,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "data/dataset.h"
-#include "data/shard_writer.h"
+#include "data/files/shard_writer.h"
 #include "support/harness.h"
 
 #define SAMPLES OCTET_SOURCE_DIR "/tests/data/samples"

@@ -1,6 +1,6 @@
+#include "data/files/spool.h"
 #include "data/fixtures.h"
 #include "data/order.h"
-#include "data/spool.h"
 
 #include <stdio.h>
 

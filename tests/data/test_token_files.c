@@ -1,5 +1,5 @@
+#include "data/files/shard.h"
 #include "data/fixtures.h"
-#include "data/shard.h"
 
 #include <stdio.h>
 #include <unistd.h>

@@ -47,7 +47,7 @@ add_executable(test_emulator_machine test_machine.c)
 target_link_libraries(test_emulator_machine PRIVATE test_support emulator_examples)
 add_test(NAME test_emulator_machine COMMAND test_emulator_machine)
 
-file(GLOB attention_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/code/cuda/attention*.cu)
+file(GLOB attention_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/code/cuda/attention/*.cu)
 add_emulated_library(emulated_attention ${attention_sources})
 target_link_libraries(emulated_attention PUBLIC octet_core)
 add_emulated_library(attention_blocks attention_blocks.cu)
@@ -59,7 +59,7 @@ add_test(NAME test_emulator_attention COMMAND test_emulator_attention)
 
 # The same tests, of the spoilt copy of the kernels that outside/test_attention_kernels.py provides.
 set(mutant ${PROJECT_BINARY_DIR}/mutant)
-add_emulated_library(emulated_mutant ${mutant}/cuda/attention_mma.cu)
+add_emulated_library(emulated_mutant ${mutant}/cuda/attention/mma.cu)
 target_include_directories(emulated_mutant BEFORE PRIVATE ${mutant})
 # As an object, since the linker would pass over an archive and take the original.
 add_executable(test_mutant $<TARGET_OBJECTS:emulated_mutant>)

@@ -1,7 +1,7 @@
 #include "emulator/attention_backend.h"
 
 #include "cpu/cpu.h"
-#include "cuda/attention.h"
+#include "cuda/attention/attention.h"
 #include "support/harness.h"
 
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 
 #include "emulator/attention_blocks.h"
 
-#include "cuda/attention_sweep.cuh"
+#include "cuda/attention/sweep.cuh"
 
 #include <algorithm>
 #include <vector>

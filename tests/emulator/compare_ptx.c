@@ -1,5 +1,5 @@
-// Compares each wrapper of cuda/ptx.cuh, on the first GPU, with its twin in the emulator. The exit
-// status is 0 if all agree, and the last line is a summary.
+// Compares each wrapper of cuda/runtime/ptx.cuh, on the first GPU, with its twin in the emulator.
+// The exit status is 0 if all agree, and the last line is a summary.
 #include "emulator/ptx_probes.h"
 
 #include <math.h>

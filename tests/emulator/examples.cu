@@ -1,7 +1,7 @@
 #include "emulator/examples.h"
 
-#include "cuda/launch.cuh"
-#include "cuda/ptx.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "cuda/runtime/ptx.cuh"
 
 namespace {
 

@@ -1,7 +1,7 @@
 // What the twins of CUDA's built-in functions ask of the emulator.
 #pragma once
 
-#include "cuda/launch_shape.h"
+#include "cuda/runtime/launch_shape.h"
 #include "emulator/emulator.h"
 
 #include <functional>

@@ -1,7 +1,7 @@
 #include "emulator/ptx_probes.h"
 
-#include "cuda/launch.cuh"
-#include "cuda/ptx.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "cuda/runtime/ptx.cuh"
 #include "num/dither.h"
 
 #include <stdio.h>

@@ -1,5 +1,5 @@
-// Small kernels that each exercise wrappers of cuda/ptx.cuh on fixed pseudo-random operands. They
-// are compiled twice, for a device and for the emulator.
+// Small kernels that each exercise wrappers of cuda/runtime/ptx.cuh on fixed pseudo-random
+// operands. They are compiled twice, for a device and for the emulator.
 #pragma once
 
 #ifdef __cplusplus

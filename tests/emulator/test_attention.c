@@ -1,5 +1,5 @@
 #include "base/size.h"
-#include "cuda/attention.h"
+#include "cuda/attention/attention.h"
 #include "emulator/attention_blocks.h"
 #include "emulator/attention_run.h"
 #include "emulator/emulator.h"

@@ -2,7 +2,7 @@
 // every input that ever broke it. scripts/fuzz builds and runs them.
 #pragma once
 
-#include "data/text.h"
+#include "base/text.h"
 
 // Each target defines this. It works in an empty folder of its own.
 void fuzz(Text input);

@@ -3,7 +3,7 @@
 
 #include "base/json.h"
 #include "fuzz/fuzz.h"
-#include "train/saved_model.h"
+#include "load/saved_model.h"
 
 static void try_state(Text state) {
     put_file(CHECKPOINT_STATE, &state, 1);

@@ -1,8 +1,8 @@
 // The input is a chat template, and a row of JSON for it to lay out.
 
 #include "base/json.h"
-#include "data/chat.h"
 #include "fuzz/fuzz.h"
+#include "tokenizer/chat/chat.h"
 
 #include <stdlib.h>
 

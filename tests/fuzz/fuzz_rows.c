@@ -1,8 +1,8 @@
 // A file of documents in any container but Parquet, which is DuckDB's to parse. The first byte
 // chooses its name and its encoding.
 #include "base/size.h"
-#include "data/chunks.h"
-#include "data/parquet.h"
+#include "data/text/chunks.h"
+#include "data/text/parquet.h"
 #include "fuzz/fuzz.h"
 
 #include <stdlib.h>

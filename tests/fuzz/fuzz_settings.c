@@ -1,7 +1,7 @@
 // The input is a config file. What is accepted must be written so that it reads back the same.
 
 #include "fuzz/fuzz.h"
-#include "train/config.h"
+#include "settings/config.h"
 
 static Text printed(const Settings *settings) {
     char *bytes;

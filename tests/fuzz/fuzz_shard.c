@@ -1,9 +1,9 @@
 // The input is a shard. It is tried as it is, and then with its size and every checksum made right,
 // so that damage gets past them.
 
+#include "base/hash.h"
 #include "base/size.h"
 #include "data/corpus.h"
-#include "data/hash.h"
 #include "fuzz/fuzz.h"
 
 #include <stdlib.h>

@@ -2,10 +2,10 @@
 // are read as stored files, and as a folder whose other files say what the config does.
 
 #include "base/json.h"
-#include "data/chat.h"
-#include "data/declared.h"
 #include "data/edges.h"
 #include "fuzz/fuzz.h"
+#include "tokenizer/chat/chat.h"
+#include "tokenizer/declared.h"
 
 #include <stdlib.h>
 

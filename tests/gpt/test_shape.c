@@ -1,5 +1,5 @@
 #include "base/size.h"
-#include "gpt/parameters.h"
+#include "gpt/shape/parameters.h"
 #include "support/example_model.h"
 #include "support/harness.h"
 

@@ -8,11 +8,11 @@ import pytest
 from support.machine_code import instructions_by_kernel
 
 KERNELS = {
-    "attention_mma": 27,
-    "attention_plain": 9,
-    "attention_parts": 1,
-    "attention_pack": 2,
-    "attention_elementwise": 4,
+    "attention/mma": 27,
+    "attention/plain": 9,
+    "attention/parts": 1,
+    "attention/pack": 2,
+    "attention/elementwise": 4,
 }
 
 # By the value of the kernel's Format. sm_90 has fp8 units only for wgmma, and goes through fp16.
@@ -65,7 +65,7 @@ def test_kernels_spill_nothing_and_use_the_intended_instructions(build, stem, ar
         families = {opcode.split(".")[0] for opcode in opcodes}
         multipliers = {opcode for opcode in opcodes if re.match("[A-Z]MMA", opcode)}
         assert not families & {"STL", "LDL"}, name
-        if stem == "attention_mma":
+        if stem == "attention/mma":
             number = re.search(r"Format(\d)E", name)[1]
             assert multipliers == {MULTIPLIERS[architecture][number]}, name
             assert {"LDSM.16.M88.4", "LDSM.16.MT88.4", "LDGSTS.E.BYPASS.128"} <= opcodes, name
@@ -76,14 +76,14 @@ def test_kernels_spill_nothing_and_use_the_intended_instructions(build, stem, ar
 
 def build_mutant(root, build):
     """The emulated tests, on a changed copy of the tensor-core kernels."""
-    sources = {file.name: file.read_text() for file in root.glob("code/cuda/attention_*")}
+    sources = {file.name: file.read_text() for file in root.glob("code/cuda/attention/*")}
     for number, (name, old, new) in enumerate(MUTATIONS.values(), start=1):
-        text = sources[f"attention_{name}"]
+        text = sources[name]
         assert text.count(old) == 1, old
         new = new.replace("ON", f"(mutation == {number})").replace("@", old)
-        sources[f"attention_{name}"] = text.replace(old, new)
-    sources["attention_mma.cu"] = CHOOSER + sources["attention_mma.cu"]
-    folder = build / "mutant" / "cuda"
+        sources[name] = text.replace(old, new)
+    sources["mma.cu"] = CHOOSER + sources["mma.cu"]
+    folder = build / "mutant" / "cuda" / "attention"
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in sources.items():
         (folder / name).write_text(text)

@@ -5,15 +5,15 @@ from support.machine_code import instructions_by_kernel
 
 # How many kernels of each file have their formats fixed at compile time.
 HOT_KERNELS = {
-    "norm": 7,
-    "heads": 4,
-    "gates": 16,
-    "loss": 3,
-    "tokens": 10,
-    "operands": 6,
-    "columns": 13,
-    "attention_pack": 1,
-    "attention_elementwise": 2,
+    "kernels/norm": 7,
+    "kernels/heads": 4,
+    "kernels/gates": 16,
+    "kernels/loss": 3,
+    "kernels/tokens": 10,
+    "kernels/operands": 6,
+    "kernels/columns": 13,
+    "attention/pack": 1,
+    "attention/elementwise": 2,
 }
 
 

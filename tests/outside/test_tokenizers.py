@@ -75,7 +75,7 @@ def published(request):
 
 @pytest.fixture(scope="module")
 def source_code(root):
-    return "".join(path.read_text() for path in sorted(root.glob("code/data/*.c")))
+    return "".join(path.read_text() for path in sorted(root.glob("code/data/**/*.c")))
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpt/model.h"
-#include "gpt/reference.h"
+#include "gpt/reference/reference.h"
 
 typedef struct {
     ModelShape shape;

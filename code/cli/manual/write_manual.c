@@ -5,9 +5,9 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/size.h"
+#include "base/text.h"
 #include "cli/command.h"
-#include "data/text.h"
-#include "train/settings_table.h"
+#include "settings/table.h"
 
 #include <stdlib.h>
 

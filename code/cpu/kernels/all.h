@@ -2,20 +2,20 @@
 // each instruction set; cpu/packing.h says what they expect of it.
 #pragma once
 
-#include "cpu/kernels/activation.h"
-#include "cpu/kernels/attention_backward.h"
-#include "cpu/kernels/attention_forward.h"
-#include "cpu/kernels/combine.h"
-#include "cpu/kernels/heads.h"
-#include "cpu/kernels/layer_norm.h"
-#include "cpu/kernels/linear.h"
-#include "cpu/kernels/loss.h"
-#include "cpu/kernels/move.h"
-#include "cpu/kernels/norm.h"
-#include "cpu/kernels/optimizer.h"
-#include "cpu/kernels/peak.h"
-#include "cpu/kernels/recurrence.h"
-#include "cpu/kernels/silu.h"
+#include "cpu/kernels/attention/backward.h"
+#include "cpu/kernels/attention/forward.h"
+#include "cpu/kernels/matmul/linear.h"
+#include "cpu/kernels/matmul/peak.h"
+#include "cpu/kernels/matmul/recurrence.h"
+#include "cpu/kernels/rows/activation.h"
+#include "cpu/kernels/rows/combine.h"
+#include "cpu/kernels/rows/heads.h"
+#include "cpu/kernels/rows/layer_norm.h"
+#include "cpu/kernels/rows/loss.h"
+#include "cpu/kernels/rows/move.h"
+#include "cpu/kernels/rows/norm.h"
+#include "cpu/kernels/rows/optimizer.h"
+#include "cpu/kernels/rows/silu.h"
 
 static void raise_needs(ScratchNeeds *needs, ScratchNeeds other) {
     needs->shared = size_max(needs->shared, other.shared);

@@ -1,6 +1,6 @@
 // The few operations on whole registers that compilers do badly, for any processor. An instruction
 // set that has them includes its own file of this folder instead, which may also define
-// HAS_NARROWING and the roundings to bf16 of cpu/kernels/lanes.h.
+// HAS_NARROWING and the roundings to bf16 of cpu/kernels/vector/lanes.h.
 #pragma once
 
 #include "num/format.h"

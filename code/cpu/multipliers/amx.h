@@ -6,8 +6,8 @@
 // a time while the next is multiplied.
 #pragma once
 
-#include "cpu/isa/amx_instructions.h"
-#include "cpu/kernels/tile.h"
+#include "cpu/kernels/matmul/tile.h"
+#include "cpu/multipliers/amx_instructions.h"
 
 enum {
     SIDE = 16,

@@ -1,7 +1,7 @@
 // What the multipliers that keep their sums in the vector registers have in common.
 #pragma once
 
-#include "cpu/kernels/panel.h"
+#include "cpu/kernels/matmul/panel.h"
 
 static inline int64_t tile_rows(Packing packing) {
     (void)packing;

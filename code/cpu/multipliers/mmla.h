@@ -3,7 +3,7 @@
 // micro-kernel and get the same bits.
 #pragma once
 
-#include "cpu/kernels/tile.h"
+#include "cpu/kernels/matmul/tile.h"
 #include "cpu/multipliers/in_registers.h"
 
 enum {

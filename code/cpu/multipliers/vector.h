@@ -1,7 +1,7 @@
 // A multiplier that is one instruction on the vector registers.
 #pragma once
 
-#include "cpu/kernels/tile.h"
+#include "cpu/kernels/matmul/tile.h"
 #include "cpu/multipliers/in_registers.h"
 
 enum { STEP_ROWS = 1, STEP_WORDS = 1 };

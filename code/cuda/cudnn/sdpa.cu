@@ -7,7 +7,7 @@
 #include "cuda/cudnn/sdpa.h"
 
 extern "C" {
-#include "cuda/library.h"
+#include "cuda/runtime/library.h"
 }
 
 #include <list>

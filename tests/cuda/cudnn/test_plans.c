@@ -2,7 +2,7 @@
 // GPU: cuDNN chooses an engine, compiles its kernels and sizes its workspace. A description of the
 // card takes the place of cuDNN's handle, and a run stops where the kernels would be launched.
 #include "base/size.h"
-#include "cuda/cudnn_attention.h"
+#include "cuda/attention/cudnn.h"
 #include "support/harness.h"
 
 #include <cudnn_graph.h>

@@ -1,0 +1,53 @@
+// What the references of all architectures share: memory, the embedding, the walk through the
+// layers, and the loss. T is the number of tokens, E the width and V the vocabulary.
+//
+// Only each layer's input is kept; the backward pass runs the layer again.
+#pragma once
+
+#include "gpt/reference/plain_layers.h"
+#include "gpt/reference/reference.h"
+#include "gpt/shape/architecture.h"
+
+enum { MOST_LAYER_ARRAYS = 16 };
+
+typedef struct {
+    const ModelShape *shape;
+    ReferenceInput input;
+    float *gradients; // NULL without a backward pass
+    int64_t tokens;
+    float *value[MOST_LAYER_ARRAYS]; // what a layer computes, each array [T, its width]
+    float *d[MOST_LAYER_ARRAYS];     // their gradients; zero when a backward function starts
+    float *stream;                   // [layers + 1, T, E]: before the first layer, and after each
+    float *d_stream;                 // [T, E]
+    float *logits;                   // [T, V]; going backward, their gradient
+    float *losses;                   // [T]
+} Reference;
+
+struct ReferenceModel {
+    void (*array_widths)(const ModelShape *shape, int64_t widths[MOST_LAYER_ARRAYS]);
+
+    // From the stream before the layer to the stream after it; and back, adding to d_stream.
+    void (*layer)(const Reference *r, int64_t layer);
+    void (*layer_backward)(const Reference *r, int64_t layer);
+
+    // From the last stream to the logits; and back.
+    void (*output)(const Reference *r);
+    void (*output_backward)(const Reference *r);
+};
+
+extern const ReferenceModel tscale_reference, llama_reference, elman_reference;
+
+static inline float *stream_before(const Reference *r, int64_t layer) {
+    return r->stream + layer * r->tokens * r->shape->width;
+}
+
+// A parameter as a matrix with alpha 1.
+PlainLinear reference_matrix(const Reference *r, const Parameter *parameter);
+PlainLinear reference_named(const Reference *r, int64_t layer, const char *name);
+
+// sum = x + linear(input), where x and sum are [T, E]
+void add_to_stream(const Reference *r, PlainLinear linear, const float *input, const float *x,
+                   float *sum);
+
+// Multiplies x, [T, E], by the channel mask.
+void drop_channels(const Reference *r, float *x);

@@ -1,0 +1,121 @@
+#include "gpt/reference/frame.h"
+
+#include "base/memory.h"
+
+#include <string.h>
+
+PlainLinear reference_matrix(const Reference *r, const Parameter *parameter) {
+    return (PlainLinear){
+        .w = r->input.weights + parameter->offset,
+        .dw = r->gradients != NULL ? r->gradients + parameter->offset : NULL,
+        .out = parameter->rows,
+        .in = parameter->cols,
+        .alpha = 1,
+    };
+}
+
+PlainLinear reference_named(const Reference *r, int64_t layer, const char *name) {
+    return reference_matrix(r, parameters_find(r->input.parameters, layer, name));
+}
+
+void add_to_stream(const Reference *r, PlainLinear linear, const float *input, const float *x,
+                   float *sum) {
+    plain_linear(linear, r->tokens, input, sum);
+    for (int64_t i = 0; i < r->tokens * r->shape->width; i++) {
+        sum[i] += x[i];
+    }
+}
+
+void drop_channels(const Reference *r, float *x) {
+    for (int64_t i = 0; r->input.channel_mask != NULL && i < r->tokens * r->shape->width; i++) {
+        x[i] *= r->input.channel_mask[i % r->shape->width];
+    }
+}
+
+static void clear(float *values, int64_t count) {
+    memset(values, 0, (size_t)count * sizeof *values);
+}
+
+// Where the embedding holds element i of the stream.
+static int64_t embedded(const Reference *r, int64_t i) {
+    const int64_t width = r->shape->width;
+    return r->input.parameters->embedding->offset + r->input.batch->tokens[i / width] * width +
+           i % width;
+}
+
+static void forward(const Reference *r, const ReferenceModel *model) {
+    for (int64_t i = 0; i < r->tokens * r->shape->width; i++) {
+        r->stream[i] = r->input.weights[embedded(r, i)];
+    }
+    for (int64_t layer = 0; layer < r->shape->layers; layer++) {
+        model->layer(r, layer);
+    }
+    model->output(r);
+}
+
+static void backward(const Reference *r, const ReferenceModel *model, const int64_t *widths) {
+    const ParameterList *list = r->input.parameters;
+    clear(r->gradients, list->floats);
+    model->output_backward(r);
+    for (int64_t layer = r->shape->layers - 1; layer >= 0; layer--) {
+        for (int array = 0; array < MOST_LAYER_ARRAYS; array++) {
+            clear(r->d[array], r->tokens * widths[array]);
+        }
+        model->layer(r, layer);
+        model->layer_backward(r, layer);
+    }
+    for (int64_t i = 0; i < r->tokens * r->shape->width; i++) {
+        r->gradients[embedded(r, i)] += r->d_stream[i];
+    }
+    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
+        clear(r->gradients + item->offset, item->trained ? 0 : item->rows * item->cols);
+    }
+}
+
+static void give(float *wanted, const float *values, int64_t count) {
+    if (wanted != NULL) {
+        memcpy(wanted, values, (size_t)count * sizeof *values);
+    }
+}
+
+static Status allocate_and_run(Reference *r, ReferenceOutput *output) {
+    const ModelShape *shape = r->shape;
+    const ReferenceModel *model = architecture_of(shape->arch)->reference;
+    int64_t widths[MOST_LAYER_ARRAYS] = {0};
+    model->array_widths(shape, widths);
+    for (int array = 0; array < MOST_LAYER_ARRAYS; array++) {
+        TRY(ALLOCATE(&r->value[array], r->tokens * widths[array]));
+        TRY(ALLOCATE(&r->d[array], r->tokens * widths[array]));
+    }
+    TRY(ALLOCATE(&r->stream, (shape->layers + 1) * r->tokens * shape->width));
+    TRY(ALLOCATE(&r->d_stream, r->tokens * shape->width));
+    TRY(ALLOCATE(&r->logits, r->tokens * shape->vocab));
+    TRY(ALLOCATE(&r->losses, r->tokens));
+
+    forward(r, model);
+    give(output->logits, r->logits, r->tokens * shape->vocab);
+    give(output->layer_outputs, stream_before(r, 1), shape->layers * r->tokens * shape->width);
+    output->loss = plain_cross_entropy(r->input.batch, shape->vocab, r->logits, r->losses);
+    give(output->losses, r->losses, r->tokens);
+    if (r->gradients != NULL) {
+        backward(r, model, widths);
+    }
+    return STATUS_OK;
+}
+
+Status reference_run(const ReferenceInput *input, ReferenceOutput *output) {
+    Reference r = {.shape = input->shape,
+                   .input = *input,
+                   .gradients = output->gradients,
+                   .tokens = input->batch->sequences * input->batch->length};
+    const Status status = allocate_and_run(&r, output);
+    for (int array = 0; array < MOST_LAYER_ARRAYS; array++) {
+        free(r.value[array]);
+        free(r.d[array]);
+    }
+    free(r.stream);
+    free(r.d_stream);
+    free(r.logits);
+    free(r.losses);
+    return status;
+}

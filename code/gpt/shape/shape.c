@@ -1,0 +1,119 @@
+#include "gpt/shape/shape.h"
+
+#include "base/size.h"
+#include "ops/rows.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+typedef struct {
+    const char *name;
+    int64_t value; // the default until it is given
+    int64_t most;
+    bool given;
+} Part;
+
+enum { WIDTH, HEADS, LAYERS, WINDOW, RELU, PART_COUNT };
+
+// Reads one name and its number, and moves `*text` past them.
+static Status read_part(const char **text, Part *parts) {
+    for (Part *part = parts; part < parts + PART_COUNT; part++) {
+        const size_t length = strlen(part->name);
+        if (strncasecmp(*text, part->name, length) != 0 || !isdigit((uint8_t)(*text)[length])) {
+            continue;
+        }
+        if (part->given) {
+            return BAD_INPUT("%s is given twice", part->name);
+        }
+        char *end;
+        part->value = strtoll(*text + length, &end, 10);
+        part->given = true;
+        *text = end;
+        if (part->value < 1 || part->value > part->most) {
+            return BAD_INPUT("%s must be from 1 to %" PRId64, part->name, part->most);
+        }
+        return STATUS_OK;
+    }
+    return BAD_INPUT("cannot read \"%s\"; the parts are e, h, d, w and relu, each with a number, "
+                     "as in e256h2d4w128",
+                     *text);
+}
+
+Status shape_parse_dims(const char *dims, ModelShape *shape) {
+    Part parts[PART_COUNT] = {
+        [WIDTH] = {.name = "e", .value = 256, .most = MOST_WIDTH},
+        [HEADS] = {.name = "h", .value = 1, .most = MOST_HEADS},
+        [LAYERS] = {.name = "d", .value = 2, .most = MOST_LAYERS},
+        [WINDOW] = {.name = "w", .value = 64, .most = 1 << 24},
+        [RELU] = {.name = "relu", .value = 1, .most = 16},
+    };
+    while (*dims != '\0') {
+        TRY(read_part(&dims, parts));
+    }
+    const int64_t width = parts[WIDTH].value;
+    const int64_t layers = parts[LAYERS].value;
+    if (width % GROUP_WIDTH != 0) {
+        const int64_t above = max_i64(round_up(width, GROUP_WIDTH), (int64_t)2 * GROUP_WIDTH);
+        return BAD_INPUT("the width e must be a multiple of %d, such as e%" PRId64 " or e%" PRId64,
+                         GROUP_WIDTH, above - GROUP_WIDTH, above);
+    }
+    if (layers > 1 && layers % 2 != 0) {
+        return BAD_INPUT("the depth d must be 1 or even, such as d%" PRId64 " or d%" PRId64,
+                         layers - 1, layers + 1);
+    }
+    *shape = (ModelShape){
+        .arch = ARCH_TSCALE,
+        .width = width,
+        .layers = layers,
+        .heads = parts[HEADS].value,
+        .kv_heads = parts[HEADS].value,
+        .head_width = GROUP_WIDTH,
+        .ffn = parts[RELU].value * parts[HEADS].value * GROUP_WIDTH,
+        .rope_theta = 500000,
+        .norm_epsilon = GROUP_EPSILON,
+        .window = parts[WINDOW].value,
+    };
+    return STATUS_OK;
+}
+
+DimsText shape_dims(const ModelShape *shape) {
+    DimsText dims;
+    const int length = snprintf(dims.text, sizeof dims.text, "e%dh%dd%dw%d", (int)shape->width,
+                                (int)shape->heads, (int)shape->layers, (int)shape->window);
+    const int relu = (int)(shape->ffn / (shape->heads * shape->head_width));
+    if (relu != 1) {
+        snprintf(dims.text + length, sizeof dims.text - (size_t)length, "relu%d", relu);
+    }
+    return dims;
+}
+
+Status shape_check_count(const char *name, int64_t count, int64_t multiple, int64_t most) {
+    if (count < 1 || count > most) {
+        return BAD_INPUT("%s is %" PRId64 ", and must be from %" PRId64 " to %" PRId64, name, count,
+                         multiple, most);
+    }
+    if (count % multiple != 0) {
+        const int64_t above = max_i64(round_up(count, multiple), 2 * multiple);
+        return BAD_INPUT("%s is %" PRId64 ", and must be a multiple of %" PRId64
+                         ", such as %" PRId64 " or %" PRId64,
+                         name, count, multiple, above - multiple, above);
+    }
+    return STATUS_OK;
+}
+
+// Pairs that turn only a few times in the original context slow down by the factor, those that turn
+// many times keep their speed, and those between are blended.
+double shape_rope_frequency(const ModelShape *shape, double plain) {
+    const RopeScaling *scaling = &shape->rope_scaling;
+    if (scaling->factor == 0) {
+        return plain;
+    }
+    const double turns = (double)scaling->original_max_position_embeddings * plain / (2 * M_PI);
+    const double blend =
+        (turns - scaling->low_freq_factor) / (scaling->high_freq_factor - scaling->low_freq_factor);
+    const double kept = fmin(fmax(blend, 0), 1);
+    return plain * (kept + (1 - kept) / scaling->factor);
+}

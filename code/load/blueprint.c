@@ -1,0 +1,91 @@
+#include "load/blueprint.h"
+
+#include "base/memory.h"
+#include "load/end_token.h"
+
+enum { BYTE_VOCAB = 256 };
+
+static Status open_origin(const Settings *settings, const char *resume, bool verified,
+                          Blueprint *blueprint) {
+    blueprint->has_origin = true;
+    blueprint->is_resumed = resume != NULL;
+    if (resume != NULL && verified) {
+        TRY(saved_model_open(resume, NULL, &blueprint->origin));
+    } else if (resume != NULL) {
+        TRY(saved_model_open_to_resume(resume, &blueprint->origin));
+    } else {
+        const Status status = saved_model_open(settings->model.init, NULL, &blueprint->origin);
+        if (status != STATUS_OK) {
+            error_prefix("model.init");
+            return status;
+        }
+        // A new run makes its own choice of formats and outliers.
+        blueprint->origin.unchecked.matmul = PRECISION_AUTO;
+        free(blueprint->origin.outliers);
+        blueprint->origin.outliers = NULL;
+    }
+    blueprint->shape = blueprint->origin.shape;
+    return saved_model_reconcile(&blueprint->origin, settings, blueprint->is_resumed);
+}
+
+Status blueprint_open(const Settings *settings, const char *resume, Blueprint *blueprint) {
+    *blueprint = (Blueprint){0};
+    if (resume != NULL || settings->model.init != NULL) {
+        return open_origin(settings, resume, false, blueprint);
+    }
+    int64_t vocab = BYTE_VOCAB;
+    if (settings->data.tokenizer != NULL) {
+        TRY(tokenizer_open(settings->data.tokenizer, &blueprint->tokenizer));
+        vocab = tokenizer_vocab(blueprint->tokenizer);
+    }
+    if (settings->data.vocab_size != SETTING_AUTO) {
+        vocab = settings->data.vocab_size;
+    }
+    return settings_shape(settings, vocab, &blueprint->shape);
+}
+
+Status blueprint_open_verified(const Settings *settings, const char *checkpoint,
+                               Blueprint *blueprint) {
+    *blueprint = (Blueprint){0};
+    return open_origin(settings, checkpoint, true, blueprint);
+}
+
+void blueprint_close(Blueprint *blueprint) {
+    dataset_close(blueprint->dataset);
+    tokenizer_destroy(blueprint->tokenizer);
+    saved_model_close(&blueprint->origin);
+    *blueprint = (Blueprint){0};
+}
+
+Status blueprint_open_data(Blueprint *blueprint, const Settings *settings) {
+    if (settings->data.train.count == 0) {
+        return BAD_INPUT("data.train is not set; under [data], write `train = FILE`");
+    }
+    const DataOptions options = settings_data(settings, blueprint->tokenizer);
+    if (blueprint->has_origin) {
+        return saved_model_open_data(&blueprint->origin, options, &blueprint->dataset);
+    }
+    TRY(dataset_open(&options, &blueprint->dataset));
+    blueprint->shape.vocab = dataset_facts(blueprint->dataset)->vocab;
+    return STATUS_OK;
+}
+
+Status blueprint_set_weights(const Blueprint *blueprint, uint64_t seed, Backend *backend,
+                             Model *model) {
+    const Dataset *dataset = blueprint->dataset;
+    if (blueprint->has_origin) {
+        TRY(saved_model_upload(&blueprint->origin, backend, model));
+        const DataFacts *data = dataset != NULL ? dataset_facts(dataset) : NULL;
+        return data != NULL && is_example(data->examples.kind) && !blueprint->is_resumed
+                   ? end_token_revive(&blueprint->origin, data->tokenizer, backend, model)
+                   : STATUS_OK;
+    }
+    const ParameterList *parameters = model_parameters(model);
+    float *weights;
+    TRY(ALLOCATE(&weights, parameters->floats));
+    parameters_initialize(parameters, seed,
+                          dataset != NULL ? dataset_facts(dataset)->token_counts : NULL, weights);
+    model_set_weights(model, weights);
+    free(weights);
+    return STATUS_OK;
+}

@@ -1,0 +1,7 @@
+// A page of English, for when no data is named. Published figures depend on every byte of it.
+#pragma once
+
+#include "tokenizer/tokenizer.h"
+
+// Appends its tokens, or with no tokenizer its bytes.
+Status prose_encode(const Tokenizer *tokenizer, TokenList *tokens);

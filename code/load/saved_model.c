@@ -1,0 +1,375 @@
+#include "load/saved_model.h"
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/size.h"
+#include "settings/config.h"
+#include "store/checkpoint/run_folder.h"
+#include "store/outliers.h"
+
+#include <inttypes.h>
+#include <sys/stat.h>
+
+// A pretrained model's whole context may be far more than a batch has memory for.
+enum { MOST_DEFAULT_LENGTH = 1024 };
+
+static void reopen_8_bits(SavedModel *saved) {
+    PrecisionChoice *precision = &saved->settings.precision;
+    if (precision->matmul == FORMAT_INT8 || precision->matmul == FORMAT_E4M3) {
+        saved->unchecked = *precision;
+        precision->matmul = precision->attention = precision->rotate = PRECISION_AUTO;
+    }
+}
+
+static Status read_settings(json_t *stored, const char *file, SavedModel *saved) {
+    const Status status = config_from_json(stored, &saved->settings);
+    if (status != STATUS_OK) {
+        error_prefix("%s/%s", saved->folder, file);
+        return status;
+    }
+    // Settings without this key are from before int8 could rotate, and before any check.
+    PrecisionChoice *precision = &saved->settings.precision;
+    if (json_object_get(stored, "precision.rotate") == NULL) {
+        precision->rotate = precision_has_int8(precision) ? false : PRECISION_AUTO;
+        if (saved->settings.model.init != NULL) {
+            reopen_8_bits(saved);
+        }
+    }
+    // The file that this named may be gone; the model has its own copy.
+    return settings_set(&saved->settings, "data.tokenizer", "auto");
+}
+
+// A model that has learnt from examples has an end token, and perhaps a template.
+static Status open_byte_tokenizer(SavedModel *saved) {
+    char *path;
+    TRY(path_join(saved->folder, TOKENIZER_CONFIG, &path));
+    MappedFile config = {0};
+    Status status =
+        path_exists(path) ? file_map_within(path, TOKENIZER_MOST_CONFIG_BYTES, &config) : STATUS_OK;
+    if (status == STATUS_OK) {
+        status = tokenizer_parse((TokenizerFiles){.config = {config.bytes, config.size}}, "bytes",
+                                 &saved->tokenizer);
+    }
+    file_unmap(&config);
+    free(path);
+    return status;
+}
+
+static Status open_tokenizer(TokenizerKind kind, SavedModel *saved) {
+    if (kind == TOKENIZER_BYTES) {
+        return open_byte_tokenizer(saved);
+    }
+    char *path;
+    TRY(path_join(saved->folder, CHECKPOINT_TOKENIZER, &path));
+    const Status status =
+        kind == TOKENIZER_FILE ? tokenizer_open_stored(path, &saved->tokenizer) : STATUS_OK;
+    free(path);
+    return status;
+}
+
+static Status read_checkpoint(SavedModel *saved) {
+    const CheckpointState *state = &saved->checkpoint.state;
+    TRY(text_format(&saved->folder, "%s", saved->checkpoint.folder));
+    TRY(read_settings(state->settings, CHECKPOINT_STATE, saved));
+    if (json_object_get(state->settings, "data.edges") == NULL) {
+        saved->settings.data.edges = EDGES_TOKEN; // the only rule before version 0.3
+    }
+    TRY(settings_shape(&saved->settings, state->vocab, &saved->shape));
+    return open_tokenizer(state->tokenizer, saved);
+}
+
+static Status read_hf_folder(const char *path, SavedModel *saved) {
+    TRY(text_format(&saved->folder, "%s", path));
+    TRY(hf_folder_open(path, &saved->hf));
+    const HfConfig *config = hf_folder_config(saved->hf);
+    Settings *settings = &saved->settings;
+    saved->shape = config->shape;
+    settings->train.length = min_i64(config->context, MOST_DEFAULT_LENGTH);
+    if (config->settings != NULL) {
+        TRY(read_settings(config->settings, HF_CONFIG, saved));
+    }
+    reopen_8_bits(saved); // other programs may have trained an export further
+    TRY(settings_adopt_shape(settings, &saved->shape));
+    settings->model.context =
+        architecture_of(saved->shape.arch)->reach == REACH_CONTEXT ? config->context : SETTING_AUTO;
+    return hf_folder_open_tokenizer(saved->hf, &saved->tokenizer);
+}
+
+// For a path that is no folder: RUN/best stands for the run's best weights wherever they are.
+static Status open_absent(const char *path, CheckpointNeed need, Checkpoint *checkpoint) {
+    char *run;
+    TRY(path_parent(path, &run));
+    int64_t last_step = 0;
+    Status status = path_names_best(path) ? run_folder_last_step(run, &last_step) : STATUS_OK;
+    if (status == STATUS_OK && path_names_best(path) && (last_step > 0 || folder_is_run(run))) {
+        status = run_folder_open_best(run, need, checkpoint);
+    } else if (status == STATUS_OK) {
+        status = BAD_INPUT("%s %s; a model is a run folder, a checkpoint folder inside one, or a "
+                           "Hugging Face model folder",
+                           path, path_exists(path) ? "is not a folder" : "does not exist");
+    }
+    free(run);
+    return status;
+}
+
+static Status read_folder(const char *path, CheckpointNeed need, SavedModel *saved) {
+    if (!path_is_folder(path)) {
+        TRY(open_absent(path, need, &saved->checkpoint));
+        return read_checkpoint(saved);
+    }
+    int64_t last_step;
+    TRY(run_folder_last_step(path, &last_step));
+    if (last_step > 0) {
+        TRY(run_folder_open_newest(path, need, &saved->checkpoint));
+    } else if (folder_holds(path, CHECKPOINT_STATE) || need == NEED_OPTIMIZER) {
+        TRY(checkpoint_open(path, need, &saved->checkpoint));
+    } else if (hf_folder_exists(path)) {
+        return read_hf_folder(path, saved);
+    } else if (folder_holds(path, RUN_BEST "/" CHECKPOINT_STATE)) {
+        log_line("note: %s has no checkpoint yet, so this is its " RUN_BEST, path);
+        TRY(run_folder_open_best(path, need, &saved->checkpoint));
+    } else {
+        return BAD_INPUT("%s holds no checkpoint, and no " CHECKPOINT_STATE " or " HF_CONFIG, path);
+    }
+    return read_checkpoint(saved);
+}
+
+static Status check_vocab(const SavedModel *saved) {
+    if (saved->tokenizer != NULL && tokenizer_vocab(saved->tokenizer) > saved->shape.vocab) {
+        return BAD_INPUT("the tokenizer has %" PRId64 " tokens, and the model in %s only %" PRId64,
+                         tokenizer_vocab(saved->tokenizer), saved->folder, saved->shape.vocab);
+    }
+    return STATUS_OK;
+}
+
+static Status read_outliers(SavedModel *saved) {
+    const json_t *stored = saved->checkpoint.state.outliers;
+    if (stored == NULL) {
+        return STATUS_OK;
+    }
+    TRY(ALLOCATE(&saved->outliers, matmul_count(&saved->shape)));
+    const Status status =
+        outliers_from_json(&saved->shape, &saved->parameters, stored, saved->outliers);
+    if (status != STATUS_OK) {
+        error_prefix("%s/" CHECKPOINT_STATE, saved->folder);
+    }
+    return status;
+}
+
+static Status try_to_open(const char *path, CheckpointNeed need, SavedModel *saved) {
+    *saved = (SavedModel){.unchecked = precision_choice(PRECISION_AUTO, PRECISION_AUTO)};
+    TRY(settings_load(NULL, NULL, &saved->settings));
+    TRY(read_folder(path, need, saved));
+    TRY(parameters_create(&saved->shape, &saved->parameters));
+    TRY(read_outliers(saved));
+    return check_vocab(saved);
+}
+
+// Changes whenever a live run saves or prunes what `path` stands for.
+typedef struct {
+    int64_t last_step, inode, changed_s, changed_ns;
+} Stamp;
+
+static Stamp stamp_of(const char *path) {
+    struct stat info = {0};
+    stat(path, &info);
+    Stamp stamp = {0, (int64_t)info.st_ino, info.st_ctim.tv_sec, info.st_ctim.tv_nsec};
+    const SavedError error = error_save();
+    (void)run_folder_last_step(path, &stamp.last_step);
+    error_set("%s", error.message);
+    return stamp;
+}
+
+// Once they are open the weights cannot be taken away, but until then a live run may replace them.
+static Status open_model(const char *path, CheckpointNeed need, SavedModel *saved) {
+    enum { MOST_ATTEMPTS = 100 };
+    for (int attempt = 1;; attempt++) {
+        const Stamp before = stamp_of(path);
+        const Status status = try_to_open(path, need, saved);
+        const Stamp after = stamp_of(path);
+        const bool is_stale = status == STATUS_OK ? !path_exists(saved->folder)
+                                                  : status == STATUS_BAD_INPUT &&
+                                                        memcmp(&before, &after, sizeof after) != 0;
+        if (!is_stale || attempt == MOST_ATTEMPTS) {
+            return status;
+        }
+        saved_model_close(saved);
+    }
+}
+
+Status saved_model_open(const char *path, const char *const *overrides, SavedModel *saved) {
+    TRY(open_model(path, NEED_MODEL, saved));
+    TRY(settings_override(&saved->settings, overrides));
+    return saved_model_reconcile(saved, &saved->settings, false);
+}
+
+Status saved_model_open_to_resume(const char *path, SavedModel *saved) {
+    return open_model(path, NEED_OPTIMIZER, saved);
+}
+
+void saved_model_close(SavedModel *saved) {
+    tokenizer_destroy(saved->tokenizer);
+    parameters_destroy(&saved->parameters);
+    settings_destroy(&saved->settings);
+    checkpoint_close(&saved->checkpoint);
+    hf_folder_close(saved->hf);
+    free(saved->outliers);
+    free(saved->folder);
+    *saved = (SavedModel){0};
+}
+
+static Status reconcile_tokenizer(SavedModel *saved, const char *name, bool is_resumed) {
+    if (saved->tokenizer == NULL) {
+        TRY(tokenizer_open_for_model(name, saved->shape.vocab, &saved->tokenizer));
+        return check_vocab(saved);
+    }
+    Tokenizer *named;
+    TRY(tokenizer_open_for_model(name, saved->shape.vocab, &named));
+    const bool same = tokenizer_reads(named, tokenizer_fingerprint(saved->tokenizer)) ||
+                      tokenizer_reads(saved->tokenizer, tokenizer_fingerprint(named));
+    if (same && !is_resumed && tokenizer_usage(named)->chat_template != NULL) {
+        TokenizerUsage usage = *tokenizer_usage(named);
+        usage.generation = tokenizer_usage(saved->tokenizer)->generation; // that is the model's
+        const Status status = tokenizer_set_usage(named, &usage);
+        tokenizer_destroy(saved->tokenizer);
+        saved->tokenizer = named;
+        return status == STATUS_OK ? check_vocab(saved) : status;
+    }
+    tokenizer_destroy(named);
+    if (!same) {
+        return BAD_INPUT("data.tokenizer = %s is not the tokenizer of the model in %s; leave it "
+                         "auto to use the model's",
+                         name, saved->folder);
+    }
+    return STATUS_OK;
+}
+
+Status saved_model_reconcile(SavedModel *saved, const Settings *settings, bool is_resumed) {
+    const char *folder = saved->folder;
+    char *owner;
+    TRY(text_format(&owner, "the model in %s", folder));
+    const Status status = settings_check_shape(settings, &saved->shape, owner);
+    free(owner);
+    TRY(status);
+    const int64_t vocab = settings->data.vocab_size;
+    if (vocab != SETTING_AUTO && vocab != saved->shape.vocab) {
+        return BAD_INPUT("data.vocab_size is %" PRId64 ", but the model in %s has %" PRId64
+                         " tokens, and a shape cannot change",
+                         vocab, folder, saved->shape.vocab);
+    }
+    const char *tokenizer = settings->data.tokenizer;
+    return tokenizer != NULL ? reconcile_tokenizer(saved, tokenizer, is_resumed) : STATUS_OK;
+}
+
+Status saved_model_open_data(const SavedModel *saved, DataOptions options, Dataset **dataset) {
+    options.tokenizer = saved->tokenizer;
+    options.has_trained_model = true;
+    options.vocab_size = saved->shape.vocab;
+    TRY(dataset_open(&options, dataset));
+    // Text would be read as bytes, which this model's ids may not stand for.
+    if (saved->tokenizer == NULL && dataset_facts(*dataset)->tokenizer != NULL) {
+        dataset_close(*dataset);
+        *dataset = NULL;
+        return saved_model_need_tokenizer(saved);
+    }
+    return STATUS_OK;
+}
+
+int64_t saved_model_context(const SavedModel *saved) {
+    const int64_t context = saved->settings.model.context;
+    return context != SETTING_AUTO ? context : saved->settings.train.length;
+}
+
+int32_t saved_model_separator(const SavedModel *saved) {
+    const int64_t chosen = saved->settings.data.document_token;
+    const bool is_usable = chosen != SETTING_AUTO && chosen < saved->shape.vocab;
+    return edges_choose(saved->tokenizer, saved->settings.data.edges == EDGES_TOKEN,
+                        is_usable ? (int32_t)chosen : NO_TOKEN)
+        .end;
+}
+
+EndTokens saved_model_ends(const SavedModel *saved) {
+    EndTokens ends = saved->hf != NULL ? hf_folder_config(saved->hf)->ends : (EndTokens){0};
+    if (saved->tokenizer != NULL) {
+        usage_add_ends(tokenizer_usage(saved->tokenizer), &ends);
+        end_tokens_add(&ends, tokenizer_end_of_text(saved->tokenizer));
+    }
+    end_tokens_add(&ends, saved_model_separator(saved));
+    return ends;
+}
+
+Status saved_model_need_tokenizer(const SavedModel *saved) {
+    if (saved->tokenizer == NULL) {
+        return BAD_INPUT("the model in %s has no tokenizer; name the one that made its token ids "
+                         "with data.tokenizer=FILE, or data.tokenizer=bytes",
+                         saved->folder);
+    }
+    return STATUS_OK;
+}
+
+static NamedTensor name_weight(const Parameter *parameter, float *values) {
+    NamedTensor named = {.tensor = tensor_of_floats(values, parameter->rows, parameter->cols),
+                         .is_vector = parameter->is_vector};
+    snprintf(named.name, sizeof named.name, "%s", parameter->name);
+    return named;
+}
+
+Status name_weights(const ParameterList *parameters, float *weights, NamedTensors *tensors) {
+    TRY(ALLOCATE(&tensors->items, parameters->count));
+    tensors->count = parameters->count;
+    for (int64_t i = 0; i < parameters->count; i++) {
+        const Parameter *parameter = &parameters->items[i];
+        tensors->items[i] = name_weight(parameter, weights + parameter->offset);
+    }
+    return STATUS_OK;
+}
+
+Status saved_model_load_parameter(const SavedModel *saved, int64_t index, Backend *backend,
+                                  float *place) {
+    if (saved->hf != NULL) {
+        return hf_folder_load(saved->hf, index, backend, place);
+    }
+    NamedTensor named = name_weight(&saved->parameters.items[index], place);
+    return checkpoint_load(&saved->checkpoint, CHECKPOINT_MODEL, backend,
+                           (NamedTensors){&named, 1});
+}
+
+Status saved_model_fingerprint(const SavedModel *saved, uint64_t *hash) {
+    if (saved->hf == NULL) {
+        return checkpoint_fingerprint(&saved->checkpoint, hash);
+    }
+    *hash = hf_folder_fingerprint(saved->hf);
+    return STATUS_OK;
+}
+
+// A checkpoint's file is opened once for all its tensors.
+static Status load_weights(const SavedModel *saved, Backend *backend, float *weights) {
+    if (saved->hf != NULL) {
+        for (int64_t i = 0; i < saved->parameters.count; i++) {
+            TRY(hf_folder_load(saved->hf, i, backend, weights + saved->parameters.items[i].offset));
+        }
+        return STATUS_OK;
+    }
+    NamedTensors tensors;
+    TRY(name_weights(&saved->parameters, weights, &tensors));
+    const Status status = checkpoint_load(&saved->checkpoint, CHECKPOINT_MODEL, backend, tensors);
+    free(tensors.items);
+    return status;
+}
+
+Status saved_model_read_weights(const SavedModel *saved, float **weights) {
+    TRY(ALLOCATE(weights, saved->parameters.floats));
+    const Status status = load_weights(saved, NULL, *weights);
+    if (status != STATUS_OK) {
+        free(*weights);
+        *weights = NULL;
+    }
+    return status;
+}
+
+Status saved_model_upload(const SavedModel *saved, Backend *backend, Model *model) {
+    TRY(load_weights(saved, backend, model_weights(model)));
+    model_pack_weights(model);
+    return STATUS_OK;
+}

@@ -1,0 +1,64 @@
+// A trained model on disk: what the commands call MODEL.
+#pragma once
+
+#include "settings/settings.h"
+#include "store/checkpoint/checkpoint.h"
+#include "store/hf/folder.h"
+
+typedef struct {
+    char *folder;
+    Checkpoint checkpoint; // zeros for a Hugging Face folder
+    HfFolder *hf;          // NULL for a checkpoint
+    Settings settings;     // as it was trained, but for [run] and the overrides
+    ModelShape shape;
+    ParameterList parameters;
+    Tokenizer *tokenizer; // NULL if the model came without one, and none has been named
+    Outliers *outliers;   // [matmul_count]: a run's own, or NULL until they are measured
+    // 8-bit formats that it was trained in, but that nothing vouches for. `settings` leave them
+    // open, and a check tries these first. Their matmul is automatic if there are none.
+    PrecisionChoice unchecked;
+} SavedModel;
+
+// `path` is a run folder, which stands for its newest good checkpoint, RUN/best, one checkpoint, or
+// a Hugging Face model folder. Overrides that contradict the model's shape or tokenizer are
+// refused. Close `saved` even if this fails.
+Status saved_model_open(const char *path, const char *const *overrides, SavedModel *saved);
+
+// The same for training to go on, which needs the optimizer's state to be whole too.
+Status saved_model_open_to_resume(const char *path, SavedModel *saved);
+
+void saved_model_close(SavedModel *saved); // accepts a zeroed one
+
+// The weights as a flat array in host memory, which the caller frees.
+Status saved_model_read_weights(const SavedModel *saved, float **weights);
+
+// Puts one parameter's values at `place`: in the back end's memory, or the host's if that is NULL.
+Status saved_model_load_parameter(const SavedModel *saved, int64_t index, Backend *backend,
+                                  float *place);
+
+// A hash of the weights.
+Status saved_model_fingerprint(const SavedModel *saved, uint64_t *hash);
+
+// Puts the weights straight into a model of the same shape, and packs them.
+Status saved_model_upload(const SavedModel *saved, Backend *backend, Model *model);
+
+// Refuses settings that ask for another shape, vocabulary or tokenizer than the model has. If it
+// has no tokenizer, it takes the one that they name.
+// A named tokenizer's chat template replaces the model's own, unless its run `is_resumed`.
+Status saved_model_reconcile(SavedModel *saved, const Settings *settings, bool is_resumed);
+
+// dataset_open, with the model's tokenizer and vocabulary in place of those of the options.
+Status saved_model_open_data(const SavedModel *saved, DataOptions options, Dataset **dataset);
+
+// The longest text that the model was made for: model.context, or else train.length.
+int64_t saved_model_context(const SavedModel *saved);
+
+// The id between documents, or NO_TOKEN; and all the ids at which generation stops.
+int32_t saved_model_separator(const SavedModel *saved);
+EndTokens saved_model_ends(const SavedModel *saved);
+
+// Refuses a model that has no tokenizer, and says how to give it one.
+Status saved_model_need_tokenizer(const SavedModel *saved);
+
+// A flat array of weights under the parameters' names. The caller frees the items.
+Status name_weights(const ParameterList *parameters, float *weights, NamedTensors *tensors);

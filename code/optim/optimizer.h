@@ -1,0 +1,70 @@
+// Clipping and the update of every trained parameter, over the seam.
+//
+// A step is: upload a StepInput that holds optimizer_rates, fill the gradients, optimizer_enqueue,
+// optimizer_finish. The true gradient is the stored one times the StepInput's gradient_scale.
+// The back end must have scratch memory bound, as it has while it serves a model.
+#pragma once
+
+#include "dist/place.h"
+#include "gpt/shape/parameters.h"
+#include "ops/backend.h"
+#include "store/tensors.h"
+
+typedef struct {
+    int kind;                     // an OptimizerKind
+    int moments;                  // a Format: fp32 or bf16
+    double weight_decay;          // adamw spares vectors
+    double clip;                  // the most that the gradient's norm may be; 0 for no limit
+    double beta1, beta2, epsilon; // adamw's
+} OptimizerSettings;
+
+// What is optimized. All of it must outlive the optimizer.
+typedef struct {
+    const ParameterList *parameters;
+    float *weights, *gradients; // flat arrays in the back end's memory
+    const StepInput *step;      // likewise there
+    RankPlace shard;            // only the parameters that this rank owns get moments and updates
+} OptimizerTarget;
+
+typedef struct Optimizer Optimizer;
+
+// The device memory that optimizer_create would take.
+size_t optimizer_bytes(const OptimizerSettings *settings, const ParameterList *parameters,
+                       RankPlace shard);
+
+// The rank that updates a trained parameter when so many share the work. Each gets whole
+// parameters, which are neighbours and about as many values as the others'.
+int optimizer_owner(const ParameterList *parameters, int64_t index, int ranks);
+
+Status optimizer_create(Backend *backend, const OptimizerSettings *settings,
+                        const OptimizerTarget *target, Optimizer **optimizer);
+void optimizer_destroy(Optimizer *optimizer); // accepts NULL
+
+// The rates of the next update.
+UpdateRates optimizer_rates(const Optimizer *optimizer, double lr);
+
+// Is told of each parameter as soon as its update is enqueued, while it is still in the caches.
+typedef struct {
+    void (*updated)(void *context, const Parameter *parameter); // or NULL
+    void *context;
+} UpdateWatcher;
+
+// Enqueues the same calls at every step, so that a back end may `repeat` them.
+void optimizer_enqueue(Optimizer *optimizer, UpdateWatcher watcher);
+
+// Waits for the update, and gives the gradient's norm before clipping. If that is not finite, the
+// update was skipped: the weights and the optimizer are as they were.
+Status optimizer_finish(Optimizer *optimizer, float *gradient_norm);
+
+// The same in two halves, for ranks that must agree in between on whether to skip the update.
+Status optimizer_measure(Optimizer *optimizer, float *gradient_norm);
+void optimizer_update(Optimizer *optimizer, UpdateWatcher watcher);
+
+// After a skipped update, the first parameter that the backward pass gave a gradient that is not
+// finite; NULL if only their sum overflowed.
+Status optimizer_find_fault(Optimizer *optimizer, const Parameter **parameter);
+
+// The whole state is these tensors, which stay the optimizer's, and the number of updates made.
+NamedTensors optimizer_tensors(const Optimizer *optimizer);
+int64_t optimizer_updates(const Optimizer *optimizer);
+void optimizer_set_updates(Optimizer *optimizer, int64_t updates);

@@ -1,0 +1,109 @@
+#include "run/agreement.h"
+
+#include "base/json.h"
+#include "base/memory.h"
+#include "settings/config.h"
+
+#include <inttypes.h>
+#include <xxhash.h>
+
+enum { CHUNK_FLOATS = 1 << 20 };
+
+// These may differ from machine to machine. What the files hold is compared instead.
+static const char *const FREE_SETTINGS[] = {"model.init",     "data.train", "data.val",
+                                            "data.tokenizer", "run.device", "run.isa",
+                                            "run.threads"};
+
+static Status find_difference(json_t *own, const char *first_text) {
+    json_t *first;
+    TRY(json_parse_object(first_text, strlen(first_text), "rank 0's settings", &first));
+    Status status = STATUS_OK;
+    const char *key;
+    json_t *value;
+    json_object_foreach(own, key, value) {
+        const json_t *theirs = json_object_get(first, key);
+        if (status == STATUS_OK && !json_equal(value, theirs)) {
+            status = BAD_INPUT("%s is \"%s\" here and \"%s\" on rank 0; all ranks need the same",
+                               key, json_string_value(value),
+                               json_is_string(theirs) ? json_string_value(theirs) : "");
+        }
+    }
+    json_decref(first);
+    return status;
+}
+
+// Takes over `facts`, an object of strings, and names the first that differs from rank 0's.
+static Status check_facts(Team *team, json_t *facts) {
+    if (facts == NULL) {
+        return FAILED("out of memory");
+    }
+    char *own = NULL;
+    char *first = NULL;
+    Status status = json_line(facts, JSON_COMPACT, &own);
+    if (status == STATUS_OK) {
+        status = team_share(team, own, &first);
+    }
+    if (status == STATUS_OK) {
+        status = team_agree(team, find_difference(facts, first));
+    }
+    free(own);
+    free(first);
+    json_decref(facts);
+    return status;
+}
+
+// Instruction sets add in different orders, which would let the ranks' weights drift apart.
+static json_t *describe_program(const Run *run) {
+    const char *device = run->backend->is_gpu ? "cuda" : device_isa_in_use(run->settings->run.isa);
+    return json_pack("{s:s, s:s, s:s, s:s}", "model.init",
+                     run->blueprint.has_origin ? "given" : "not given", "octet's version",
+                     OCTET_VERSION, "--dry-run", run->options.dry ? "given" : "not given",
+                     "run.device or run.isa", device);
+}
+
+Status ranks_check_programs(const Run *run) {
+    return check_facts(run->options.team, describe_program(run));
+}
+
+Status ranks_check_plans(const Run *run) {
+    Team *team = run->options.team;
+    json_t *settings;
+    TRY(config_to_json(run->settings, &settings));
+    for (int i = 0; i < COUNT_OF(FREE_SETTINGS); i++) {
+        json_object_del(settings, FREE_SETTINGS[i]);
+    }
+    TRY(check_facts(team, settings));
+    const Dataset *dataset = run->blueprint.dataset;
+    const uint64_t data = dataset != NULL ? dataset_facts(dataset)->fingerprint : 0;
+    return check_facts(
+        team, json_pack("{s:o}", "the checksum of the data", json_sprintf("%016" PRIx64, data)));
+}
+
+// `weights` are in the back end's memory.
+static Status checksum_weights(const Run *run, const float *weights, uint64_t *checksum) {
+    Backend *backend = run->backend;
+    const int64_t floats = model_parameters(trainer_lend_model(run->trainer))->floats;
+    float *chunk;
+    TRY(ALLOCATE(&chunk, CHUNK_FLOATS));
+    Status status = STATUS_OK;
+    *checksum = 0;
+    for (int64_t first = 0; first < floats && status == STATUS_OK; first += CHUNK_FLOATS) {
+        const size_t bytes = (size_t)min_i64(CHUNK_FLOATS, floats - first) * sizeof(float);
+        status = backend->ops->download(backend, chunk, weights + first, bytes);
+        *checksum = XXH3_64bits_withSeed(chunk, bytes, *checksum);
+    }
+    free(chunk);
+    return status;
+}
+
+Status ranks_compare_weights(const Run *run, const float *weights, int *strays) {
+    Team *team = run->options.team;
+    uint64_t own;
+    TRY(checksum_weights(run, weights, &own));
+    uint64_t first = own;
+    TRY(team_broadcast(team, &first, sizeof first));
+    double differences = own != first;
+    TRY(team_sum(team, STATUS_OK, &differences, 1));
+    *strays = (int)differences;
+    return STATUS_OK;
+}

@@ -1,0 +1,219 @@
+#include "run/metrics.h"
+
+#include "base/file.h"
+#include "base/json.h"
+#include "base/memory.h"
+#include "run/events.h"
+
+#include <errno.h>
+#include <math.h>
+#include <string.h>
+#include <unistd.h>
+
+static Status cannot_write(const Journal *journal) {
+    return FAILED("cannot write %s: %s", journal->path, strerror(errno));
+}
+
+static Status journal_open(Journal *journal) {
+    if (journal->stream == NULL) {
+        journal->stream = fopen(journal->path, "ae");
+    }
+    return journal->stream != NULL ? STATUS_OK : cannot_write(journal);
+}
+
+static Status journal_flush(Journal *journal) {
+    const bool written = fflush(journal->stream) == 0 && !ferror(journal->stream);
+    return written ? STATUS_OK : cannot_write(journal);
+}
+
+static Status journal_sync(Journal *journal) {
+    const bool synced = journal->stream == NULL || fsync(fileno(journal->stream)) == 0;
+    return synced ? STATUS_OK : cannot_write(journal);
+}
+
+static void journal_close(Journal *journal) {
+    if (journal->stream != NULL) {
+        fclose(journal->stream);
+    }
+    free(journal->path);
+    *journal = (Journal){0};
+}
+
+// 0 for a line that is damaged.
+static Status step_of_line(const char *bytes, size_t size, int64_t *step) {
+    json_t *line;
+    const Status status =
+        json_parse(bytes, size, JSON_ALLOW_NUL, JSON_MOST_VALUES, "a line", &line);
+    *step = json_integer_value(json_object_get(line, "step"));
+    json_decref(line);
+    return status == STATUS_FAILED ? status : STATUS_OK;
+}
+
+// Finds the end of the file's last whole line of a step no later than `step`.
+static Status find_end(MappedFile file, int64_t step, size_t *end) {
+    for (*end = file.size; *end > 0;) {
+        const char *newline = memrchr(file.bytes, '\n', *end - 1);
+        const size_t start = newline != NULL ? (size_t)(newline + 1 - file.bytes) : 0;
+        int64_t its_step;
+        TRY(step_of_line(file.bytes + start, *end - start, &its_step));
+        if (file.bytes[*end - 1] == '\n' && its_step > 0 && its_step <= step) {
+            break;
+        }
+        *end = start;
+    }
+    return STATUS_OK;
+}
+
+static Status rewind_lines(Journal *journal, int64_t step) {
+    TRY(journal_open(journal));
+    MappedFile file;
+    TRY(file_map(journal->path, &file));
+    size_t end;
+    const Status status = find_end(file, step, &end);
+    file_unmap(&file);
+    TRY(status);
+    return ftruncate(fileno(journal->stream), (off_t)end) == 0 ? STATUS_OK : cannot_write(journal);
+}
+
+bool metrics_file_is_ours(const char *path) {
+    static const char START[] = "{\"step\": ";
+    char bytes[sizeof START];
+    file_read_start(path, bytes, sizeof bytes);
+    return strncmp(bytes, START, strlen(bytes)) == 0;
+}
+
+Status metrics_open(const char *folder, int64_t step, Metrics *metrics) {
+    *metrics = (Metrics){0};
+    TRY(path_join(folder, METRICS_FILE, &metrics->lines.path));
+    TRY(path_join(folder, SAMPLES_FILE, &metrics->samples.path));
+    TRY(rewind_lines(&metrics->lines, step));
+    if (path_exists(metrics->samples.path)) {
+        TRY(rewind_lines(&metrics->samples, step));
+    }
+    return events_rewind(folder, step, &metrics->events.path);
+}
+
+void metrics_close(Metrics *metrics) {
+    journal_close(&metrics->lines);
+    journal_close(&metrics->samples);
+    journal_close(&metrics->events);
+}
+
+Status metrics_start_events(Metrics *metrics, int64_t step) {
+    TRY(journal_open(&metrics->events));
+    events_begin(metrics->events.stream, step);
+    return journal_flush(&metrics->events);
+}
+
+static Status append_object(Journal *journal, const json_t *object) {
+    TRY(journal_open(journal));
+    char *text;
+    TRY(json_line(object, JSON_REAL_PRECISION(10), &text));
+    fputs(text, journal->stream);
+    const Status status = journal_flush(journal);
+    free(text);
+    return status;
+}
+
+static Status describe_validation(const Validation *validation, json_t *object) {
+    if (validation->measured) {
+        TRY(json_put(object, "val_loss", json_of_number(validation->val_loss)));
+    }
+    if (!isnan(validation->final_val_loss)) {
+        TRY(json_put(object, "final_val_loss", json_of_number(validation->final_val_loss)));
+    }
+    return validation->out_of_patience ? json_put(object, "early_stop", json_true()) : STATUS_OK;
+}
+
+static Status describe(const MetricsLine *line, json_t *object) {
+    TRY(json_put(object, "step", json_integer(line->step)));
+    TRY(json_put(object, "loss", json_of_number(line->loss)));
+    TRY(json_put(object, "lr", json_of_number(line->lr)));
+    TRY(json_put(object, "grad_norm", json_of_number(line->gradient_norm)));
+    TRY(json_put(object, "tokens_per_s", json_of_number(line->tokens_per_s)));
+    TRY(json_put(object, "seconds", json_of_number(line->seconds)));
+    TRY(describe_validation(&line->validation, object));
+    if (line->diverged) {
+        TRY(json_put(object, "diverged", json_true()));
+    }
+    return line->skipped ? json_put(object, "skipped", json_true()) : STATUS_OK;
+}
+
+static Status append_val_loss(Journal *events, int64_t step, const Validation *validation) {
+    if (validation->measured) {
+        events_scalar(events->stream, step, "val_loss", validation->val_loss);
+    }
+    return journal_flush(events);
+}
+
+static Status append_scalars(Journal *events, const MetricsLine *line) {
+    events_scalar(events->stream, line->step, "loss", line->loss);
+    events_scalar(events->stream, line->step, "lr", line->lr);
+    events_scalar(events->stream, line->step, "grad_norm", line->gradient_norm);
+    events_scalar(events->stream, line->step, "tokens_per_s", line->tokens_per_s);
+    return append_val_loss(events, line->step, &line->validation);
+}
+
+Status metrics_append(Metrics *metrics, const MetricsLine *line) {
+    json_t *object = json_object();
+    Status status = describe(line, object);
+    if (status == STATUS_OK) {
+        status = append_object(&metrics->lines, object);
+    }
+    json_decref(object);
+    TRY(status);
+    return metrics->events.stream != NULL ? append_scalars(&metrics->events, line) : STATUS_OK;
+}
+
+// `*line` stays NULL unless the last line is that of `step`.
+static Status read_last_line(const char *path, int64_t step, json_t **line) {
+    MappedFile file;
+    TRY(file_map(path, &file));
+    size_t start;
+    Status status = find_end(file, step - 1, &start);
+    if (status == STATUS_OK && start < file.size) {
+        status = json_parse_object(file.bytes + start, file.size - start, path, line);
+    }
+    file_unmap(&file);
+    return status == STATUS_FAILED ? status : STATUS_OK;
+}
+
+static Status replace_last_line(Metrics *metrics, int64_t step, const Validation *validation,
+                                json_t *line) {
+    TRY(describe_validation(validation, line));
+    TRY(rewind_lines(&metrics->lines, step - 1));
+    TRY(append_object(&metrics->lines, line));
+    return metrics->events.stream != NULL ? append_val_loss(&metrics->events, step, validation)
+                                          : STATUS_OK;
+}
+
+Status metrics_amend(Metrics *metrics, int64_t step, const Validation *validation) {
+    json_t *line = NULL;
+    Status status = read_last_line(metrics->lines.path, step, &line);
+    if (status == STATUS_OK && line != NULL) {
+        status = replace_last_line(metrics, step, validation, line);
+    }
+    json_decref(line);
+    return status;
+}
+
+Status metrics_append_sample(Metrics *metrics, int64_t step, const char *text, size_t size) {
+    json_t *object = json_pack("{sI ss%}", "step", (json_int_t)step, "text", text, size);
+    if (object == NULL) {
+        return FAILED("out of memory");
+    }
+    const Status status = append_object(&metrics->samples, object);
+    json_decref(object);
+    TRY(status);
+    if (metrics->events.stream == NULL) {
+        return STATUS_OK;
+    }
+    TRY(events_text(metrics->events.stream, step, "sample", text, size));
+    return journal_flush(&metrics->events);
+}
+
+Status metrics_sync(Metrics *metrics) {
+    TRY(journal_sync(&metrics->lines));
+    TRY(journal_sync(&metrics->samples));
+    return journal_sync(&metrics->events);
+}

@@ -1,0 +1,294 @@
+#include "run/sizing.h"
+
+#include "base/log.h"
+#include "base/size.h"
+#include "dist/launcher.h"
+#include "run/example_length.h"
+
+#include <math.h>
+#include <stdio.h>
+
+typedef struct {
+    int64_t least_tokens; // of data
+    int64_t width, layers, length, batch;
+    int64_t passes;     // over the data
+    int64_t most_steps; // about 20 tokens for each parameter; beyond that a larger model pays more
+    double tscale_lr, adamw_lr;
+} Size;
+
+static const Size SIZES[] = {
+    {0, 128, 2, 64, 4, 6, 2000, 0.02, 2e-3},
+    {50000, 128, 4, 64, 16, 5, 10000, 0.02, 2e-3},
+    {500000, 256, 4, 128, 16, 3, 25000, 0.02, 2e-3},
+    {3000000, 256, 4, 128, 32, 3, 12000, 0.01, 2e-3},
+    // The rest are too slow for a CPU.
+    {10000000, 384, 6, 256, 64, 3, 12000, 0.01, 1e-3},
+    {100000000, 512, 12, 512, 64, 2, 20000, 0.01, 1e-3},
+    {1000000000, 768, 16, 1024, 96, 1, 25000, 0.01, 6e-4},
+};
+
+static const Size FINE_TUNING = {.length = 512, .batch = 8, .passes = 3, .most_steps = 5000};
+
+enum {
+    CPU_SIZES = 4,
+    LEAST_SEQUENCES = 8, // in the data
+    LEAST_STEPS = 20,
+    LEAST_STEPS_A_PASS = 4,
+    TUNING_STEPS_A_PASS = 20, // at least, since its rate is low and its passes are few
+    VALIDATIONS = 10,         // in a run
+    MICRO_BATCH_TOKENS = 8192,
+    TUNING_MICRO_BATCH_TOKENS = 1024,
+};
+
+typedef struct {
+    Settings *settings;
+    Status status;    // the first failure sticks
+    char chosen[512]; // as it would be typed
+} Chooser;
+
+static bool is_given(const Chooser *chooser, const char *key) {
+    return settings_given(chooser->settings, key);
+}
+
+static void choose_text(Chooser *chooser, const char *key, const char *value) {
+    if (chooser->status == STATUS_OK && !is_given(chooser, key)) {
+        const size_t used = strlen(chooser->chosen);
+        snprintf(chooser->chosen + used, sizeof chooser->chosen - used, " %s=%s", key, value);
+        chooser->status = settings_set(chooser->settings, key, value);
+    }
+}
+
+static void choose(Chooser *chooser, const char *key, double value) {
+    char text[32];
+    snprintf(text, sizeof text, "%.10g", value);
+    choose_text(chooser, key, text);
+}
+
+static const Size *size_for(int64_t tokens, bool is_gpu) {
+    const Size *size = SIZES + (is_gpu ? COUNT_OF(SIZES) : CPU_SIZES) - 1;
+    while (size->least_tokens > tokens) {
+        size--;
+    }
+    return size;
+}
+
+// tscale and llama each get the rate for their own optimizer; any other pairing keeps its default.
+static void choose_model(Chooser *chooser, const Size *size, Arch arch) {
+    const Settings *settings = chooser->settings;
+    if (arch == ARCH_TSCALE) {
+        DimsText dims;
+        snprintf(dims.text, sizeof dims.text, "e%dh%dd%dw%d", (int)size->width,
+                 (int)size->width / 128, (int)size->layers, (int)settings->train.length);
+        choose_text(chooser, "model.dims", dims.text);
+    } else {
+        if (!is_given(chooser, "model.heads") && !is_given(chooser, "model.kv_heads")) {
+            choose(chooser, "model.width", (double)size->width);
+        }
+        choose(chooser, "model.layers", (double)size->layers);
+    }
+    if (!is_given(chooser, "optimizer.kind") && (arch == ARCH_TSCALE || arch == ARCH_LLAMA)) {
+        choose(chooser, "optimizer.lr", arch == ARCH_LLAMA ? size->adamw_lr : size->tscale_lr);
+    }
+}
+
+static int64_t window_length(const Size *size, const Blueprint *blueprint, int64_t tokens) {
+    int64_t length = size->length;
+    if (blueprint->has_origin) {
+        length = min_i64(length, saved_model_context(&blueprint->origin));
+    } else if (blueprint->shape.arch == ARCH_LLAMA) {
+        length *= 2; // llama.cpp slides no window, so this is all the text that it can write well
+    }
+    return max_i64(min_i64(length, tokens / LEAST_SEQUENCES), 1);
+}
+
+// A step has the same number of tokens whatever the length, unless a pass would have too few steps.
+static void choose_batch(Chooser *chooser, const Size *size, int64_t tokens) {
+    const Settings *settings = chooser->settings;
+    const int64_t length = settings->train.length;
+    const int64_t steps_a_pass = size == &FINE_TUNING ? TUNING_STEPS_A_PASS : LEAST_STEPS_A_PASS;
+    const int64_t step_tokens = min_i64(size->batch * size->length, tokens / steps_a_pass);
+    const int64_t ranks = max_i64(launcher_find().place.ranks, 1);
+    choose(chooser, "train.batch", (double)max_i64(step_tokens / length, ranks));
+}
+
+// For a CPU. A GPU's is chosen from its memory, in pass_size.c.
+static void choose_micro_batch(Chooser *chooser, const Size *size) {
+    const Settings *settings = chooser->settings;
+    const int64_t length = settings->train.length;
+    const int64_t at_once = size == &FINE_TUNING ? TUNING_MICRO_BATCH_TOKENS : MICRO_BATCH_TOKENS;
+    if (settings->train.batch * length > at_once) {
+        choose(chooser, "train.micro_batch", (double)max_i64(at_once / length, 1));
+    }
+}
+
+// To two figures, so that a small change in the data or in its estimate changes nothing.
+static int64_t round_figure(int64_t count) {
+    int64_t unit = 1;
+    while (count / unit >= 100) {
+        unit *= 10;
+    }
+    return (count + unit / 2) / unit * unit;
+}
+
+static int64_t steps_of_epochs(const Settings *settings, int64_t epoch_sequences) {
+    const double steps =
+        settings->train.epochs * (double)epoch_sequences / (double)settings->train.batch;
+    return max_i64((int64_t)fmin(ceil(steps - 1e-6), 0x1p62), 1);
+}
+
+static void choose_extent(Chooser *chooser, const Size *size, int64_t tokens, bool is_examples) {
+    const Settings *settings = chooser->settings;
+    const int64_t most_tokens = size->most_steps * size->batch * size->length;
+    if (is_given(chooser, "train.steps") || settings->train.epochs > 0) {
+        return;
+    }
+    if (is_examples || (size == &FINE_TUNING && size->passes * tokens <= most_tokens)) {
+        choose(chooser, "train.epochs", (double)FINE_TUNING.passes);
+        return;
+    }
+    const int64_t seen = min_i64(size->passes * tokens, most_tokens);
+    const int64_t wanted = seen / (settings->train.batch * settings->train.length);
+    choose(chooser, "train.steps", (double)round_figure(max_i64(wanted, LEAST_STEPS)));
+}
+
+static void choose_pace(Chooser *chooser, int64_t tokens) {
+    const Settings *settings = chooser->settings;
+    const int64_t steps = settings->train.epochs > 0
+                              ? steps_of_epochs(settings, tokens / settings->train.length)
+                              : settings->train.steps;
+    const int64_t warmup = min_i64(max_i64(steps / 100, settings->schedule.warmup), steps / 4);
+    choose(chooser, "optimizer.warmup", (double)warmup);
+    choose(chooser, "train.eval_every", (double)ceil_div(steps, VALIDATIONS));
+}
+
+static Status find_gpu(const Settings *settings, bool dry, bool *is_gpu) {
+    DeviceChoice device = settings_device(settings);
+    device.plan_only = dry;
+    device.local = launcher_find().place; // so that not every rank wakes the first GPU
+    Backend *backend;
+    TRY(device_open(&device, &backend));
+    *is_gpu = backend->is_gpu;
+    backend_close(backend);
+    return STATUS_OK;
+}
+
+static DataOptions data_options(const Settings *settings, const Blueprint *blueprint) {
+    const bool tuning = blueprint->has_origin;
+    DataOptions options =
+        settings_data(settings, tuning ? blueprint->origin.tokenizer : blueprint->tokenizer);
+    options.vocab_size = tuning ? blueprint->shape.vocab : options.vocab_size;
+    return options;
+}
+
+// Gives the tokens of the sequences that the examples fill, padding included; 0 for other data.
+static Status fit_examples(Chooser *chooser, const Blueprint *blueprint, int64_t *tokens) {
+    const Settings *settings = chooser->settings;
+    const DataOptions options = data_options(settings, blueprint);
+    ExampleLengths lengths = {0};
+    Status status = data_measure_examples(&options, &lengths);
+    if (status == STATUS_OK && lengths.count > 0 && !is_given(chooser, "train.length")) {
+        int64_t length = settings->train.length;
+        status = example_length_choose(&lengths, blueprint, &length);
+        choose(chooser, "train.length", (double)length);
+    }
+    *tokens = example_sequences(&lengths, settings->train.length) * settings->train.length;
+    free(lengths.tokens);
+    return status;
+}
+
+static Status choose_schedule(Chooser *chooser, const Blueprint *blueprint, bool is_gpu,
+                              const Size **chosen) {
+    Settings *settings = chooser->settings;
+    int64_t tokens;
+    TRY(fit_examples(chooser, blueprint, &tokens));
+    const bool is_examples = tokens > 0;
+    if (!is_examples) {
+        const DataOptions options = data_options(settings, blueprint);
+        TRY(data_estimate(&options, &tokens));
+    }
+    const Size *size = *chosen = blueprint->has_origin ? &FINE_TUNING : size_for(tokens, is_gpu);
+    choose(chooser, "train.length", (double)window_length(size, blueprint, tokens));
+    choose_batch(chooser, size, tokens);
+    if (!is_gpu) {
+        choose_micro_batch(chooser, size);
+    }
+    if (settings->run.seconds == 0) {
+        choose_extent(chooser, size, tokens, is_examples);
+        choose_pace(chooser, tokens);
+    }
+    settings->train.fit_data = false;
+    return STATUS_OK;
+}
+
+static Status announce(const Chooser *chooser) {
+    if (chooser->status == STATUS_OK && chooser->chosen[0] != '\0') {
+        log_line("chose  %s", chooser->chosen);
+    }
+    return chooser->status;
+}
+
+static Status choose_all(Settings *settings, const Blueprint *blueprint, bool is_gpu) {
+    Chooser chooser = {.settings = settings};
+    const Size *size;
+    TRY(choose_schedule(&chooser, blueprint, is_gpu, &size));
+    if (!blueprint->has_origin) {
+        choose_model(&chooser, size, blueprint->shape.arch);
+    }
+    return announce(&chooser);
+}
+
+Status settings_suit_data(Settings *settings, bool dry) {
+    bool is_gpu;
+    TRY(find_gpu(settings, dry, &is_gpu));
+    Blueprint blueprint;
+    Status status = blueprint_open(settings, NULL, &blueprint);
+    if (status == STATUS_OK) {
+        status = choose_all(settings, &blueprint, is_gpu);
+    }
+    blueprint_close(&blueprint);
+    return status;
+}
+
+Status settings_fit_data(Settings *settings, const Blueprint *blueprint, bool is_gpu) {
+    Chooser chooser = {.settings = settings};
+    if (settings->train.fit_data) {
+        const Size *size;
+        TRY(choose_schedule(&chooser, blueprint, is_gpu, &size));
+    } else if (!is_given(&chooser, "train.length")) {
+        int64_t tokens;
+        TRY(fit_examples(&chooser, blueprint, &tokens));
+    }
+    return announce(&chooser);
+}
+
+static void keep(const Settings *settings, const char *key, int64_t *count, int64_t before) {
+    *count = settings_given(settings, key) ? *count : before;
+}
+
+void settings_keep_fit(Settings *settings, const Settings *before) {
+    keep(settings, "train.length", &settings->train.length, before->train.length);
+    if (settings->train.fit_data) {
+        keep(settings, "train.batch", &settings->train.batch, before->train.batch);
+        keep(settings, "train.micro_batch", &settings->train.micro_batch,
+             before->train.micro_batch);
+        keep(settings, "train.steps", &settings->train.steps, before->train.steps);
+        keep(settings, "train.eval_every", &settings->train.eval_every, before->train.eval_every);
+        keep(settings, "optimizer.warmup", &settings->schedule.warmup, before->schedule.warmup);
+    }
+    settings->train.fit_data = false;
+}
+
+Status settings_count_steps(Settings *settings, const DataFacts *data) {
+    if (settings->train.epochs == 0) {
+        return STATUS_OK;
+    }
+    char steps[32];
+    snprintf(steps, sizeof steps, "%lld",
+             (long long)steps_of_epochs(settings, data->epoch_sequences));
+    settings->train.epochs = 0; // a run records its steps, and a config may have only one of them
+    const Status status = settings_set(settings, "train.steps", steps);
+    if (status != STATUS_OK) {
+        error_prefix("train.epochs");
+    }
+    return status;
+}

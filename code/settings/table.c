@@ -1,0 +1,286 @@
+#include "settings/table.h"
+
+#include "data/text/charset.h"
+
+static const Choice BOOLEANS[] = {{"true", true}, {"false", false}, {"yes", true},
+                                  {"no", false},  {"on", true},     {"off", false},
+                                  {"1", true},    {"0", false},     {0}};
+static const Choice ARCHS[] = {
+    {"tscale", ARCH_TSCALE}, {"llama", ARCH_LLAMA}, {"elman", ARCH_ELMAN}, {0}};
+static const Choice SQUASHES[] = {{"tanh", SQUASH_TANH},
+                                  {"pade", SQUASH_PADE},
+                                  {"softsign", SQUASH_SOFTSIGN},
+                                  {"hardtanh", SQUASH_HARDTANH},
+                                  {0}};
+static const Choice TOKENIZERS[] = {{"bytes", 0}, {0}};
+static const Choice EDGE_RULES[] = {{"rows", EDGES_ROWS}, {"token", EDGES_TOKEN}, {0}};
+static const Choice TOKEN_WIDTHS[] = {{"16", 16}, {"32", 32}, {0}};
+static const Choice OPTIMIZERS[] = {{"tscale", OPTIMIZER_TSCALE}, {"adamw", OPTIMIZER_ADAMW}, {0}};
+static const Choice SCHEDULES[] = {
+    {"constant", SCHEDULE_CONSTANT}, {"tail", SCHEDULE_TAIL}, {"cosine", SCHEDULE_COSINE}, {0}};
+static const Choice MATMULS[] = {{"int8", FORMAT_INT8},
+                                 {"fp8", FORMAT_E4M3},
+                                 {"fp16", FORMAT_FP16},
+                                 {"bf16", FORMAT_BF16},
+                                 {"fp32", FORMAT_FP32},
+                                 {"e4m3", FORMAT_E4M3},
+                                 {0}};
+static const Choice ATTENTIONS[] = {{"fp8", FORMAT_E4M3},  {"fp16", FORMAT_FP16},
+                                    {"bf16", FORMAT_BF16}, {"fp32", FORMAT_FP32},
+                                    {"e4m3", FORMAT_E4M3}, {0}};
+static const Choice OPERANDS[] = {{"int8", FORMAT_INT8},
+                                  {"e4m3", FORMAT_E4M3},
+                                  {"fp16", FORMAT_FP16},
+                                  {"bf16", FORMAT_BF16},
+                                  {"fp32", FORMAT_FP32},
+                                  {"fp8", FORMAT_E4M3},
+                                  {0}};
+static const Choice ACTIVATIONS[] = {
+    {"fp32", FORMAT_FP32}, {"fp16", FORMAT_FP16}, {"bf16", FORMAT_BF16}, {0}};
+static const Choice FP8_FORMATS[] = {{"e4m3", FORMAT_E4M3}, {"e5m2", FORMAT_E5M2}, {0}};
+static const Choice FP32_OR_FP16[] = {{"fp32", FORMAT_FP32}, {"fp16", FORMAT_FP16}, {0}};
+static const Choice FP32_OR_BF16[] = {{"fp32", FORMAT_FP32}, {"bf16", FORMAT_BF16}, {0}};
+static const Choice PASSES[] = {{"1", 1}, {"2", 2}, {0}};
+static const Choice COMPRESSIONS[] = {{"none", COMPRESS_NONE},
+                                      {"bf16", COMPRESS_BF16},
+                                      {"int8", COMPRESS_INT8},
+                                      {"sign", COMPRESS_SIGN},
+                                      {0}};
+static const Choice LIBRARIES[] = {{"all", LIBRARIES_ALL},
+                                   {"matmul", LIBRARIES_MATMUL},
+                                   {"attention", LIBRARIES_ATTENTION},
+                                   {"none", LIBRARIES_NONE},
+                                   {0}};
+static const Choice SCALINGS[] = {{"token", false}, {"tensor", true}, {0}};
+
+#define MOST_STEPS 1e9
+#define MOST_TOKENS 0x1p24 // in a vocabulary or a sequence; also the most sequences in a batch
+
+static Status check_dims(const char *dims) {
+    ModelShape shape;
+    return shape_parse_dims(dims, &shape);
+}
+
+// A setting whose key is the name of its field, and one whose key is not.
+#define SETTING(field, type, value) SETTING_AT(#field, field, type, value)
+#define SETTING_AT(name, field, type, value)                                                       \
+    .key = (name), .kind = SETTING_##type, .offset = offsetof(Settings, field), .fallback = (value)
+
+#define SHAPE(name, type) SETTING_AT("model." #name, model.shape.name, type, "auto")
+
+const Setting SETTINGS[] = {
+    {SHAPE(arch, CHOICE), .choices = ARCHS,
+     .help =
+         "The architecture; auto is tscale. With init, every auto of the shape is that model's"},
+    {SHAPE(dims, WORD), .check = check_dims,
+     .help = "tscale: width e, heads h, layers d, widest window w and feed-forward multiple relu; "
+             "auto is e256h2d4w128"},
+    {SHAPE(width, COUNT), .range = {32, 0x1p16},
+     .help = "llama and elman: the width, a multiple of 32; auto is 256"},
+    {SHAPE(layers, COUNT), .range = {1, 4096}, .help = "llama and elman: layers; auto is 4"},
+    {SHAPE(heads, COUNT), .range = {1, 512}, .help = "llama: query heads; auto fills the width"},
+    {SHAPE(kv_heads, COUNT), .range = {1, 512},
+     .help = "llama: key and value heads, a divisor of heads; auto is as many"},
+    {SHAPE(head_width, COUNT), .range = {64, 128},
+     .help = "llama: 64 or 128; auto is width / heads, or 64"},
+    {SHAPE(ffn, COUNT), .range = {32, 0x1p20},
+     .help = "llama: the feed-forward width, a multiple of 32; auto is about 8/3 of the width"},
+    {SHAPE(tied, CHOICE), .choices = BOOLEANS,
+     .help = "llama: the embedding is the output layer too; auto is false"},
+    {SHAPE(norm_epsilon, NUMBER), .range = {1e-30, 1},
+     .help = "llama: RMSNorm's epsilon; auto is 1e-5"},
+    {SHAPE(rope_theta, NUMBER), .range = {1, 1e12},
+     .help = "llama: the base of RoPE; auto is 10000"},
+    {SHAPE(rope_factor, NUMBER),
+     .help = "llama: how far Llama 3's scaling stretches RoPE's long waves; auto is 0, for none"},
+    {SHAPE(rope_low_freq_factor, NUMBER), .range = {1e-6, 1e6},
+     .help = "llama: of that scaling; auto is 1"},
+    {SHAPE(rope_high_freq_factor, NUMBER), .range = {1e-6, 1e6},
+     .help = "llama: of that scaling; auto is 4"},
+    {SHAPE(rope_original_context, COUNT), .range = {1, MOST_TOKENS},
+     .help = "llama: of that scaling; auto is 8192"},
+    {SHAPE(inner, COUNT), .range = {32, MOST_RECURRENT_WIDTH},
+     .help = "elman: the width of the state, a multiple of 32; auto is the width"},
+    {SHAPE(activation, CHOICE), .choices = SQUASHES,
+     .help = "elman: what bounds the state; auto is tanh"},
+    {SETTING(model.context, COUNT, "auto"), .range = {1, MOST_TOKENS},
+     .help = "llama: how far back a token sees in generation and in exports; training raises it to "
+             "train.length"},
+    {SETTING(model.init, INPUT, ""),
+     .help = "A model to start from: its weights, shape and tokenizer, with a fresh optimizer"},
+
+    {SETTING(data.train, INPUTS, ""),
+     .help = "Training data: text, JSON, JSONL, CSV, TSV, Parquet, shards or .bin files; files, "
+             "folders or globs, comma-separated"},
+    {SETTING(data.val, INPUTS, ""), .help = "Validation data, in place of val_fraction"},
+    {SETTING(data.val_fraction, NUMBER, "auto"), .range = {0, 0.99},
+     .help = "The part at the end that is held out for validation; auto is a twentieth, at most "
+             "2M tokens"},
+    {SETTING(data.tokenizer, INPUT, "auto"), .choices = TOKENIZERS,
+     .help = "bytes, or a tokenizer.json or its folder; auto is that of init or of the shards, or "
+             "bytes for text"},
+    {SETTING(data.field, TEXT, "text"), .help = "The column that holds each document's text"},
+    {SETTING(data.prompt_field, TEXT, ""),
+     .help = "The column that holds each example's prompt, if its form is not a usual one"},
+    {SETTING(data.completion_field, TEXT, ""), .help = "The column that holds its answer"},
+    {SETTING(data.encoding, WORD, ""), .check = charset_check,
+     .help = "The text's encoding, such as cp1251 or utf-16, if it is not UTF-8; bytes takes "
+             "files as they are, whatever they hold"},
+    {SETTING(data.date, TEXT, ""),
+     .help = "The day, as YYYY-MM-DD, that a chat template takes for today; left out, the run's "
+             "first"},
+    {SETTING(data.verbatim, CHOICE, "auto"), .choices = BOOLEANS,
+     .help = "Prefer a row's text to its messages, and take only their roles and contents; auto "
+             "is false, or what a resumed run had"},
+    {SETTING(data.vocab_size, COUNT, "auto"), .range = {1, MOST_TOKENS},
+     .help = "The vocabulary of token files that come without a tokenizer"},
+    {SETTING(data.token_width, CHOICE, "auto"), .choices = TOKEN_WIDTHS,
+     .help = "Bits per token in headerless .bin files; auto follows the vocabulary"},
+    {SETTING(data.document_token, COUNT, "auto"), .range = {0, MOST_TOKENS},
+     .help = "The id that ends documents, also inside a text; auto is the tokenizer's end token"},
+    {SETTING(data.edges, CHOICE, "auto"), .choices = EDGE_RULES,
+     .help = "rows makes each row or file one document; token adds no start token, and parts "
+             "documents at every end of text; auto is rows, or what a resumed run had"},
+    {SETTING(data.mask_documents, SWITCH, "true"), .choices = BOOLEANS,
+     .help = "Keep attention inside each document"},
+
+    {SETTING(train.batch, COUNT, "16"), .range = {1, MOST_TOKENS},
+     .help = "Sequences per optimizer step, over all ranks"},
+    {SETTING(train.length, COUNT, "128"), .range = {1, MOST_TOKENS},
+     .help = "Predictions per sequence; left unset, examples get a length that holds them"},
+    {SETTING(train.steps, COUNT, "1000"), .range = {1, MOST_STEPS}, .help = "Optimizer steps"},
+    {SETTING(train.epochs, NUMBER, "0"), .range = {0, 1e6},
+     .help =
+         "Passes over the data, in place of steps; a run records them as its steps. 0 for none"},
+    {SETTING(train.fit_data, SWITCH, "false"), .choices = BOOLEANS,
+     .help = "Choose the length, batch, micro_batch, epochs, eval_every and warmup that are left "
+             "unset to suit the data, as --data alone does"},
+    {SETTING(train.seed, COUNT, "1"),
+     .help = "Decides the initial weights, the order of the data, dropout and dithering"},
+    {SETTING(train.micro_batch, COUNT, "auto"), .range = {0, MOST_TOKENS},
+     .help = "Sequences that pass through the layers at once, to save memory; 0 for all; auto is "
+             "all on a CPU, and on a GPU the most that fit, which the run then keeps"},
+    {SETTING(train.recompute, CHOICE, "auto"), .choices = BOOLEANS,
+     .help = "Run each layer again going backward, to save memory; the result is the same; auto is "
+             "false, unless a GPU is short of memory"},
+    {SETTING(train.freeze, WORD, ""),
+     .help =
+         "Parts that are not trained: layers, ranges of them, embed and head, as in embed, 0-11"},
+    {SETTING(train.token_drop, NUMBER, "0"), .range = {0, 0.99},
+     .help = "tscale: the chance that an input token is hidden"},
+    {SETTING(train.channel_drop, NUMBER, "0"), .range = {0, 0.99},
+     .help = "tscale: the chance that a channel of the layers' inputs is zeroed for a step"},
+    {SETTING(train.eval_every, COUNT, "200"), .range = {0, MOST_STEPS},
+     .help = "Steps between validations; 0 for only the last step"},
+    {SETTING(train.eval_batches, COUNT, "8"), .range = {0, MOST_STEPS},
+     .help = "Batches in each of those; 0 for the whole set, which the final result always covers"},
+    {SETTING(train.patience, COUNT, "0"), .range = {0, MOST_STEPS},
+     .help = "End the run after this many validations in a row without a new best; 0 for never"},
+    {SETTING(train.skip_batches, COUNT, "0"), .range = {0, MOST_STEPS},
+     .help = "Read this many batches further on in the data, to get past one that breaks a run"},
+
+    {SETTING(optimizer.kind, CHOICE, "auto"), .choices = OPTIMIZERS,
+     .help = "tscale keeps one moment per weight, and adamw two; auto is adamw for llama"},
+    {SETTING_AT("optimizer.lr", schedule.lr, NUMBER, "auto"),
+     .help = "The peak learning rate; auto is 0.01, or for adamw or llama 0.002, or for those 5e-5 "
+             "with model.init"},
+    {SETTING_AT("optimizer.warmup", schedule.warmup, COUNT, "20"), .range = {0, MOST_STEPS},
+     .help = "Steps over which the rate rises; 0 for none"},
+    {SETTING_AT("optimizer.schedule", schedule.shape, CHOICE, "tail"), .choices = SCHEDULES,
+     .help = "How the rate falls"},
+    {SETTING_AT("optimizer.tail", schedule.tail, NUMBER, "0.33"), .range = {0, 1},
+     .help = "The last part of the run, over which the tail schedule falls to zero"},
+    {SETTING_AT("optimizer.final_fraction", schedule.final_fraction, NUMBER, "0.1"),
+     .range = {0, 1}, .help = "The part of the peak rate at which the cosine schedule ends"},
+    {SETTING(optimizer.weight_decay, NUMBER, "auto"),
+     .help = "Each step shrinks the weights by this times the rate; auto is 0, or 0.1 for adamw"},
+    {SETTING(optimizer.clip, NUMBER, "auto"),
+     .help = "The most that the gradient's norm may be; 0 for no limit; auto is 0, or 1 for adamw"},
+    {SETTING(optimizer.beta1, NUMBER, "0.9"), .range = {0, 0.999999},
+     .help = "The decay of adamw's first moment"},
+    {SETTING(optimizer.beta2, NUMBER, "0.95"), .range = {0, 0.999999},
+     .help = "The decay of adamw's second moment"},
+    {SETTING_AT("optimizer.eps", optimizer.epsilon, NUMBER, "1e-8"), .range = {1e-30, 1},
+     .help = "Added to adamw's denominator"},
+    {SETTING(optimizer.moments, CHOICE, "fp32"), .choices = FP32_OR_BF16,
+     .help = "How moments are kept; bf16 is dithered, and takes half the memory"},
+
+    {SETTING(precision.matmul, CHOICE, "auto"), .choices = MATMULS,
+     .help = "The arithmetic of all three products of a linear layer; auto is the device's fastest "
+             "that is safe for the model, which the run then keeps"},
+    {SETTING(precision.rotate, CHOICE, "auto"), .choices = BOOLEANS,
+     .help = "Under int8, keep outlier channels apart and rotate the rest; auto is true for "
+             "llama"},
+    {SETTING(precision.attention, CHOICE, "auto"), .choices = ATTENTIONS,
+     .help = "The arithmetic of attention; auto likewise"},
+    {SETTING(precision.params, CHOICE, "auto"), .choices = OPERANDS,
+     .help = "What a matmul's weights are rounded to; auto follows matmul"},
+    {SETTING(precision.state, CHOICE, "auto"), .choices = OPERANDS,
+     .help = "What a matmul's inputs are rounded to; auto follows matmul"},
+    {SETTING(precision.activations, CHOICE, "auto"), .choices = ACTIVATIONS,
+     .help = "How other tensors are kept between operations; auto is fp32 or fp16 under those "
+             "matmuls, else bf16"},
+    {SETTING(precision.head, CHOICE, "auto"), .choices = MATMULS,
+     .help = "The arithmetic of the output layer; auto follows matmul"},
+    {SETTING(precision.gradients, CHOICE, "auto"), .choices = FP8_FORMATS,
+     .help = "The format of gradients under fp8; auto is e4m3"},
+    {SETTING(precision.accumulate, CHOICE, "auto"), .choices = FP32_OR_FP16,
+     .help = "The format of sums under fp16; auto is fp32"},
+    {SETTING(precision.elementwise, CHOICE, "auto"), .choices = FP32_OR_BF16,
+     .help = "Element-wise arithmetic, and elman's recurrence; sums, norms and softmax statistics "
+             "stay fp32; auto is fp32"},
+    {SETTING(precision.dither, SWITCH, "true"), .choices = BOOLEANS,
+     .help = "Round 8-bit gradients at random, and so without bias"},
+    {SETTING_AT("precision.gradient_scaling", precision.one_scale, SWITCH, "token"),
+     .choices = SCALINGS,
+     .help = "What shares a scale in the 8-bit backward pass; tensor is there for comparison"},
+    {SETTING(precision.attention_passes, CHOICE, "auto"), .choices = PASSES,
+     .help = "Passes in the backward of fp8 attention; auto is 1"},
+
+    {SETTING(run.dir, OUTPUT, "auto"),
+     .help = "The run folder; auto is a new one under runs/, named after the config"},
+    {SETTING(run.device, WORD, "auto"),
+     .help = "cpu, cuda or cuda:N; auto is a GPU if there is one"},
+    {SETTING(run.threads, COUNT, "auto"), .range = {0, 1024},
+     .help = "CPU threads; auto or 0 is every core. The result does not depend on it"},
+    {SETTING(run.isa, WORD, "auto"), .help = "The CPU's instruction set: amx, avx512_bf16, avx512, "
+                                             "avx_vnni, avx2, neon_i8mm, neon_dot or portable; "
+                                             "auto is the best that it has"},
+    {SETTING(run.libraries, CHOICE, "all"), .choices = LIBRARIES,
+     .help = "Which optional libraries a GPU may use in place of octet's own kernels: matmul for "
+             "8-bit products that apply their scales, and attention for cuDNN"},
+    {SETTING(run.log_every, COUNT, "10"), .range = {0, MOST_STEPS},
+     .help = "Steps between lines of metrics.jsonl; 0 for only validations and the last step"},
+    {SETTING(run.save_every, COUNT, "0"), .range = {0, MOST_STEPS},
+     .help = "Steps between checkpoints; 0 for none by count. The last step is always saved"},
+    {SETTING(run.save_minutes, NUMBER, "15"),
+     .help = "The longest time between checkpoints; 0 for no limit"},
+    {SETTING(run.keep, COUNT, "3"), .range = {0, MOST_STEPS},
+     .help = "How many of the newest checkpoints are kept, beside the one with the best val_loss; "
+             "0 for all"},
+    {SETTING(run.stop_after, COUNT, "0"), .range = {0, MOST_STEPS},
+     .help = "Save and exit at this step, with the schedule unchanged; 0 for never"},
+    {SETTING(run.new_data, SWITCH, "false"), .choices = BOOLEANS,
+     .help = "Let --resume go on with data that has changed since the checkpoint"},
+    {SETTING(run.seconds, NUMBER, "0"), .range = {0, 1e9},
+     .help = "Train for this long in place of train.steps, with the schedule following the clock; "
+             "such a run does not repeat exactly. 0 for no budget"},
+    {SETTING(run.tensorboard, SWITCH, "true"), .choices = BOOLEANS,
+     .help = "Write the metrics as TensorBoard events too"},
+    {SETTING(run.sample_tokens, COUNT, "0"), .range = {0, 1e6},
+     .help = "Tokens of sample text to generate at each validation; 0 for none"},
+    {SETTING(run.sample_prompt, TEXT, ""),
+     .help = "The text that each sample continues, or in a chat answers"},
+
+    {SETTING(distributed.compress, CHOICE, "none"), .choices = COMPRESSIONS,
+     .help = "How ranks send their gradients: in fp32, bf16, dithered int8, or one bit a weight"},
+    {SETTING(distributed.sync_every, COUNT, "1"), .range = {1, MOST_STEPS},
+     .help = "Steps that each rank takes alone before all average their changes"},
+    {SETTING(distributed.shard_optimizer, SWITCH, "false"), .choices = BOOLEANS,
+     .help = "Each rank keeps only its share of the optimizer's moments"},
+    {SETTING(distributed.timeout, NUMBER, "600"), .range = {0.1, 1e6},
+     .help = "Seconds to wait for another rank before the job is ended"},
+    {0},
+};
+
+_Static_assert(sizeof SETTINGS / sizeof *SETTINGS <= MOST_SETTINGS, "Settings.given has room");

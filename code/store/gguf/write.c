@@ -1,0 +1,213 @@
+// A llama model as a GGUF file of version 3.
+#include "store/gguf/header.h"
+
+#include "base/memory.h"
+#include "base/size.h"
+#include "gpt/shape/architecture.h"
+#include "num/scale.h"
+#include "store/export_parts.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+enum { VERSION = 3, QUANTIZATION_VERSION = 2, ALIGNMENT = 32, MOST_PAIRS = 64 };
+
+// A block of q8_0 is an fp16 scale and its int8 codes.
+enum { BLOCK_VALUES = 32, SCALE_BYTES = 2, BLOCK_BYTES = SCALE_BYTES + BLOCK_VALUES };
+
+static const char MAGIC[4] = {'G', 'G', 'U', 'F'};
+
+// The numbers of a format: as a tensor's type, and as that of a file mostly made of it.
+static const struct {
+    uint32_t tensor, file;
+} TYPES[] = {
+    [FORMAT_FP32] = {0, 0},
+    [FORMAT_FP16] = {1, 1},
+    [FORMAT_BF16] = {30, 32},
+    [FORMAT_INT8] = {8, 7},
+};
+
+typedef struct {
+    const char *ours, *theirs; // the end of our name; theirs without its layer and ".weight"
+    bool rotated;              // RoPE turns its outputs
+} TensorName;
+
+static const TensorName NAMES[] = {
+    {"model.embed_tokens.weight", "token_embd", false},
+    {"input_layernorm.weight", "attn_norm", false},
+    {"q_proj.weight", "attn_q", true},
+    {"k_proj.weight", "attn_k", true},
+    {"v_proj.weight", "attn_v", false},
+    {"o_proj.weight", "attn_output", false},
+    {"post_attention_layernorm.weight", "ffn_norm", false},
+    {"gate_proj.weight", "ffn_gate", false},
+    {"up_proj.weight", "ffn_up", false},
+    {"down_proj.weight", "ffn_down", false},
+    {"model.norm.weight", "output_norm", false},
+    {"lm_head.weight", "output", false},
+};
+
+static const TensorName *name_of(const Parameter *parameter) {
+    const TensorName *name = NAMES;
+    while (name < NAMES + COUNT_OF(NAMES) - 1 && !path_has_suffix(parameter->name, name->ours)) {
+        name++;
+    }
+    return name;
+}
+
+Status gguf_check(const ExportedModel *model) {
+    if (model->config.shape.arch != ARCH_LLAMA) {
+        return BAD_INPUT("llama.cpp runs only models trained with model.arch = llama; export "
+                         "this %s one with --format hf",
+                         architecture_of(model->config.shape.arch)->name);
+    }
+    if (model->tokenizer == NULL) {
+        return BAD_INPUT("a GGUF file holds its tokenizer, and this model has none; name it with "
+                         "data.tokenizer=FILE, or data.tokenizer=bytes");
+    }
+    return gguf_check_tokenizer(model->tokenizer);
+}
+
+bool gguf_is_file(const char *path) {
+    MappedFile file;
+    const bool found = file_map(path, &file) == STATUS_OK && file.size >= sizeof MAGIC &&
+                       memcmp(file.bytes, MAGIC, sizeof MAGIC) == 0;
+    file_unmap(&file);
+    return found;
+}
+
+static void encode_blocks(const float *row, int64_t cols, Format format, char *bytes) {
+    for (const float *block = row; block < row + cols; block += BLOCK_VALUES) {
+        const Scale scale = scale_for_peak(format, export_peak(block, BLOCK_VALUES));
+        export_encode(&scale.to_value, 1, 1, FORMAT_FP16, bytes);
+        export_encode(block, BLOCK_VALUES, scale.to_code, format, bytes + SCALE_BYTES);
+        bytes += BLOCK_BYTES;
+    }
+}
+
+// Our RoPE pairs value z of a head with z + width / 2, and llama.cpp's pairs 2z with 2z + 1. So the
+// rows of each head of Q and K are interleaved, however many heads either has.
+static RowLayout layout_of(const ModelShape *shape, const Parameter *parameter, Format format) {
+    RowLayout layout =
+        export_plain_rows(parameter->is_vector ? FORMAT_FP32 : format, parameter->cols);
+    if (layout.format == FORMAT_INT8) {
+        layout.row_bytes = (size_t)(parameter->cols / BLOCK_VALUES * BLOCK_BYTES);
+        layout.encode = encode_blocks;
+    }
+    layout.paired_rows = name_of(parameter)->rotated ? shape->head_width : 0;
+    return layout;
+}
+
+static size_t padding_after(size_t size) {
+    return (ALIGNMENT - size % ALIGNMENT) % ALIGNMENT;
+}
+
+static void set_shape(GgufHeader *header, const HfConfig *config, Format format) {
+    const ModelShape *shape = &config->shape;
+    gguf_set_text(header, "general.architecture", "llama");
+    gguf_set_count(header, "general.file_type", TYPES[format].file);
+    gguf_set_count(header, "general.quantization_version", QUANTIZATION_VERSION);
+    gguf_set_count(header, "llama.vocab_size", shape->vocab);
+    gguf_set_count(header, "llama.context_length", config->context);
+    gguf_set_count(header, "llama.embedding_length", shape->width);
+    gguf_set_count(header, "llama.block_count", shape->layers);
+    gguf_set_count(header, "llama.feed_forward_length", shape->ffn);
+    gguf_set_count(header, "llama.attention.head_count", shape->heads);
+    gguf_set_count(header, "llama.attention.head_count_kv", shape->kv_heads);
+    gguf_set_count(header, "llama.attention.key_length", shape->head_width);
+    gguf_set_count(header, "llama.attention.value_length", shape->head_width);
+    gguf_set_number(header, "llama.attention.layer_norm_rms_epsilon", shape->norm_epsilon);
+    gguf_set_count(header, "llama.rope.dimension_count", shape->head_width);
+    gguf_set_number(header, "llama.rope.freq_base", shape->rope_theta);
+}
+
+// What llama.cpp divides each pair's frequency by. Returns their number: none for plain RoPE.
+static int64_t rope_divisors(const ModelShape *shape, float divisors[MOST_PAIRS]) {
+    const int64_t pairs = shape->rope_scaling.factor != 0 ? shape->head_width / 2 : 0;
+    for (int64_t pair = 0; pair < pairs; pair++) {
+        const double plain = pow(shape->rope_theta, -(double)pair / (double)pairs);
+        divisors[pair] = (float)(plain / shape_rope_frequency(shape, plain));
+    }
+    return pairs;
+}
+
+// GGUF lists a tensor's sizes from the innermost outward.
+static void describe(GgufHeader *header, const char *name, const Parameter *parameter,
+                     Format format, size_t offset) {
+    char text[sizeof parameter->name];
+    if (parameter->layer == NO_LAYER) {
+        snprintf(text, sizeof text, "%s.weight", name);
+    } else {
+        snprintf(text, sizeof text, "blk.%" PRId64 ".%s.weight", parameter->layer, name);
+    }
+    gguf_put_string(header, text_of(text));
+    gguf_put_u32(header, parameter->is_vector ? 1 : 2);
+    gguf_put_u64(header, (uint64_t)parameter->cols);
+    if (!parameter->is_vector) {
+        gguf_put_u64(header, (uint64_t)parameter->rows);
+    }
+    gguf_put_u32(header, TYPES[format].tensor);
+    gguf_put_u64(header, offset);
+}
+
+static void describe_tensors(GgufHeader *header, const ExportedModel *model, Format format,
+                             int64_t divisors) {
+    const ParameterList *list = model->parameters;
+    if (divisors > 0) {
+        const Parameter vector = {.cols = divisors, .is_vector = true, .layer = NO_LAYER};
+        describe(header, "rope_freqs", &vector, FORMAT_FP32, 0);
+    }
+    size_t offset = (size_t)divisors * sizeof(float);
+    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
+        const RowLayout layout = layout_of(&model->config.shape, item, format);
+        describe(header, name_of(item)->theirs, item, layout.format, offset);
+        offset += (size_t)item->rows * layout.row_bytes;
+        offset += padding_after(offset);
+    }
+}
+
+static Status pad(AtomicFile *file, size_t written) {
+    static const char ZEROS[ALIGNMENT];
+    return atomic_file_write(file, ZEROS, padding_after(written));
+}
+
+static Status write_header(const GgufHeader *header, int64_t tensors, AtomicFile *file) {
+    struct {
+        char magic[sizeof MAGIC];
+        uint32_t version;
+        uint64_t tensors, keys;
+    } start = {.version = VERSION, .tensors = (uint64_t)tensors, .keys = header->keys};
+    _Static_assert(sizeof start == 24, "it is written as it lies in memory");
+    memcpy(start.magic, MAGIC, sizeof MAGIC);
+    TRY(header->status);
+    TRY(atomic_file_write(file, &start, sizeof start));
+    TRY(atomic_file_write(file, header->buffer.bytes, header->buffer.size));
+    return pad(file, sizeof start + header->buffer.size);
+}
+
+static Status write_model(const ExportedModel *model, Format format, GgufHeader *header,
+                          AtomicFile *file) {
+    const ParameterList *list = model->parameters;
+    float divisors[MOST_PAIRS];
+    const int64_t pairs = rope_divisors(&model->config.shape, divisors);
+    set_shape(header, &model->config, format);
+    TRY(gguf_set_tokenizer(header, model));
+    describe_tensors(header, model, format, pairs);
+    TRY(write_header(header, list->count + (pairs > 0), file));
+    TRY(atomic_file_write(file, divisors, (size_t)pairs * sizeof *divisors));
+    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
+        const RowLayout layout = layout_of(&model->config.shape, item, format);
+        TRY(export_rows(model, item, &layout, file));
+        TRY(pad(file, (size_t)item->rows * layout.row_bytes));
+    }
+    return STATUS_OK;
+}
+
+Status gguf_write(const ExportedModel *model, Format format, const char *path) {
+    AtomicFile file;
+    TRY(atomic_file_open(path, &file));
+    GgufHeader header = {0};
+    const Status status = write_model(model, format, &header, &file);
+    free(header.buffer.bytes);
+    return atomic_file_close(&file, status);
+}

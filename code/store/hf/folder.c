@@ -1,0 +1,337 @@
+#include "store/hf/folder.h"
+
+#include "base/json.h"
+#include "base/memory.h"
+#include "base/size.h"
+#include "base/text.h"
+#include "store/export_parts.h"
+#include "store/safetensors.h"
+
+#include <stdio.h>
+#include <xxhash.h>
+
+enum { MOST_JSON_BYTES = 16 << 20, CHUNK_VALUES = 1 << 16 };
+
+#define EMBEDDING "model.embed_tokens.weight"
+#define HEAD "lm_head.weight"
+
+typedef struct {
+    const char *name;
+    Safetensors *file;
+} WeightFile;
+
+// Where a parameter's values lie.
+typedef struct {
+    const StoredTensor *values;
+    const StoredTensor *scales; // NULL unless the values are 8-bit
+} Source;
+
+struct HfFolder {
+    char *path;
+    json_t *config_json;
+    json_t *generation;
+    json_t *index; // NULL for a single file of weights
+    HfConfig config;
+    ParameterList parameters;
+    Source *sources; // one for each parameter
+    WeightFile *files;
+    int64_t file_count, file_capacity;
+};
+
+bool hf_folder_exists(const char *path) {
+    return folder_holds(path, HF_CONFIG);
+}
+
+static Status read_json(const HfFolder *folder, const char *name, json_t **object) {
+    char *path;
+    TRY(path_join(folder->path, name, &path));
+    const Status status = json_read_python_object(path, MOST_JSON_BYTES, object);
+    free(path);
+    return status;
+}
+
+// Passes on the outcome of reading one of the folder's files, with its name before any error.
+static Status in_file(const HfFolder *folder, const char *name, Status status) {
+    if (status != STATUS_OK) {
+        error_prefix("%s%s%s", folder->path, path_has_suffix(folder->path, "/") ? "" : "/", name);
+    }
+    return status;
+}
+
+// Without a generation_config.json, transformers looks for these in config.json.
+static Status take_sampling_keys(HfFolder *folder) {
+    static const char *const KEYS[] = {"do_sample", "temperature", "top_k",
+                                       "top_p",     "min_p",       "repetition_penalty"};
+    TRY(json_made(folder->generation = json_object()));
+    for (int64_t i = 0; i < COUNT_OF(KEYS); i++) {
+        json_t *value = json_object_get(folder->config_json, KEYS[i]);
+        TRY(value != NULL ? json_put(folder->generation, KEYS[i], json_incref(value)) : STATUS_OK);
+    }
+    return STATUS_OK;
+}
+
+static Status read_generation(HfFolder *folder) {
+    static const char *const DROPPED[] = {"bos_token_id", "pad_token_id", "transformers_version",
+                                          "_from_model_config"};
+    TRY(folder_holds(folder->path, HF_GENERATION_CONFIG)
+            ? read_json(folder, HF_GENERATION_CONFIG, &folder->generation)
+            : take_sampling_keys(folder));
+    TRY(in_file(folder, HF_GENERATION_CONFIG,
+                hf_config_read_ends(folder->generation, &folder->config)));
+    for (int64_t i = 0; i < COUNT_OF(DROPPED); i++) {
+        json_object_del(folder->generation, DROPPED[i]);
+    }
+    return hf_config_write_ends(&folder->config, folder->generation);
+}
+
+static Status read_configs(HfFolder *folder) {
+    TRY(read_json(folder, HF_CONFIG, &folder->config_json));
+    TRY(in_file(folder, HF_CONFIG, hf_config_read(folder->config_json, &folder->config)));
+    return read_generation(folder);
+}
+
+static Status read_index(HfFolder *folder) {
+    if (folder_holds(folder->path, HF_WEIGHTS)) {
+        return STATUS_OK;
+    }
+    if (!folder_holds(folder->path, HF_WEIGHTS_INDEX)) {
+        return BAD_INPUT("%s has neither " HF_WEIGHTS " nor " HF_WEIGHTS_INDEX
+                         "; octet reads only safetensors weights",
+                         folder->path);
+    }
+    return read_json(folder, HF_WEIGHTS_INDEX, &folder->index);
+}
+
+// A name from the index must be a bare one, so that it cannot lead out of the folder. The folder's
+// own links are followed: a snapshot in Hugging Face's cache is made of them.
+static Status name_of_file(const HfFolder *folder, const char *tensor, const char **name) {
+    if (folder->index == NULL) {
+        *name = HF_WEIGHTS;
+        return STATUS_OK;
+    }
+    const json_t *files = json_object_get(folder->index, "weight_map");
+    *name = json_text_at(files, tensor);
+    if (*name == NULL) {
+        return BAD_INPUT("weight_map has no file for the tensor %s", tensor);
+    }
+    if (strchr(*name, '/') != NULL || !path_has_suffix(*name, ".safetensors")) {
+        return BAD_INPUT("\"%s\" is not the name of a safetensors file in this folder", *name);
+    }
+    return STATUS_OK;
+}
+
+// Opens the file that should hold a tensor, unless it is open already.
+static Status file_of(HfFolder *folder, const char *tensor, const Safetensors **file) {
+    const char *name;
+    TRY(in_file(folder, HF_WEIGHTS_INDEX, name_of_file(folder, tensor, &name)));
+    for (int64_t i = 0; i < folder->file_count; i++) {
+        if (strcmp(folder->files[i].name, name) == 0) {
+            *file = folder->files[i].file;
+            return STATUS_OK;
+        }
+    }
+    TRY(RESERVE(&folder->files, &folder->file_capacity, folder->file_count + 1));
+    char *path;
+    TRY(path_join(folder->path, name, &path));
+    Safetensors *opened;
+    const Status status = safetensors_open(path, &opened);
+    free(path);
+    TRY(status);
+    folder->files[folder->file_count++] = (WeightFile){name, opened};
+    *file = opened;
+    return STATUS_OK;
+}
+
+static Status find_source(HfFolder *folder, const char *name, const Parameter *parameter,
+                          Source *source) {
+    const Safetensors *file;
+    TRY(file_of(folder, name, &file));
+    TRY(safetensors_find_shaped(file, name, parameter->is_vector ? 0 : parameter->rows,
+                                parameter->cols, &source->values));
+    if (source->values->format == FORMAT_INT32) {
+        return BAD_INPUT("%s: tensor %s holds integers, not weights", folder->path, name);
+    }
+    if (!format_is_scaled(source->values->format)) {
+        return STATUS_OK;
+    }
+    char scales[sizeof parameter->name + sizeof HF_SCALE_SUFFIX];
+    snprintf(scales, sizeof scales, "%s" HF_SCALE_SUFFIX, name);
+    TRY(file_of(folder, scales, &file));
+    return safetensors_find_shaped(file, scales, parameter->rows, 1, &source->scales);
+}
+
+// Leaves NULL if the folder lacks the tensor.
+static Status look_up(HfFolder *folder, const char *name, const StoredTensor **tensor) {
+    *tensor = NULL;
+    if (folder->index != NULL &&
+        json_text_at(json_object_get(folder->index, "weight_map"), name) == NULL) {
+        return STATUS_OK;
+    }
+    const Safetensors *file;
+    TRY(file_of(folder, name, &file));
+    if (safetensors_find(file, name, tensor) != STATUS_OK) {
+        *tensor = NULL;
+    }
+    return STATUS_OK;
+}
+
+static bool same_values(const StoredTensor *a, const StoredTensor *b) {
+    enum { RUN = 1024 };
+    bool same = a->count == b->count && a->format != FORMAT_INT32 && b->format != FORMAT_INT32;
+    for (int64_t first = 0; same && first < a->count; first += RUN) {
+        const int64_t count = min_i64(RUN, a->count - first);
+        float values[2][RUN];
+        stored_tensor_read(a, first, count, values[0]);
+        stored_tensor_read(b, first, count, values[1]);
+        same = memcmp(values[0], values[1], (size_t)count * sizeof(float)) == 0;
+    }
+    return same;
+}
+
+// Of two tied tensors one is usually stored, and some writers choose the output layer. If both are
+// and they differ, transformers does not tie them, whatever the config says.
+static Status settle_tying(HfFolder *folder, bool *only_head) {
+    const StoredTensor *embedding;
+    const StoredTensor *head;
+    TRY(look_up(folder, EMBEDDING, &embedding));
+    TRY(look_up(folder, HEAD, &head));
+    *only_head = embedding == NULL && head != NULL;
+    folder->config.shape.tied = embedding == NULL || head == NULL || same_values(embedding, head);
+    return STATUS_OK;
+}
+
+static Status open_folder(const char *path, HfFolder *folder) {
+    TRY(text_format(&folder->path, "%s", path));
+    TRY(read_configs(folder));
+    TRY(read_index(folder));
+    bool only_head = false;
+    if (folder->config.shape.arch == ARCH_LLAMA && folder->config.shape.tied) {
+        TRY(settle_tying(folder, &only_head));
+    }
+    TRY(parameters_create(&folder->config.shape, &folder->parameters));
+    TRY(ALLOCATE(&folder->sources, folder->parameters.count));
+    for (int64_t i = 0; i < folder->parameters.count; i++) {
+        const Parameter *parameter = &folder->parameters.items[i];
+        const bool is_head = only_head && parameter == folder->parameters.embedding;
+        TRY(find_source(folder, is_head ? HEAD : parameter->name, parameter, &folder->sources[i]));
+    }
+    return STATUS_OK;
+}
+
+Status hf_folder_open(const char *path, HfFolder **folder) {
+    TRY(ALLOCATE(folder, 1));
+    const Status status = open_folder(path, *folder);
+    if (status != STATUS_OK) {
+        hf_folder_close(*folder);
+        *folder = NULL;
+    }
+    return status;
+}
+
+void hf_folder_close(HfFolder *folder) {
+    if (folder == NULL) {
+        return;
+    }
+    for (int64_t i = 0; i < folder->file_count; i++) {
+        safetensors_close(folder->files[i].file);
+    }
+    free(folder->files);
+    free(folder->sources);
+    parameters_destroy(&folder->parameters);
+    json_decref(folder->generation);
+    json_decref(folder->index);
+    json_decref(folder->config_json);
+    free(folder->path);
+    free(folder);
+}
+
+const HfConfig *hf_folder_config(const HfFolder *folder) {
+    return &folder->config;
+}
+
+// Other programs may have given an export of the byte tokenizer more tokens.
+static Status open_tokenizer(const HfFolder *folder, Tokenizer **tokenizer) {
+    if (folder_holds(folder->path, TOKENIZER_JSON)) {
+        char *path;
+        TRY(path_join(folder->path, TOKENIZER_JSON, &path));
+        const Status status = tokenizer_open_for_model(path, folder->config.shape.vocab, tokenizer);
+        free(path);
+        TRY(status);
+    }
+    return folder->config.byte_tokens ? hf_tokenizer_restore_bytes(tokenizer) : STATUS_OK;
+}
+
+Status hf_folder_open_tokenizer(const HfFolder *folder, Tokenizer **tokenizer) {
+    *tokenizer = NULL;
+    TRY(open_tokenizer(folder, tokenizer));
+    if (*tokenizer == NULL) {
+        return STATUS_OK;
+    }
+    TokenizerUsage usage = *tokenizer_usage(*tokenizer);
+    usage.generation = folder->generation;
+    return tokenizer_set_usage(*tokenizer, &usage);
+}
+
+Format hf_folder_format(const HfFolder *folder) {
+    const Parameter *parameters = folder->parameters.items;
+    int64_t i = 0;
+    while (parameters[i].layer == NO_LAYER || parameters[i].is_vector) {
+        i++;
+    }
+    return folder->sources[i].values->format;
+}
+
+// Reads whole rows, and returns their largest magnitude, which is not finite if a value is not.
+static float read_rows(const Source *source, int64_t first, int64_t rows, int64_t cols,
+                       float *values) {
+    stored_tensor_read(source->values, first * cols, rows * cols, values);
+    float peak = 0;
+    for (int64_t row = 0; row < rows; row++) {
+        float scale = 1;
+        if (source->scales != NULL) {
+            stored_tensor_read(source->scales, first + row, 1, &scale);
+        }
+        for (int64_t i = row * cols; i < (row + 1) * cols; i++) {
+            values[i] *= scale;
+            peak = peak_with(peak, values[i]);
+        }
+    }
+    return peak;
+}
+
+Status hf_folder_load(const HfFolder *folder, int64_t index, Backend *backend, float *place) {
+    const Parameter *parameter = &folder->parameters.items[index];
+    const Source *source = &folder->sources[index];
+    const int64_t cols = parameter->cols;
+    const int64_t chunk_rows = ceil_div(CHUNK_VALUES, cols);
+    float *chunk;
+    TRY(ALLOCATE(&chunk, chunk_rows * cols));
+    float peak = 0;
+    for (int64_t first = 0; first < parameter->rows; first += chunk_rows) {
+        const int64_t rows = min_i64(chunk_rows, parameter->rows - first);
+        float *target = place + first * cols;
+        peak = peak_with(peak, read_rows(source, first, rows, cols, backend ? chunk : target));
+        if (backend != NULL) {
+            backend->ops->upload(backend, target, chunk, (size_t)(rows * cols) * sizeof *chunk);
+        }
+    }
+    free(chunk);
+    return is_finite(peak) ? STATUS_OK
+                           : BAD_INPUT("%s: tensor %s holds values that are not finite",
+                                       folder->path, source->values->name);
+}
+
+static uint64_t hash_tensor(const StoredTensor *tensor, uint64_t seed) {
+    const size_t bytes = (size_t)(tensor->count * format_bytes(tensor->format));
+    return XXH3_64bits_withSeed(tensor->data, bytes, seed + tensor->format);
+}
+
+uint64_t hf_folder_fingerprint(const HfFolder *folder) {
+    uint64_t hash = 0;
+    for (int64_t i = 0; i < folder->parameters.count; i++) {
+        const Source *source = &folder->sources[i];
+        hash = hash_tensor(source->values, hash);
+        hash = source->scales != NULL ? hash_tensor(source->scales, hash) : hash;
+    }
+    return hash;
+}

@@ -1,0 +1,36 @@
+// A Hugging Face model folder: config.json, and weights in one safetensors file or several.
+#pragma once
+
+#include "gpt/shape/parameters.h"
+#include "ops/backend.h"
+#include "store/hf_config.h"
+#include "tokenizer/tokenizer.h"
+
+#define HF_WEIGHTS "model.safetensors"
+#define HF_WEIGHTS_INDEX "model.safetensors.index.json"
+#define HF_SCALE_SUFFIX "_scale" // after an 8-bit matrix's name: its scales, [rows, 1]
+
+typedef struct HfFolder HfFolder;
+
+// Whether `path` is a folder with a config.json.
+bool hf_folder_exists(const char *path);
+
+// Reads the config, maps the weights, and checks that every parameter is there in its shape.
+Status hf_folder_open(const char *path, HfFolder **folder);
+void hf_folder_close(HfFolder *folder); // accepts NULL
+
+// The format in which the layers' matrices are stored.
+Format hf_folder_format(const HfFolder *folder);
+
+const HfConfig *hf_folder_config(const HfFolder *folder);
+
+// NULL if the folder has none. Its usage holds the folder's generation config, which thus goes into
+// checkpoints and exports. Destroy it even if this fails.
+Status hf_folder_open_tokenizer(const HfFolder *folder, Tokenizer **tokenizer);
+
+// Puts the values of one of the shape's parameters at `place`: in the back end's memory, or the
+// host's if there is no back end. Refuses values that are not finite.
+Status hf_folder_load(const HfFolder *folder, int64_t index, Backend *backend, float *place);
+
+// A hash of the weights.
+uint64_t hf_folder_fingerprint(const HfFolder *folder);

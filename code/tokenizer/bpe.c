@@ -1,0 +1,140 @@
+#include "tokenizer/bpe.h"
+
+#include "base/hash.h"
+#include "base/size.h"
+
+enum { NO_PLACE = -1, NO_RANK = -1 };
+
+void bpe_free(Bpe *bpe) {
+    table_free(&bpe->tokens);
+    table_free(&bpe->ranks);
+    free(bpe->merged.ids);
+}
+
+Status bpe_add_merge(Bpe *bpe, TokenPair pair, int32_t merged) {
+    TRY(table_set(&bpe->ranks, pair_key(&pair), bpe->merged.count));
+    return tokens_append(&bpe->merged, &merged, 1);
+}
+
+uint64_t bpe_fingerprint(const Bpe *bpe, uint64_t seed) {
+    const uint64_t rules = table_fingerprint(&bpe->ranks, hash_number(bpe->whole_words, seed));
+    return table_fingerprint(&bpe->tokens, rules);
+}
+
+void bpe_scratch_free(BpeScratch *scratch) {
+    free(scratch->symbols);
+    free(scratch->queue.keys);
+}
+
+static Status enqueue(BpeScratch *scratch, int32_t place) {
+    const uint64_t rank = (uint64_t)scratch->symbols[place].rank;
+    return heap_push(&scratch->queue, rank << 32 | (uint32_t)place);
+}
+
+// Ranks the merge of a symbol with the next, and queues it if there is one.
+static Status offer(const Bpe *bpe, BpeScratch *scratch, int32_t place) {
+    Symbol *symbol = &scratch->symbols[place];
+    symbol->rank = NO_RANK;
+    if (symbol->next == NO_PLACE) {
+        return STATUS_OK;
+    }
+    const TokenPair pair = {symbol->id, scratch->symbols[symbol->next].id};
+    const TableEntry *merge = table_find(&bpe->ranks, pair_key(&pair));
+    if (merge == NULL) {
+        return STATUS_OK;
+    }
+    symbol->rank = (int32_t)merge->value;
+    return symbol->rank <= scratch->horizon
+               ? enqueue(scratch, place)
+               : tokens_append(&scratch->waiting[symbol->rank], &place, 1);
+}
+
+static Status join_with_next(const Bpe *bpe, BpeScratch *scratch, int32_t place) {
+    Symbol *symbol = &scratch->symbols[place];
+    Symbol *absorbed = &scratch->symbols[symbol->next];
+    symbol->id = bpe->merged.ids[symbol->rank];
+    symbol->next = absorbed->next;
+    absorbed->rank = NO_RANK;
+    if (symbol->next != NO_PLACE) {
+        scratch->symbols[symbol->next].previous = place;
+    }
+    TRY(offer(bpe, scratch, place));
+    return symbol->previous != NO_PLACE ? offer(bpe, scratch, symbol->previous) : STATUS_OK;
+}
+
+static Status empty_queue(const Bpe *bpe, BpeScratch *scratch) {
+    while (scratch->queue.count > 0) {
+        const uint64_t key = heap_pop(&scratch->queue);
+        const int32_t place = (int32_t)(key & INT32_MAX);
+        if (scratch->symbols[place].rank == (int32_t)(key >> 32)) { // else a neighbour went first
+            TRY(join_with_next(bpe, scratch, place));
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status merge_all(const Bpe *bpe, BpeScratch *scratch, int32_t count) {
+    scratch->queue.count = 0;
+    for (int32_t place = 0; place < count; place++) {
+        TRY(offer(bpe, scratch, place));
+    }
+    TRY(empty_queue(bpe, scratch));
+    while (scratch->waiting != NULL && ++scratch->horizon < bpe->merged.count) {
+        const TokenList *places = &scratch->waiting[scratch->horizon];
+        for (int64_t i = 0; i < places->count; i++) {
+            __builtin_prefetch(&scratch->symbols[places->ids[min_i64(i + 16, places->count - 1)]]);
+            if (scratch->symbols[places->ids[i]].rank == scratch->horizon) {
+                TRY(enqueue(scratch, places->ids[i]));
+            }
+        }
+        TRY(empty_queue(bpe, scratch));
+    }
+    return STATUS_OK;
+}
+
+// The queue of a long word would not fit the cache, so it is fed one rank at a time.
+static Status merge_long_word(const Bpe *bpe, BpeScratch *scratch, int32_t count) {
+    TRY(ALLOCATE(&scratch->waiting, bpe->merged.count));
+    scratch->horizon = 0;
+    const Status status = merge_all(bpe, scratch, count);
+    for (int64_t rank = 0; rank < bpe->merged.count; rank++) {
+        free(scratch->waiting[rank].ids);
+    }
+    free(scratch->waiting);
+    scratch->waiting = NULL;
+    return status;
+}
+
+static Status encode_symbols(const Bpe *bpe, BpeScratch *scratch, int32_t count,
+                             TokenList *tokens) {
+    scratch->symbols[count - 1].next = NO_PLACE;
+    scratch->horizon = INT32_MAX;
+    TRY(count > bpe->merged.count ? merge_long_word(bpe, scratch, count)
+                                  : merge_all(bpe, scratch, count));
+    for (int32_t place = 0; place != NO_PLACE; place = scratch->symbols[place].next) {
+        TRY(tokens_append(tokens, &scratch->symbols[place].id, 1));
+    }
+    return STATUS_OK;
+}
+
+Status bpe_encode(const Bpe *bpe, BpeScratch *scratch, Text word, TokenList *tokens) {
+    const TableEntry *whole = bpe->whole_words ? table_find(&bpe->tokens, word) : NULL;
+    if (whole != NULL) {
+        return tokens_append(tokens, &(int32_t){(int32_t)whole->value}, 1);
+    }
+    if (word.size >= INT32_MAX) {
+        return BAD_INPUT("a word of %s is too long to tokenize", readable_bytes(word.size).text);
+    }
+    TRY(RESERVE(&scratch->symbols, &scratch->capacity, (int64_t)word.size));
+    int32_t count = 0;
+    for (size_t i = 0; i < word.size; i++) {
+        const int32_t id = bpe->byte_ids[(uint8_t)word.bytes[i]];
+        if (id == NO_TOKEN) {
+            scratch->skipped_bytes++;
+        } else {
+            scratch->symbols[count] = (Symbol){.id = id, .previous = count - 1, .next = count + 1};
+            count++;
+        }
+    }
+    return count > 0 ? encode_symbols(bpe, scratch, count, tokens) : STATUS_OK;
+}

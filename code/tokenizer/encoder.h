@@ -1,0 +1,13 @@
+// Encodes many texts faster than tokenizer_encode, by remembering the ids of words.
+#pragma once
+
+#include "tokenizer/tokenizer.h"
+
+typedef struct Encoder Encoder; // each thread needs its own
+
+Status encoder_create(const Tokenizer *tokenizer, Encoder **encoder);
+void encoder_destroy(Encoder *encoder); // accepts NULL
+Status encoder_encode(Encoder *encoder, Text text, TokenList *tokens);
+
+// Some vocabularies lack a few bytes. Those are left out, as Hugging Face does, and counted here.
+int64_t encoder_skipped_bytes(const Encoder *encoder);

@@ -1,7 +1,0 @@
-// A page of English, for when no data is named. Published figures depend on every byte of it.
-#pragma once
-
-#include "data/tokenizer.h"
-
-// Appends its tokens, or with no tokenizer its bytes.
-Status prose_encode(const Tokenizer *tokenizer, TokenList *tokens);
