@@ -5,7 +5,7 @@
 #include "base/size.h"
 #include "cli/compare_report.h"
 #include "cli/train_settings.h"
-#include "gpt/shape/architecture.h"
+#include "gpt/shape/family.h"
 #include "run/name.h"
 
 #include <errno.h>

@@ -3,7 +3,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "cli/info.h"
-#include "gpt/shape/architecture.h"
+#include "gpt/shape/family.h"
 #include "load/saved_model.h"
 #include "run/metrics.h"
 #include "settings/config.h"

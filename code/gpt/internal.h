@@ -113,7 +113,7 @@ typedef struct {
 struct Model {
     Backend *backend;
     ModelPlan plan;
-    const Architecture *architecture;
+    const Family *family;
     ParameterList parameters;
 
     // Each layer's matmuls in order, and last the output layer's.
@@ -143,7 +143,7 @@ struct Model {
 };
 
 static inline const Linear *layer_linear(const Model *model, int64_t layer, int64_t index) {
-    return &model->linears[layer * model->architecture->linear_count + index];
+    return &model->linears[layer * model->family->linear_count + index];
 }
 
 static inline const Linear *head_linear(const Model *model) {

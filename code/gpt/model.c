@@ -15,7 +15,7 @@ Tensor parameter_gradient(const Model *model, const Parameter *parameter) {
 
 // One scale for a tensor is there to be compared with plain int8.
 bool model_rotates(Arch arch, const PrecisionChoice *choice) {
-    const bool by_default = architecture_of(arch)->grows_outliers && !choice->one_scale;
+    const bool by_default = family_of(arch)->grows_outliers && !choice->one_scale;
     return choice->rotate == PRECISION_AUTO ? by_default : choice->rotate;
 }
 
@@ -25,7 +25,7 @@ Status model_resolve_precision(const Backend *backend, Arch arch, PrecisionChoic
                                Precision *precision) {
     if (is_recurrent(arch)) {
         choice->attention = FORMAT_FP32;
-    } else if (!architecture_of(arch)->gated && choice->attention == PRECISION_AUTO &&
+    } else if (!family_of(arch)->gated && choice->attention == PRECISION_AUTO &&
                format_is_scaled(backend->default_attention)) {
         choice->attention = FORMAT_BF16;
     }
@@ -52,13 +52,13 @@ static const Parameter *find_if_named(const Model *model, int64_t layer, const c
 }
 
 int64_t matmul_count(const ModelShape *shape) {
-    return shape->layers * architecture_of(shape->arch)->linear_count + 1;
+    return shape->layers * family_of(shape->arch)->linear_count + 1;
 }
 
 const Parameter *matmul_weight(const ModelShape *shape, const ParameterList *list, int64_t index) {
-    const Architecture *architecture = architecture_of(shape->arch);
-    const int64_t layer = index / architecture->linear_count;
-    const char *name = architecture->linears[index % architecture->linear_count].first;
+    const Family *family = family_of(shape->arch);
+    const int64_t layer = index / family->linear_count;
+    const char *name = family->linears[index % family->linear_count].first;
     return layer < shape->layers ? parameters_find(list, layer, name) : list->head;
 }
 
@@ -73,7 +73,7 @@ static void describe_linear(Model *model, int64_t index, LinearName name) {
     const Recipe inner = name.recurrent ? plan->precision.recurrence : plan->precision.linear;
     model->linear_weights[index] = (Weight){
         .master = master,
-        .alpha = model->architecture->unit_weights ? 1 / sqrtf((float)master.cols) : 1,
+        .alpha = model->family->unit_weights ? 1 / sqrtf((float)master.cols) : 1,
         .recipe = is_head ? plan->precision.head : inner,
         .max_tokens = is_head ? logit_chunk(model, pass_tokens(plan)) : pass_tokens(plan),
         .backward = plan->training,
@@ -90,10 +90,10 @@ static void describe_linear(Model *model, int64_t index, LinearName name) {
 
 // Sets up all that lives on the host.
 static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
-    const Architecture *architecture = architecture_of(plan->shape.arch);
+    const Family *family = family_of(plan->shape.arch);
     const int64_t layers = plan->shape.layers;
     model->backend = backend;
-    model->architecture = architecture;
+    model->family = family;
     model->plan = *plan;
     if (plan->micro_batch == 0 || plan->micro_batch > plan->sequences) {
         model->plan.micro_batch = plan->sequences;
@@ -108,12 +108,12 @@ static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
     TRY(ALLOCATE(&model->linear_weights, model->linear_count));
     TRY(ALLOCATE(&model->caches, layers));
     TRY(ALLOCATE(&model->pass.inputs, layers));
-    TRY(ALLOCATE(&model->pass.kept, layers * (int64_t)architecture->layers->kept_bytes));
-    TRY(memory_status(model->pass.shared = memory_zeroed(1, architecture->layers->shared_bytes)));
+    TRY(ALLOCATE(&model->pass.kept, layers * (int64_t)family->layers->kept_bytes));
+    TRY(memory_status(model->pass.shared = memory_zeroed(1, family->layers->shared_bytes)));
     for (int64_t index = 0; index < model->linear_count - 1; index++) {
-        describe_linear(model, index, architecture->linears[index % architecture->linear_count]);
+        describe_linear(model, index, family->linears[index % family->linear_count]);
     }
-    LinearName head = architecture->head;
+    LinearName head = family->head;
     head.parameter_count = 1;
     describe_linear(model, model->linear_count - 1, head);
     return STATUS_OK;
@@ -121,7 +121,7 @@ static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
 
 AttentionShape model_widest_attention(const ModelPlan *plan) {
     Workload workload = {0};
-    architecture_of(plan->shape.arch)->layers->describe_work(plan, &workload);
+    family_of(plan->shape.arch)->layers->describe_work(plan, &workload);
     return workload.attention;
 }
 
@@ -134,7 +134,7 @@ static Workload workload_of(const Model *model) {
         .backward = plan->training,
         .converts_attention = plan->precision.activations != plan->precision.attention,
     };
-    model->architecture->layers->describe_work(plan, &workload);
+    model->family->layers->describe_work(plan, &workload);
     for (int64_t index = 0; index < model->linear_count; index++) {
         const Tensor *master = &model->linear_weights[index].master;
         workload.widest_row = max_i64(workload.widest_row, max_i64(master->rows, master->cols));
@@ -147,7 +147,7 @@ static void take_linear(Model *model, Arena *arena, Linear *linear) {
     weight->master.data = parameter_tensor(linear->first, model->weights).data;
     const size_t bytes = model->backend->ops->packed_bytes(model->backend, weight);
     weight->packed = model->plan.overlaid && linear->first->layer > 0
-                         ? weight[-model->architecture->linear_count].packed
+                         ? weight[-model->family->linear_count].packed
                          : arena_take(arena, 1, bytes);
     linear->gradient = weight->master;
     linear->gradient.data = parameter_gradient(model, linear->first).data;
@@ -175,7 +175,7 @@ static size_t lay_out(Model *model, void *memory) {
     model->channel_mask = ARENA_TAKE(&arena, float, plan->shape.width);
     model->step = ARENA_TAKE(&arena, StepInput, 1);
     take_batch(model, &arena);
-    model->architecture->layers->take_lasting(model, &arena);
+    model->family->layers->take_lasting(model, &arena);
 
     const Workload workload = workload_of(model);
     model->scratch =
@@ -235,7 +235,7 @@ static Status build(Model *model, Backend *backend, const ModelPlan *plan) {
     lay_out(model, model->memory);
     const Workload workload = workload_of(model);
     TRY(backend->ops->bind_scratch(backend, &workload, model->scratch));
-    TRY(model->architecture->layers->seek(model, 0, plan->length));
+    TRY(model->family->layers->seek(model, 0, plan->length));
     return upload_full_mask(model);
 }
 

@@ -1,7 +1,7 @@
 // A model on a device. All of its memory is planned and allocated once, at creation.
 #pragma once
 
-#include "gpt/shape/architecture.h"
+#include "gpt/shape/family.h"
 #include "ops/backend.h"
 #include "ops/batch.h"
 

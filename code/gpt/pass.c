@@ -24,7 +24,7 @@ static Norm norm_before(const Pass *pass, const Linear *linear) {
     const bool masked = pass->training && linear != head_linear(model);
     const float *mask = masked ? model->channel_mask : NULL;
     return (Norm){
-        .group = model->architecture->group_norms ? GROUP_WIDTH : model->plan.shape.width,
+        .group = model->family->group_norms ? GROUP_WIDTH : model->plan.shape.width,
         .epsilon = (float)model->plan.shape.norm_epsilon,
         .gain = linear->gain != NULL ? model->weights + linear->gain->offset : mask,
         .narrow = model->plan.precision.narrow,
@@ -112,7 +112,7 @@ Peaks open_block_backward(const Pass *pass, Applied matmul, Tensor sum, Gradient
 // Layers share whatever the backward pass will not need, or will compute again.
 static void take_layers(Pass *pass, Arena *arena) {
     const ModelPlan *plan = &pass->model->plan;
-    const LayerKind *kind = pass->model->architecture->layers;
+    const LayerKind *kind = pass->model->family->layers;
     for (int64_t layer = 0; layer < plan->shape.layers; layer++) {
         char *kept = pass->kept + (size_t)layer * kind->kept_bytes;
         pass->inputs[layer] = layer == 0 || pass->training
@@ -167,7 +167,7 @@ void pass_forward(const Pass *pass) {
         if (model->forward_watcher.before_layer != NULL) {
             model->forward_watcher.before_layer(model->forward_watcher.context, layer, &residual);
         }
-        residual = model->architecture->layers->forward(pass, layer, residual, false);
+        residual = model->family->layers->forward(pass, layer, residual, false);
     }
     apply_norm(pass, head_linear(model), residual, pass->output.x, pass->output.normed);
 }
@@ -204,7 +204,7 @@ static void pass_backward(const Pass *pass) {
     const Model *model = pass->model;
     const int64_t last = model->plan.shape.layers - 1;
     const int64_t lowest = lowest_trained_layer(model);
-    const LayerKind *layers = model->architecture->layers;
+    const LayerKind *layers = model->family->layers;
     Peaks peaks = differentiate_norm(pass, head_linear(model), pass->output.x,
                                      pass->output.d_normed, layers->closing(pass, last));
     announce_finished(pass, last + 1);

@@ -47,7 +47,7 @@ Status model_extend(Model *model, const int32_t *tokens, int64_t count, float *l
     for (int64_t first = 0;; first += model->plan.length) {
         const int64_t length = min_i64(model->plan.length, count - first);
         model_set_batch(model, &(Batch){1, length, .tokens = (int32_t *)tokens + first}, 0);
-        TRY(model->architecture->layers->seek(model, model->position, length));
+        TRY(model->family->layers->seek(model, model->position, length));
         model->position += length;
         if (first + length == count) {
             return model_read_logits(model, length - 1, 1, logits);

@@ -59,7 +59,7 @@ Status loaded_model_place(LoadedModel *loaded, int64_t sequences, int64_t length
 
 Status loaded_model_place_for_text(LoadedModel *loaded, int64_t tokens, int cache) {
     const SavedModel *saved = &loaded->saved;
-    const Reach reach = architecture_of(saved->shape.arch)->reach;
+    const Reach reach = family_of(saved->shape.arch)->reach;
     if (reach == REACH_ALL && cache != PRECISION_AUTO) {
         return BAD_INPUT("a recurrent model caches no keys or values; precision.elementwise sets "
                          "the format of its state");

@@ -170,22 +170,21 @@ static void settle_optimizer(Settings *settings, bool unit_weights) {
 }
 
 Status settings_settle(Settings *settings, const ModelShape *shape) {
-    const Architecture *architecture = architecture_of(shape->arch);
-    if (!architecture->takes_dropout &&
+    const Family *family = family_of(shape->arch);
+    if (!family->takes_dropout &&
         (settings->train.token_drop > 0 || settings->train.channel_drop > 0)) {
         return BAD_INPUT("train.token_drop and train.channel_drop do not apply to this %s model",
-                         architecture->name);
+                         family->name);
     }
-    if (architecture->reach != REACH_CONTEXT && settings->model.context != SETTING_AUTO) {
-        return BAD_INPUT(
-            "model.context does not apply to this %s model, which %s", architecture->name,
-            architecture->reach == REACH_WINDOW ? "has its window" : "carries a state");
+    if (family->reach != REACH_CONTEXT && settings->model.context != SETTING_AUTO) {
+        return BAD_INPUT("model.context does not apply to this %s model, which %s", family->name,
+                         family->reach == REACH_WINDOW ? "has its window" : "carries a state");
     }
-    if (architecture->reach == REACH_CONTEXT) {
+    if (family->reach == REACH_CONTEXT) {
         settings->model.context = max_i64(settings->model.context, settings->train.length);
     }
     TRY(settings_adopt_shape(settings, shape));
-    settle_optimizer(settings, architecture->unit_weights);
+    settle_optimizer(settings, family->unit_weights);
     return STATUS_OK;
 }
 

@@ -63,21 +63,20 @@ Status settings_check_shape(const Settings *settings, const ModelShape *shape, c
 
 Status settings_shape(const Settings *settings, int64_t vocab, ModelShape *shape) {
     const ShapeChoice *choice = &settings->model.shape;
-    const Architecture *architecture =
-        architecture_of((Arch)count_or_default(choice->arch, ARCH_TSCALE));
-    const Status status = architecture->resolve_shape(choice, shape);
+    const Family *family = family_of((Arch)count_or_default(choice->arch, ARCH_TSCALE));
+    const Status status = family->resolve_shape(choice, shape);
     if (status != STATUS_OK) {
         error_prefix("[model]");
         return status;
     }
     shape->vocab = vocab;
     char owner[160];
-    snprintf(owner, sizeof owner, "this %s model; use %s, or set model.arch", architecture->name,
-             architecture->shape_keys);
+    snprintf(owner, sizeof owner, "this %s model; use %s, or set model.arch", family->name,
+             family->shape_keys);
     return settings_check_shape(settings, shape, owner);
 }
 
 Status settings_adopt_shape(Settings *settings, const ModelShape *shape) {
     settings->model.shape.arch = (int)shape->arch;
-    return architecture_of(shape->arch)->spell_shape(shape, &settings->model.shape);
+    return family_of(shape->arch)->spell_shape(shape, &settings->model.shape);
 }

@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "base/size.h"
-#include "gpt/shape/architecture.h"
+#include "gpt/shape/family.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -180,7 +180,7 @@ static Status read_elman(const json_t *object, ModelShape *shape) {
             return unsupported("hidden_act", activation, "tanh, pade, softsign or hardtanh");
         }
     }
-    return elman_architecture.resolve_shape(&choice, shape);
+    return elman_family.resolve_shape(&choice, shape);
 }
 
 static Status write_decoder(const ModelShape *shape, json_t *object) {

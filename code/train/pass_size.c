@@ -83,13 +83,13 @@ static int64_t rank_sequences(const TrainingPlan *plan) {
 // Libraries may count a tensor's values in 32 bits. Logits come in chunks, whatever the pass.
 static Status longest_pass(const TrainingPlan *plan, int64_t *sequences) {
     const ModelShape *shape = &plan->model.shape;
-    const Architecture *architecture = architecture_of(shape->arch);
+    const Family *family = family_of(shape->arch);
     ParameterList list;
     TRY(parameters_create(shape, &list));
     int64_t tokens = MOST_PASS_TOKENS;
-    for (int64_t i = 0; i < architecture->linear_count; i++) {
+    for (int64_t i = 0; i < family->linear_count; i++) {
         const Parameter *first = matmul_weight(shape, &list, i); // the tallest of its stack
-        const int64_t rows = first->rows * architecture->linears[i].parameter_count;
+        const int64_t rows = first->rows * family->linears[i].parameter_count;
         tokens = min_i64(tokens, INT32_MAX / max_i64(rows, first->cols));
     }
     parameters_destroy(&list);

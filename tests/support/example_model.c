@@ -44,7 +44,7 @@ ModelShape example_elman(Squash squash) {
     const ShapeChoice choice = {
         .width = 96, .layers = 2, .inner = squash % 2 == 0 ? 64 : 160, .activation = squash};
     ModelShape shape;
-    ASSERT_OK(elman_architecture.resolve_shape(&choice, &shape));
+    ASSERT_OK(elman_family.resolve_shape(&choice, &shape));
     shape.vocab = 67;
     return shape;
 }
@@ -63,7 +63,7 @@ Example example_of_shape(ModelShape shape, int64_t sequences, int64_t length) {
     example.weights = new_zeros(example.parameters.floats);
     for (int64_t index = 0; index < example.parameters.count; index++) {
         const Parameter *item = &example.parameters.items[index];
-        const double size = architecture_of(shape.arch)->unit_weights || item->is_vector
+        const double size = family_of(shape.arch)->unit_weights || item->is_vector
                                 ? 1
                                 : 1 / sqrt((double)item->cols);
         for (int64_t i = 0; i < item->rows * item->cols; i++) {
@@ -101,7 +101,7 @@ void example_add_options(Example *example) {
         batch->starts[t] = starts_document ? (int32_t)position : batch->starts[t - 1];
         batch->weights[t] = (float)(t % 3) / 2;
     }
-    if (!architecture_of(example->shape.arch)->takes_dropout) {
+    if (!family_of(example->shape.arch)->takes_dropout) {
         return;
     }
     for (int64_t t = 3; t < example->tokens; t += 7) {

@@ -31,7 +31,7 @@ typedef struct {
 typedef struct {
     const Pass *pass;
     int64_t index;
-    const Architecture *architecture;
+    const Family *family;
     const Linear *linears;
     const Kept *kept;
     const Shared *shared;
@@ -46,7 +46,7 @@ static const Tensor *matrix(const Pass *pass, int linear) {
 // One value for each token and each group of a matmul's outputs, if they are normalised.
 static float *take_inverses(const Pass *pass, Arena *arena, int linear) {
     const int64_t count = matrix(pass, linear)->rows / GROUP_WIDTH * pass->tokens;
-    return pass->model->architecture->gated ? ARENA_TAKE(arena, float, count) : NULL;
+    return pass->model->family->gated ? ARENA_TAKE(arena, float, count) : NULL;
 }
 
 // On a CPU, making `mixed` again takes little longer than fetching it from memory would.
@@ -85,7 +85,7 @@ static void take_either(const Pass *pass, Arena *arena, Tensor *one, int64_t one
 // Some blocks add outliers to the residual stream that later ones take away again. Rounded to 16
 // bits, they would leave a remainder as large as the stream's other values.
 static Format branch_format(const Model *model) {
-    return model->architecture->grows_outliers ? FORMAT_FP32 : model->plan.precision.activations;
+    return model->family->grows_outliers ? FORMAT_FP32 : model->plan.precision.activations;
 }
 
 static void take_shared(const Pass *pass, Arena *arena, void *tensors) {
@@ -108,7 +108,7 @@ static Layer layer_of(const Pass *pass, int64_t index) {
     return (Layer){
         .pass = pass,
         .index = index,
-        .architecture = pass->model->architecture,
+        .family = pass->model->family,
         .linears = layer_linear(pass->model, index, 0),
         .kept = (const Kept *)pass->kept + index,
         .shared = pass->shared,
@@ -118,7 +118,7 @@ static Layer layer_of(const Pass *pass, int64_t index) {
 
 static HeadLayout head_layout(const Layer *layer) {
     const ModelShape *shape = &layer->pass->model->plan.shape;
-    const bool gated = layer->architecture->gated;
+    const bool gated = layer->family->gated;
     HeadLayout layout = {
         .head_width = shape->head_width,
         .rope = layer->pass->model->rope,
@@ -166,7 +166,7 @@ static Tensor mixed_of(const Layer *layer) {
 static void make_mixed(const Layer *layer, Tensor mixed) {
     const Pass *pass = layer->pass;
     const Kept *kept = layer->kept;
-    if (layer->architecture->gated) {
+    if (layer->family->gated) {
         const CombineForward gate = {run_of(layer, kept->heads, GATE), kept->attended, mixed,
                                      layer->narrow};
         pass->ops->combine_forward(pass->backend, &gate);
@@ -207,7 +207,7 @@ static Peaks attend_backward(const Layer *layer, Peaks peaks, Applied below) {
     if (!keeps_mixed(pass)) {
         make_mixed(layer, shared->mixed);
     }
-    const bool gated = layer->architecture->gated;
+    const bool gated = layer->family->gated;
     const Tensor d_mixed =
         differentiate_linear(pass, mixing(layer), 0, (Gradient){pass->d_x, peaks},
                              gated ? shared->d_mixed : shared->d_attended);
@@ -247,7 +247,7 @@ static Peaks attend_backward(const Layer *layer, Peaks peaks, Applied below) {
 static void activate(const Layer *layer, Residual residual) {
     const Kept *kept = layer->kept;
     const ActivationForward activation = {
-        .kind = layer->architecture->activation,
+        .kind = layer->family->activation,
         .product = open_block(layer->pass, &layer->linears[DECODER_EXPAND], residual, kept->middle,
                               kept->middle_normed, kept->hidden),
         .hidden = kept->hidden,
@@ -271,7 +271,7 @@ static Peaks feed_backward(const Layer *layer, Peaks peaks) {
                              layer->shared->d_activated);
     const Applied opening = {&layer->linears[DECODER_EXPAND], kept->middle_normed};
     const ActivationBackward activation = {
-        .kind = layer->architecture->activation,
+        .kind = layer->family->activation,
         .hidden = kept->hidden,
         .inverses = kept->hidden_inverses,
         .product = d_activated,

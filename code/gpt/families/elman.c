@@ -70,7 +70,7 @@ static void add_parameters(ParameterList *list, const ModelShape *shape) {
     add_norm(list, NO_LAYER, shape->width);
 }
 
-const Architecture elman_architecture = {
+const Family elman_family = {
     .name = "elman",
     .shape_keys = "model.width, layers, inner and activation",
     .resolve_shape = resolve_shape,

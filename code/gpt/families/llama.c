@@ -143,7 +143,7 @@ static AttentionShape attention(const ModelPlan *plan, int64_t layer) {
     };
 }
 
-const Architecture llama_architecture = {
+const Family llama_family = {
     .name = "llama",
     .shape_keys = "model.width, layers, heads and ffn",
     .resolve_shape = resolve_shape,

@@ -70,7 +70,7 @@ static AttentionShape attention(const ModelPlan *plan, int64_t layer) {
     return options;
 }
 
-const Architecture tscale_architecture = {
+const Family tscale_family = {
     .name = "tscale",
     .shape_keys = "model.dims",
     .resolve_shape = resolve_shape,

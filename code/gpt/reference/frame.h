@@ -6,7 +6,7 @@
 
 #include "gpt/reference/plain_layers.h"
 #include "gpt/reference/reference.h"
-#include "gpt/shape/architecture.h"
+#include "gpt/shape/family.h"
 
 enum { MOST_LAYER_ARRAYS = 16 };
 

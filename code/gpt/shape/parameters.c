@@ -2,7 +2,7 @@
 
 #include "base/memory.h"
 #include "base/size.h"
-#include "gpt/shape/architecture.h"
+#include "gpt/shape/family.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -48,12 +48,12 @@ Parameter parameter_vector(int64_t cols, float initial_value) {
 }
 
 Status parameters_create(const ModelShape *shape, ParameterList *list) {
-    const Architecture *architecture = architecture_of(shape->arch);
+    const Family *family = family_of(shape->arch);
     ParameterList counted = {0};
-    architecture->add_parameters(&counted, shape);
+    family->add_parameters(&counted, shape);
     *list = (ParameterList){0};
     TRY(ALLOCATE(&list->items, counted.count));
-    architecture->add_parameters(list, shape);
+    family->add_parameters(list, shape);
     list->embedding = list->items;
     for (const Parameter *item = list->items; item < list->items + list->count; item++) {
         list->head = item->row_per_token ? item : list->head;

@@ -7,7 +7,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-// gpt/shape/architecture.h describes each.
+// gpt/shape/family.h describes each.
 typedef enum { ARCH_TSCALE, ARCH_LLAMA, ARCH_ELMAN } Arch;
 
 enum { MOST_WIDTH = 1 << 16, MOST_FFN = 1 << 20, MOST_HEADS = 512, MOST_LAYERS = 4096 };

@@ -3,7 +3,7 @@
 
 #include "base/memory.h"
 #include "base/size.h"
-#include "gpt/shape/architecture.h"
+#include "gpt/shape/family.h"
 #include "num/scale.h"
 #include "store/export_parts.h"
 
@@ -59,7 +59,7 @@ Status gguf_check(const ExportedModel *model) {
     if (model->config.shape.arch != ARCH_LLAMA) {
         return BAD_INPUT("llama.cpp runs only models trained with model.arch = llama; export "
                          "this %s one with --format hf",
-                         architecture_of(model->config.shape.arch)->name);
+                         family_of(model->config.shape.arch)->name);
     }
     if (model->tokenizer == NULL) {
         return BAD_INPUT("a GGUF file holds its tokenizer, and this model has none; name it with "

@@ -55,24 +55,24 @@ typedef struct {
     bool gated; // heads are normalised, and a fourth kind of them gates the attention's output
     ActivationKind activation;
     AttentionShape (*attention)(const ModelPlan *plan, int64_t layer); // only its options
-} Architecture;
+} Family;
 
-extern const Architecture tscale_architecture, llama_architecture, elman_architecture;
+extern const Family tscale_family, llama_family, elman_family;
 
-static inline const Architecture *architecture_of(Arch arch) {
-    static const Architecture *const all[] = {
-        [ARCH_TSCALE] = &tscale_architecture,
-        [ARCH_LLAMA] = &llama_architecture,
-        [ARCH_ELMAN] = &elman_architecture,
+static inline const Family *family_of(Arch arch) {
+    static const Family *const all[] = {
+        [ARCH_TSCALE] = &tscale_family,
+        [ARCH_LLAMA] = &llama_family,
+        [ARCH_ELMAN] = &elman_family,
     };
     return all[arch];
 }
 
 static inline bool is_recurrent(Arch arch) {
-    return architecture_of(arch)->reach == REACH_ALL;
+    return family_of(arch)->reach == REACH_ALL;
 }
 
 // Such as "tscale e256h2d4w128".
 static inline DimsText shape_description(const ModelShape *shape) {
-    return architecture_of(shape->arch)->describe_shape(shape);
+    return family_of(shape->arch)->describe_shape(shape);
 }
