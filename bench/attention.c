@@ -68,7 +68,9 @@ static Status time_with_libraries(const char *device, AttentionShape shape) {
     shape.format = FORMAT_BF16;
     shape.passes = 1;
     shape.window = shape.length;
-    const Status status = backend->is_gpu ? time_case(backend, "library bf16", shape) : STATUS_OK;
+    const Status status = backend->ops->check_libraries != NULL
+                              ? time_case(backend, "library bf16", shape)
+                              : STATUS_OK;
     backend_close(backend);
     return status;
 }

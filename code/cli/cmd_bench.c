@@ -122,10 +122,11 @@ static Status report_peak(const Bench *bench, Timing timing, double earlier_peak
     const double fraction =
         6 * (double)bench->plan.matmul_parameters * tokens_per_s(bench, timing) / peak;
     if (!call->json) {
-        printf("%s%.1f%% of the measured %s peak of %.0f Gop/s%s\n",
+        const char *source = bench->backend->traits.peak_source;
+        printf("%s%.1f%% of the measured %s peak of %.0f Gop/s%s%s\n",
                call->flags[PROFILE].given ? "\n" : "", 100 * fraction,
                arithmetic_name(precision->linear.matmul), peak * 1e-9,
-               bench->backend->is_gpu ? ", which is cuBLASLt's best on large matmuls" : "");
+               source != NULL ? ", which is " : "", source != NULL ? source : "");
     }
     TRY(result_number(call, "fraction_of_peak", fraction));
     return result_number(call, "peak_ops_per_s", peak);

@@ -8,9 +8,6 @@
 
 enum { DATA, LENGTH };
 
-// Enough to keep a device busy. The result does not depend on it.
-enum { CPU_BATCH_TOKENS = 2048, GPU_BATCH_TOKENS = 16384 };
-
 static Status report(Score score, int64_t text_bytes, int64_t window, Invocation *call) {
     const double bits = score.loss * (double)score.tokens / M_LN2;
     const double bits_per_byte = text_bytes > 0 ? bits / (double)text_bytes : NAN;
@@ -30,7 +27,7 @@ static Status report(Score score, int64_t text_bytes, int64_t window, Invocation
 
 static Status score_dataset(LoadedModel *loaded, Dataset *dataset, int64_t length,
                             Invocation *call) {
-    const int64_t batch_tokens = loaded->backend->is_gpu ? GPU_BATCH_TOKENS : CPU_BATCH_TOKENS;
+    const int64_t batch_tokens = loaded->backend->traits.busy_tokens; // any gives the same score
     const int64_t windows = dataset_facts(dataset)->val_windows;
     const ScoreOptions options = {.sequences = min_i64(ceil_div(batch_tokens, length), windows),
                                   .length = length,

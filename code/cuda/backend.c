@@ -274,6 +274,19 @@ static const BackendOps OPS = {
     .update = cuda_update,
 };
 
+static const BackendTraits TRAITS = {
+    .kernels = "cuda",
+    .link_library = "NCCL",
+    .peak_source = "cuBLASLt's best on large matmuls",
+    .busy_tokens = 16384,
+    .has_own_memory = true,
+    .has_fast_memory = true,
+    .is_asynchronous = true,
+    .has_short_fp8_sums = true,
+    .needs_selftest = true,
+    .suits_large_models = true,
+};
+
 static Status create(const Card *card, Backend **backend) {
     CudaBackend *cuda;
     TRY(ALLOCATE(&cuda, 1));
@@ -283,7 +296,7 @@ static Status create(const Card *card, Backend **backend) {
     }
     cuda->base = (Backend){
         .ops = &OPS,
-        .is_gpu = true,
+        .traits = TRAITS,
         .default_matmul = card_default_matmul(card),
         .default_attention = card_default_attention(card),
         .card_bytes = card->memory_bytes,

@@ -82,6 +82,10 @@ static Status open_named(const DeviceChoice *choice, Backend **backend) {
     return open_gpu(choice, index, backend);
 }
 
+static bool is_cuda(const Backend *backend) {
+    return strcmp(backend->traits.kernels, "cuda") == 0;
+}
+
 static void limit_libraries(Backend *gpu, Libraries allowed) {
     if (allowed != LIBRARIES_ALL && allowed != LIBRARIES_MATMUL) {
         cuda_forgo(gpu, LIBRARY_EPILOGUES);
@@ -93,21 +97,21 @@ static void limit_libraries(Backend *gpu, Libraries allowed) {
 
 Status device_open(const DeviceChoice *choice, Backend **backend) {
     TRY(open_named(choice, backend));
-    if ((*backend)->is_gpu) {
+    if (is_cuda(*backend)) {
         limit_libraries(*backend, choice->libraries);
     }
     return STATUS_OK;
 }
 
 void device_select(Backend *backend) {
-    if (backend->is_gpu) {
+    if (is_cuda(backend)) {
         cuda_select(backend);
     }
 }
 
 DeviceSelection device_enter(Backend *backend) {
-    const DeviceSelection earlier = {backend == NULL || backend->is_gpu ? cuda_current_context()
-                                                                        : NULL};
+    const DeviceSelection earlier = {backend == NULL || is_cuda(backend) ? cuda_current_context()
+                                                                         : NULL};
     if (backend != NULL) {
         device_select(backend);
     }
@@ -122,7 +126,7 @@ void device_leave(DeviceSelection earlier) {
 
 Status device_open_link(Backend *backend, Team *team, Link **link) {
     *link = NULL;
-    return backend->is_gpu ? cuda_link_open(backend, team, link) : host_link_open(team, link);
+    return is_cuda(backend) ? cuda_link_open(backend, team, link) : host_link_open(team, link);
 }
 
 void device_list_versions(void (*note)(void *context, const char *name, const char *version),
@@ -132,11 +136,6 @@ void device_list_versions(void (*note)(void *context, const char *name, const ch
 
 size_t device_host_free_bytes(void) {
     return cpu_free_bytes(NULL);
-}
-
-const char *device_isa_in_use(const char *isa) {
-    const InstructionSet *set;
-    return cpu_find_instruction_set(isa, &set) == STATUS_OK ? set->name : isa;
 }
 
 const char *device_isa_name(int index) {

@@ -45,8 +45,5 @@ void device_list_versions(void (*note)(void *context, const char *name, const ch
 // Of the host's own memory, whatever the device.
 size_t device_host_free_bytes(void);
 
-// The instruction set that a valid choice stands for.
-const char *device_isa_in_use(const char *isa);
-
 // The instruction sets that this processor can run, best first; NULL after the last.
 const char *device_isa_name(int index);

@@ -147,7 +147,7 @@ const Pass *pass_begin(Model *model, int64_t first_sequence, int64_t sequences, 
         pass->d_x = tensor_take(arena, FORMAT_FP32, pass->tokens, model->plan.shape.width);
     }
     // A GPU may run this pass after the next is carved, so a sanitizer's guards would be misplaced.
-    if (model->backend->is_gpu) {
+    if (model->backend->traits.is_asynchronous) {
         arena_reset(&(Arena){arena->base, arena->used});
     }
     return pass;

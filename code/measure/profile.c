@@ -30,12 +30,13 @@ static double fine_seconds(const Profile *profile) {
                                                 : 0;
 }
 
-// The plain table stays in place until `end`, so an operation that uses others counts once.
-static Profile *begin(Backend *backend, const char *name) {
+// The plain table stays in place until `end`, so an operation that uses others counts once. The
+// name in `work` is what follows the operation's own, such as its shape.
+static Profile *begin(Backend *backend, const char *name, KernelTime work) {
     Profile *profile = (Profile *)backend->ops;
     backend->ops = profile->plain;
-    profile->running = (KernelTime){0};
-    snprintf(profile->running.name, sizeof profile->running.name, "%s", name);
+    profile->running = work;
+    snprintf(profile->running.name, sizeof work.name, "%.23s%.40s", name, work.name);
     wait_for_device(profile);
     profile->fine_before = fine_seconds(profile);
     profile->started = clock_seconds();
@@ -71,83 +72,77 @@ static double bytes_of(const Tensor *tensors, int64_t count) {
     return bytes;
 }
 
-// The traffic of an operation that passes once over each tensor named, which may be absent.
+// The traffic of an operation that passes once over each tensor named, which may be absent. One
+// that is changed in place is named twice.
 #define BYTES(...) bytes_of((Tensor[]){__VA_ARGS__}, COUNT_OF(((Tensor[]){__VA_ARGS__})))
+#define MOVES(...) moves(BYTES(__VA_ARGS__))
 
-static Profile *begin_linear(Backend *backend, const char *name, const Weight *weight,
-                             int64_t tokens, int products) {
-    const Tensor *matrix = &weight->master;
-    char shaped[64];
-    snprintf(shaped, sizeof shaped, "%s %" PRId64 "x%" PRId64, name, matrix->rows, matrix->cols);
-    Profile *profile = begin(backend, shaped);
-    profile->running.operations =
-        2.0 * products * (double)tokens * (double)(matrix->rows * matrix->cols);
-    return profile;
+static KernelTime moves(double bytes) {
+    return (KernelTime){.bytes = bytes};
 }
 
-static Profile *begin_attention(Backend *backend, const char *name, const AttentionShape *shape,
-                                int times_forward) {
-    const double operations = times_forward * attention_operations(shape);
-    char shaped[64];
-    snprintf(shaped, sizeof shaped, "%s w%" PRId64, name, shape->window);
-    Profile *profile = begin(backend, shaped);
-    profile->running.operations = operations;
-    return profile;
+static KernelTime multiplies(const Weight *weight, int64_t tokens, int products) {
+    const int64_t rows = weight->master.rows, cols = weight->master.cols;
+    KernelTime work = {.operations = 2.0 * products * (double)tokens * (double)(rows * cols)};
+    snprintf(work.name, sizeof work.name, " %" PRId64 "x%" PRId64, rows, cols);
+    return work;
 }
 
-static Tensor time_linear_forward(Backend *backend, const LinearForward *op) {
-    Profile *profile = begin_linear(backend, "linear_forward", op->weight, op->x.rows, 1);
-    const Tensor product = backend->ops->linear_forward(backend, op);
+static KernelTime attends(const AttentionShape *shape, int times_forward) {
+    KernelTime work = {.operations = times_forward * attention_operations(shape)};
+    snprintf(work.name, sizeof work.name, " w%" PRId64, shape->window);
+    return work;
+}
+
+// The work of each of BACKEND_OPERATIONS, from its argument `op`.
+#define WORK_gather MOVES(op->addend, op->out, op->out)
+#define WORK_scatter MOVES(op->rows, op->rows, op->rows)
+#define WORK_norm_forward MOVES(op->x, op->addend, op->sum, op->out)
+#define WORK_norm_backward moves(BYTES(op->x, op->product, op->dx) + op->accumulate * BYTES(op->dx))
+#define WORK_layer_norm_forward WORK_norm_forward
+#define WORK_layer_norm_backward WORK_norm_backward
+#define WORK_heads_forward MOVES(op->product, op->out)
+#define WORK_heads_backward MOVES(op->out, op->gradient, op->gradient)
+#define WORK_combine_forward MOVES(op->gate, op->attended, op->out)
+#define WORK_combine_backward MOVES(op->gate, op->attended, op->product, op->d_gate, op->d_attended)
+#define WORK_activation_forward MOVES(op->product, op->hidden, op->out)
+#define WORK_activation_backward MOVES(op->hidden, op->product, op->gradient)
+#define WORK_silu_forward MOVES(op->product, op->hidden, op->out)
+#define WORK_silu_backward MOVES(op->x, op->product, op->dx)
+#define WORK_cross_entropy MOVES(op->product, op->out)
+#define WORK_pack_weight moves(BYTES(op->master) + (double)backend->ops->packed_bytes(backend, op))
+#define WORK_linear_forward multiplies(op->weight, op->x.rows, 1)
+#define WORK_linear_backward multiplies(op->weight, op->x.rows, !!op->dx.data + !!op->dw.data)
+#define WORK_attention_forward attends(&op->shape, 1)
+#define WORK_attention_backward attends(&op->forward.shape, 2)
+#define WORK_recurrence_forward multiplies(op->weight, op->sums.rows, 1)
+#define WORK_recurrence_backward multiplies(op->forward.weight, op->forward.sums.rows, 1)
+#define WORK_measure_gradient MOVES(op->gradient)
+#define WORK_clip moves(0)
+#define WORK_update moves(BYTES(op->gradient) + 2 * BYTES(op->weight, op->first, op->second))
+
+static Tensor end_with(Profile *profile, Tensor product) {
     end(profile);
     return product;
 }
 
-static Tensor time_linear_backward(Backend *backend, const LinearBackward *op) {
-    const int products = (op->dx.data != NULL) + (op->dw.data != NULL);
-    Profile *profile = begin_linear(backend, "linear_backward", op->weight, op->x.rows, products);
-    const Tensor product = backend->ops->linear_backward(backend, op);
-    end(profile);
-    return product;
-}
-
-static void time_attention_forward(Backend *backend, const AttentionForward *op) {
-    Profile *profile = begin_attention(backend, "attention_forward", &op->shape, 1);
-    backend->ops->attention_forward(backend, op);
-    end(profile);
-}
-
-static void time_attention_backward(Backend *backend, const AttentionBackward *op) {
-    Profile *profile = begin_attention(backend, "attention_backward", &op->forward.shape, 2);
-    backend->ops->attention_backward(backend, op);
-    end(profile);
-}
-
-static Profile *begin_recurrence(Backend *backend, const char *name, const RecurrenceForward *op) {
-    return begin_linear(backend, name, op->weight, op->sums.rows, 1);
-}
-
-static void time_recurrence_forward(Backend *backend, const RecurrenceForward *op) {
-    Profile *profile = begin_recurrence(backend, "recurrence_forward", op);
-    backend->ops->recurrence_forward(backend, op);
-    end(profile);
-}
-
-static void time_recurrence_backward(Backend *backend, const RecurrenceBackward *op) {
-    Profile *profile = begin_recurrence(backend, "recurrence_backward", &op->forward);
-    backend->ops->recurrence_backward(backend, op);
-    end(profile);
-}
+#define RUN_void(profile, call) ((call), end(profile))
+#define RUN_Tensor(profile, call) return end_with(profile, call)
+#define DEFINE_TIMER(Result, name, Argument)                                                       \
+    static Result time_##name(Backend *backend, const Argument *op) {                              \
+        Profile *profile = begin(backend, #name, WORK_##name);                                     \
+        RUN_##Result(profile, backend->ops->name(backend, op));                                    \
+    }
+BACKEND_OPERATIONS(DEFINE_TIMER)
 
 static void time_copy(Backend *backend, const Tensor *from, const Tensor *to) {
-    Profile *profile = begin(backend, "copy");
-    profile->running.bytes = BYTES(*from, *to);
+    Profile *profile = begin(backend, "copy", MOVES(*from, *to));
     backend->ops->copy(backend, from, to);
     end(profile);
 }
 
 static void time_zero(Backend *backend, void *memory, size_t bytes) {
-    Profile *profile = begin(backend, "zero");
-    profile->running.bytes = (double)bytes;
+    Profile *profile = begin(backend, "zero", moves((double)bytes));
     backend->ops->zero(backend, memory, bytes);
     end(profile);
 }
@@ -156,41 +151,6 @@ static void repeat_plainly(Backend *backend, Enqueue *enqueue, void *context) {
     (void)backend;
     enqueue(context);
 }
-
-// The operations that take one argument, with the bytes that each must read and write. A tensor
-// that is changed in place is named twice.
-#define SIMPLE_OPERATIONS(X)                                                                       \
-    X(gather, Gather, BYTES(op->addend, op->out, op->out))                                         \
-    X(scatter, Scatter, BYTES(op->rows, op->rows, op->rows))                                       \
-    X(norm_forward, NormForward, BYTES(op->x, op->addend, op->sum, op->out))                       \
-    X(norm_backward, NormBackward,                                                                 \
-      BYTES(op->x, op->product, op->dx) + op->accumulate * BYTES(op->dx))                          \
-    X(layer_norm_forward, NormForward, BYTES(op->x, op->addend, op->sum, op->out))                 \
-    X(layer_norm_backward, NormBackward,                                                           \
-      BYTES(op->x, op->product, op->dx) + op->accumulate * BYTES(op->dx))                          \
-    X(heads_forward, HeadsForward, BYTES(op->product, op->out))                                    \
-    X(heads_backward, HeadsBackward, BYTES(op->out, op->gradient, op->gradient))                   \
-    X(combine_forward, CombineForward, BYTES(op->gate, op->attended, op->out))                     \
-    X(combine_backward, CombineBackward,                                                           \
-      BYTES(op->gate, op->attended, op->product, op->d_gate, op->d_attended))                      \
-    X(activation_forward, ActivationForward, BYTES(op->product, op->hidden, op->out))              \
-    X(activation_backward, ActivationBackward, BYTES(op->hidden, op->product, op->gradient))       \
-    X(silu_forward, SiluForward, BYTES(op->product, op->hidden, op->out))                          \
-    X(silu_backward, SiluBackward, BYTES(op->x, op->product, op->dx))                              \
-    X(cross_entropy, CrossEntropy, BYTES(op->product, op->out))                                    \
-    X(pack_weight, Weight, BYTES(op->master) + (double)backend->ops->packed_bytes(backend, op))    \
-    X(measure_gradient, MeasureGradient, BYTES(op->gradient))                                      \
-    X(clip, Clip, 0)                                                                               \
-    X(update, Update, BYTES(op->gradient) + 2 * BYTES(op->weight, op->first, op->second))
-
-#define DEFINE_TIMER(name, Argument, traffic)                                                      \
-    static void time_##name(Backend *backend, const Argument *op) {                                \
-        Profile *profile = begin(backend, #name);                                                  \
-        backend->ops->name(backend, op);                                                           \
-        profile->running.bytes = (traffic);                                                        \
-        end(profile);                                                                              \
-    }
-SIMPLE_OPERATIONS(DEFINE_TIMER)
 
 Status profile_attach(Backend *backend, Profile **profile) {
     TRY(ALLOCATE(profile, 1));
@@ -201,14 +161,8 @@ Status profile_attach(Backend *backend, Profile **profile) {
     timed->repeat = repeat_plainly;
     timed->zero = time_zero;
     timed->copy = time_copy;
-    timed->linear_forward = time_linear_forward;
-    timed->linear_backward = time_linear_backward;
-    timed->attention_forward = time_attention_forward;
-    timed->attention_backward = time_attention_backward;
-    timed->recurrence_forward = time_recurrence_forward;
-    timed->recurrence_backward = time_recurrence_backward;
-#define USE_TIMER(name, Argument, traffic) timed->name = time_##name;
-    SIMPLE_OPERATIONS(USE_TIMER)
+#define USE_TIMER(Result, name, Argument) timed->name = time_##name;
+    BACKEND_OPERATIONS(USE_TIMER)
     backend->ops = timed;
     return STATUS_OK;
 }

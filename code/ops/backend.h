@@ -31,6 +31,35 @@ typedef struct {
 // Enqueues operations.
 typedef void Enqueue(void *context);
 
+// Each is the entry `Result name(Backend *backend, const Argument *op)` of BackendOps. pack_weight
+// is called whenever a master changes; linear_forward returns Y, and linear_backward dX.
+#define BACKEND_OPERATIONS(X)                                                                      \
+    X(void, gather, Gather)                                                                        \
+    X(void, scatter, Scatter)                                                                      \
+    X(void, norm_forward, NormForward)                                                             \
+    X(void, norm_backward, NormBackward)                                                           \
+    X(void, layer_norm_forward, NormForward)                                                       \
+    X(void, layer_norm_backward, NormBackward)                                                     \
+    X(void, heads_forward, HeadsForward)                                                           \
+    X(void, heads_backward, HeadsBackward)                                                         \
+    X(void, combine_forward, CombineForward)                                                       \
+    X(void, combine_backward, CombineBackward)                                                     \
+    X(void, activation_forward, ActivationForward)                                                 \
+    X(void, activation_backward, ActivationBackward)                                               \
+    X(void, silu_forward, SiluForward)                                                             \
+    X(void, silu_backward, SiluBackward)                                                           \
+    X(void, cross_entropy, CrossEntropy)                                                           \
+    X(void, pack_weight, Weight)                                                                   \
+    X(Tensor, linear_forward, LinearForward)                                                       \
+    X(Tensor, linear_backward, LinearBackward)                                                     \
+    X(void, attention_forward, AttentionForward)                                                   \
+    X(void, attention_backward, AttentionBackward)                                                 \
+    X(void, recurrence_forward, RecurrenceForward)                                                 \
+    X(void, recurrence_backward, RecurrenceBackward)                                               \
+    X(void, measure_gradient, MeasureGradient)                                                     \
+    X(void, clip, Clip)                                                                            \
+    X(void, update, Update)
+
 typedef struct {
     void (*close)(Backend *backend);
 
@@ -81,51 +110,44 @@ typedef struct {
     void (*repeat)(Backend *backend, Enqueue *enqueue, void *context);
 
     void (*copy)(Backend *backend, const Tensor *from, const Tensor *to); // converting the format
-    void (*gather)(Backend *backend, const Gather *op);
-    void (*scatter)(Backend *backend, const Scatter *op);
-    void (*norm_forward)(Backend *backend, const NormForward *op);
-    void (*norm_backward)(Backend *backend, const NormBackward *op);
-    void (*layer_norm_forward)(Backend *backend, const NormForward *op);
-    void (*layer_norm_backward)(Backend *backend, const NormBackward *op);
-    void (*heads_forward)(Backend *backend, const HeadsForward *op);
-    void (*heads_backward)(Backend *backend, const HeadsBackward *op);
-    void (*combine_forward)(Backend *backend, const CombineForward *op);
-    void (*combine_backward)(Backend *backend, const CombineBackward *op);
-    void (*activation_forward)(Backend *backend, const ActivationForward *op);
-    void (*activation_backward)(Backend *backend, const ActivationBackward *op);
-    void (*silu_forward)(Backend *backend, const SiluForward *op);
-    void (*silu_backward)(Backend *backend, const SiluBackward *op);
-    void (*cross_entropy)(Backend *backend, const CrossEntropy *op);
 
-    void (*pack_weight)(Backend *backend, const Weight *weight); // whenever its master changes
-    Tensor (*linear_forward)(Backend *backend, const LinearForward *op);   // returns Y
-    Tensor (*linear_backward)(Backend *backend, const LinearBackward *op); // returns dX
+#define DECLARE_OPERATION(Result, name, Argument) Result (*name)(Backend *, const Argument *);
+    BACKEND_OPERATIONS(DECLARE_OPERATION)
+#undef DECLARE_OPERATION
+
+    // Packs fp32 rows from `first` on, of a weight that has no backward pass and whose master is
+    // absent. Parts come in order, and all but the last are multiples of PACKED_ROWS.
+    void (*pack_rows)(Backend *backend, const Weight *weight, int64_t first, const Tensor *rows);
 
     // Optional: where the peaks of the next dY should be noted, given the weight and X of its
     // linear_backward, which must have a dW. They are absent if the recipe has no use for them.
     Peaks (*expect_gradient)(Backend *backend, const Weight *weight, const Tensor *x);
-
-    void (*attention_forward)(Backend *backend, const AttentionForward *op);
-    void (*attention_backward)(Backend *backend, const AttentionBackward *op);
-
-    void (*recurrence_forward)(Backend *backend, const RecurrenceForward *op);
-    void (*recurrence_backward)(Backend *backend, const RecurrenceBackward *op);
-
-    void (*measure_gradient)(Backend *backend, const MeasureGradient *op);
-    void (*clip)(Backend *backend, const Clip *op);
-    void (*update)(Backend *backend, const Update *op);
 } BackendOps;
+
+// How devices differ, where that matters above the seam.
+typedef struct {
+    const char *kernels;      // "cuda", or the CPU's instruction set
+    const char *link_library; // that joins ranks; NULL if they use the host's collectives
+    const char *peak_source;  // what measure_peak times; NULL for the back end's own multipliers
+    int64_t busy_tokens;      // in a forward pass that keeps the device busy
+    bool has_own_memory;      // apart from the host's, and of card_bytes
+    bool has_fast_memory;     // reading a kept tensor is much faster than making it again
+    bool is_asynchronous;     // an operation may run after its call has returned
+    bool has_short_fp8_sums;  // its multipliers add fp8 products with fewer bits than fp32 has
+    bool needs_selftest;      // before training, since its drivers and libraries vary
+    bool suits_large_models;  // fast enough for the largest sizes that a run chooses by itself
+} BackendTraits;
 
 // A back end's own state begins with this.
 struct Backend {
     const BackendOps *ops;
     char description[256]; // such as "cpu (avx2, 8 threads)"
     char arithmetic[256];  // the part of that on which results depend, such as "avx2"
-    bool is_gpu;
+    BackendTraits traits;
     Format default_matmul, default_attention; // the fastest safe formats on this device
     size_t logit_bytes;                       // how much memory one chunk of logits should take
-    size_t card_bytes;                        // all of a GPU's memory, free or not
     int64_t logit_tokens;                     // and the most tokens that it should have
+    size_t card_bytes;                        // all of a GPU's memory, free or not
 };
 
 // precision_resolve with the device's defaults, which are also written into `choice` so that a run

@@ -14,6 +14,8 @@
 #include "ops/quantizer.h"
 #include "ops/step.h"
 
+enum { PACKED_ROWS = 64 }; // see pack_rows
+
 typedef struct {
     Tensor master; // fp32 [out, in]; `in` is a multiple of 32 and `out` is any number
     float alpha;

@@ -5,11 +5,14 @@
 #include "num/update.h"
 #include "ops/tensor.h"
 
+// The parameters of a group share a rule and its rates. A table has a row for each token.
+typedef enum { GROUP_MATRICES, GROUP_TABLES, GROUP_VECTORS, UPDATE_GROUPS } UpdateGroup;
+
 // Uploaded before each step.
 typedef struct {
     uint64_t dither_key;  // stands for the seed and the step
     float gradient_scale; // turns a stored gradient into the gradient of the mean loss
-    UpdateRates rates;
+    UpdateRates rates[UPDATE_GROUPS];
 } StepInput;
 
 // Written by the `clip` operation.
@@ -46,6 +49,7 @@ typedef enum { OPTIMIZER_TSCALE, OPTIMIZER_ADAMW } OptimizerKind;
 // Steps one parameter by gradient * result->gradient_factor, with the rules of num/update.h.
 typedef struct {
     OptimizerKind kind;
+    UpdateGroup group;
     Tensor weight, gradient; // fp32
     Tensor first;            // the first moment: fp32, or bf16, which is stored with dithering
     Tensor second;           // adamw's second moment, likewise
@@ -54,6 +58,6 @@ typedef struct {
     float *second_moments; // [rows] or [1]
     const float *squares;  // [rows] or [1]
     float weight_decay;
-    Dither dither; // its `step` also gives the rates
+    Dither dither; // its `step` also gives the group's rates
     const StepResult *result;
 } Update;

@@ -54,11 +54,10 @@ static Status check_facts(Team *team, json_t *facts) {
 
 // Instruction sets add in different orders, which would let the ranks' weights drift apart.
 static json_t *describe_program(const Run *run) {
-    const char *device = run->backend->is_gpu ? "cuda" : device_isa_in_use(run->settings->run.isa);
     return json_pack("{s:s, s:s, s:s, s:s}", "model.init",
                      run->blueprint.has_origin ? "given" : "not given", "octet's version",
                      OCTET_VERSION, "--dry-run", run->options.dry ? "given" : "not given",
-                     "run.device or run.isa", device);
+                     "run.device or run.isa", run->backend->traits.kernels);
 }
 
 Status ranks_check_programs(const Run *run) {

@@ -110,7 +110,7 @@ static bool is_affordable(const Run *run) {
 
 // A container's limit is reported without what is in use, so a CPU's model is counted against it.
 static bool has_room_for_copy(const Run *run) {
-    const size_t in_use = run->backend->is_gpu ? 0 : run->plan.bytes;
+    const size_t in_use = run->backend->traits.has_own_memory ? 0 : run->plan.bytes;
     return size_add(size_mul(weight_bytes(run), 2), in_use) <= device_host_free_bytes();
 }
 

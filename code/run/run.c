@@ -76,8 +76,9 @@ static Status find_origin(Run *run) {
 
 static void log_ranks(const Run *run) {
     const TrainingPlan *plan = &run->plan;
+    const char *library = run->backend->traits.link_library;
     log_line("ranks   %d over %s, each sending %s a step", plan->place.ranks,
-             run->backend->is_gpu ? "NCCL" : run->options.team->host->engine,
+             library != NULL ? library : run->options.team->host->engine,
              readable_bytes(plan->sent_bytes).text);
 }
 
@@ -132,7 +133,7 @@ static Status plan_model(Run *run) {
 static Status open_data(Run *run) {
     Settings *settings = run->settings;
     if (!run->resumed && settings->data.train.count > 0) {
-        TRY(settings_fit_data(settings, &run->blueprint, run->backend->is_gpu));
+        TRY(settings_fit_data(settings, &run->blueprint, &run->backend->traits));
     }
     TRY(blueprint_open_data(&run->blueprint, settings));
     if (dataset_facts(run->blueprint.dataset)->edges_at_token) {

@@ -64,8 +64,8 @@ static void choose(Chooser *chooser, const char *key, double value) {
     choose_text(chooser, key, text);
 }
 
-static const Size *size_for(int64_t tokens, bool is_gpu) {
-    const Size *size = SIZES + (is_gpu ? COUNT_OF(SIZES) : CPU_SIZES) - 1;
+static const Size *size_for(int64_t tokens, const BackendTraits *device) {
+    const Size *size = SIZES + (device->suits_large_models ? COUNT_OF(SIZES) : CPU_SIZES) - 1;
     while (size->least_tokens > tokens) {
         size--;
     }
@@ -161,13 +161,13 @@ static void choose_pace(Chooser *chooser, int64_t tokens) {
     choose(chooser, "train.eval_every", (double)ceil_div(steps, VALIDATIONS));
 }
 
-static Status find_gpu(const Settings *settings, bool dry, bool *is_gpu) {
+static Status find_traits(const Settings *settings, bool dry, BackendTraits *traits) {
     DeviceChoice device = settings_device(settings);
     device.plan_only = dry;
     device.local = launcher_find().place; // so that not every rank wakes the first GPU
     Backend *backend;
     TRY(device_open(&device, &backend));
-    *is_gpu = backend->is_gpu;
+    *traits = backend->traits;
     backend_close(backend);
     return STATUS_OK;
 }
@@ -196,8 +196,8 @@ static Status fit_examples(Chooser *chooser, const Blueprint *blueprint, int64_t
     return status;
 }
 
-static Status choose_schedule(Chooser *chooser, const Blueprint *blueprint, bool is_gpu,
-                              const Size **chosen) {
+static Status choose_schedule(Chooser *chooser, const Blueprint *blueprint,
+                              const BackendTraits *device, const Size **chosen) {
     Settings *settings = chooser->settings;
     int64_t tokens;
     TRY(fit_examples(chooser, blueprint, &tokens));
@@ -206,10 +206,10 @@ static Status choose_schedule(Chooser *chooser, const Blueprint *blueprint, bool
         const DataOptions options = data_options(settings, blueprint);
         TRY(data_estimate(&options, &tokens));
     }
-    const Size *size = *chosen = blueprint->has_origin ? &FINE_TUNING : size_for(tokens, is_gpu);
+    const Size *size = *chosen = blueprint->has_origin ? &FINE_TUNING : size_for(tokens, device);
     choose(chooser, "train.length", (double)window_length(size, blueprint, tokens));
     choose_batch(chooser, size, tokens);
-    if (!is_gpu) {
+    if (!device->has_own_memory) { // otherwise the pass is fitted to that memory
         choose_micro_batch(chooser, size);
     }
     if (settings->run.seconds == 0) {
@@ -227,10 +227,11 @@ static Status announce(const Chooser *chooser) {
     return chooser->status;
 }
 
-static Status choose_all(Settings *settings, const Blueprint *blueprint, bool is_gpu) {
+static Status choose_all(Settings *settings, const Blueprint *blueprint,
+                         const BackendTraits *device) {
     Chooser chooser = {.settings = settings};
     const Size *size;
-    TRY(choose_schedule(&chooser, blueprint, is_gpu, &size));
+    TRY(choose_schedule(&chooser, blueprint, device, &size));
     if (!blueprint->has_origin) {
         choose_model(&chooser, size, blueprint->shape.arch);
     }
@@ -238,22 +239,23 @@ static Status choose_all(Settings *settings, const Blueprint *blueprint, bool is
 }
 
 Status settings_suit_data(Settings *settings, bool dry) {
-    bool is_gpu;
-    TRY(find_gpu(settings, dry, &is_gpu));
+    BackendTraits device;
+    TRY(find_traits(settings, dry, &device));
     Blueprint blueprint;
     Status status = blueprint_open(settings, NULL, &blueprint);
     if (status == STATUS_OK) {
-        status = choose_all(settings, &blueprint, is_gpu);
+        status = choose_all(settings, &blueprint, &device);
     }
     blueprint_close(&blueprint);
     return status;
 }
 
-Status settings_fit_data(Settings *settings, const Blueprint *blueprint, bool is_gpu) {
+Status settings_fit_data(Settings *settings, const Blueprint *blueprint,
+                         const BackendTraits *device) {
     Chooser chooser = {.settings = settings};
     if (settings->train.fit_data) {
         const Size *size;
-        TRY(choose_schedule(&chooser, blueprint, is_gpu, &size));
+        TRY(choose_schedule(&chooser, blueprint, device, &size));
     } else if (!is_given(&chooser, "train.length")) {
         int64_t tokens;
         TRY(fit_examples(&chooser, blueprint, &tokens));

@@ -85,7 +85,7 @@ double matmul_sum_error(const Trial *trial, Format format, int64_t terms) {
         // The sum is exact, but may be taken to fp32 and scaled in parts of 32,768 terms.
         return summation_error(2 + terms / 32768);
     }
-    const bool short_sums = format == FORMAT_E4M3 && trial->backend->is_gpu;
+    const bool short_sums = format == FORMAT_E4M3 && trial->backend->traits.has_short_fp8_sums;
     return summation_error(terms + 2) + (short_sums ? short_sum_error(terms) : 0);
 }
 

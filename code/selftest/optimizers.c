@@ -5,15 +5,17 @@
 
 #include <inttypes.h>
 
+enum { GROUP = GROUP_TABLES }; // the others have no rates
+
 static const StepInput STEP = {
     .dither_key = 0x0123456789abcdefU,
     .gradient_scale = 0.03F,
-    .rates = {.lr = 0.1F,
-              .beta1 = 0.8F,
-              .beta2 = 0.9F,
-              .correction1 = 1.7F,
-              .correction2 = 2.3F,
-              .epsilon = 1e-3F},
+    .rates[GROUP] = {.lr = 0.1F,
+                     .beta1 = 0.8F,
+                     .beta2 = 0.9F,
+                     .correction1 = 1.7F,
+                     .correction2 = 2.3F,
+                     .epsilon = 1e-3F},
 };
 
 typedef struct {
@@ -124,9 +126,9 @@ static Approx moving_average(Approx average, double keep, Approx value) {
 
 static void descend(const Parameter *p, int64_t row, int64_t col, Approx direction) {
     const Approx kept =
-        approx_add(false, exactly(1), times(exactly(-STEP.rates.lr), p->op.weight_decay));
+        approx_add(false, exactly(1), times(exactly(-STEP.rates[GROUP].lr), p->op.weight_decay));
     *at(p->weight, row, col) = approx_add(false, approx_mul(false, *at(p->weight, row, col), kept),
-                                          times(direction, -STEP.rates.lr));
+                                          times(direction, -STEP.rates[GROUP].lr));
 }
 
 static void tscale_step(const Parameter *p) {
@@ -135,23 +137,23 @@ static void tscale_step(const Parameter *p) {
     for (int64_t i = 0; i < p->second_moments.rows; i++) {
         const Approx mean = times(*at(p->squares, i, 0), clipped * clipped / (double)count);
         *at(p->second_moments, i, 0) =
-            approx_add(false, times(*at(p->second_moments, i, 0), STEP.rates.beta2),
+            approx_add(false, times(*at(p->second_moments, i, 0), STEP.rates[GROUP].beta2),
                        loosened(mean, 4 * FP32_ERROR));
     }
     for (int64_t i = 0; i < p->weight.rows; i++) {
         const Approx second = *at(p->second_moments, p->op.per_row ? i : 0, 0);
         const Approx inverse =
-            approx_reciprocal(approx_sqrt(times(second, STEP.rates.correction2)));
+            approx_reciprocal(approx_sqrt(times(second, STEP.rates[GROUP].correction2)));
         for (int64_t j = 0; j < p->weight.cols; j++) {
             const Approx g = approx_mul(false, times(*at(p->gradient, i, j), p->factor), inverse);
-            *at(p->first, i, j) = moving_average(*at(p->first, i, j), STEP.rates.beta1, g);
+            *at(p->first, i, j) = moving_average(*at(p->first, i, j), STEP.rates[GROUP].beta1, g);
             descend(p, i, j, moving_average(*at(p->first, i, j), 0.8, g));
         }
     }
 }
 
 static void adamw_step(const Parameter *p) {
-    const UpdateRates rates = STEP.rates;
+    const UpdateRates rates = STEP.rates[GROUP];
     for (int64_t i = 0; i < p->weight.rows; i++) {
         for (int64_t j = 0; j < p->weight.cols; j++) {
             const Approx g = times(*at(p->gradient, i, j), p->factor);
@@ -188,6 +190,7 @@ static Parameter new_parameter(Trial *trial, const Rule *rule, const ParameterSh
     const StepResult result = {shape->fill == FILL_NAN ? NAN : 2, 0.75F * STEP.gradient_scale};
     const Update op = {
         .kind = rule->kind,
+        .group = (UpdateGroup)GROUP,
         .weight = weight.tensor,
         .gradient = gradient.tensor,
         .first = first.tensor,

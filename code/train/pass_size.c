@@ -205,7 +205,8 @@ Status pass_size_settle(const Backend *backend, const Settings *earlier, Setting
                         TrainingPlan *plan) {
     const PassSize asked = size_in(settings);
     PassSize size = or_else(asked, ONE_PASS);
-    if (backend->is_gpu && (asked.micro_batch == SETTING_AUTO || asked.recompute == SETTING_AUTO)) {
+    if (backend->traits.has_own_memory &&
+        (asked.micro_batch == SETTING_AUTO || asked.recompute == SETTING_AUTO)) {
         TRY(suit_card(backend, earlier, plan, asked, &size));
     }
     settings->train.micro_batch = size.micro_batch;

@@ -202,7 +202,7 @@ Status replica_create(Backend *backend, const TrainingPlan *plan, Replica **repl
                           .options = plan->distributed,
                           .part_of_batch = (float)plan->model.sequences / (float)plan->batch};
     TRY(device_open_link(backend, plan->team, &(*replica)->link));
-    return backend->is_gpu ? rehearse(*replica, plan) : STATUS_OK;
+    return backend->traits.link_library != NULL ? rehearse(*replica, plan) : STATUS_OK;
 }
 
 void replica_destroy(Replica *replica) {

@@ -28,7 +28,7 @@ static Status allocate(Trainer *trainer) {
         TRY(replica_create(backend, &trainer->plan, &trainer->replica));
     }
     TRY(plan_check_fit(backend, &trainer->plan));
-    if (backend->is_gpu) {
+    if (backend->traits.needs_selftest) {
         const AttentionShape attention = model_widest_attention(plan);
         TRY(model_check_libraries(backend, plan));
         TRY(selftest_before_training(backend, &plan->precision, &attention));
@@ -123,7 +123,7 @@ static void upload_input(Trainer *trainer, int64_t step, double lr, double weigh
     const StepInput input = {
         .dither_key = step_key(trainer, step),
         .gradient_scale = (float)(mean_factor(weight) / LOSS_SCALE),
-        .rates = optimizer_rates(trainer->optimizer, lr),
+        .rates = {optimizer_rates(trainer->optimizer, lr)},
     };
     trainer->backend->ops->upload(trainer->backend, model_step_input(trainer->model), &input,
                                   sizeof input);

@@ -10,7 +10,7 @@ static SelftestResult conform(SelftestOptions options) {
     Backend *backend;
     ASSERT_OK(cuda_open(0, &backend));
     // Where fp8 is summed in fp32, the kernels must do without the suite's allowance for a GPU.
-    backend->is_gpu = pretend_machine.capability <= 90;
+    backend->traits.has_short_fp8_sums = pretend_machine.capability <= 90;
     SelftestResult result;
     ASSERT_OK(selftest_run(backend, &options, &result));
     ck_assert_msg(result.failed == 0, "%s", result.first_failure);

@@ -13,9 +13,9 @@ static Backend *open_device(const char *name) {
     return backend;
 }
 
-static void expect_description(const char *name, bool is_gpu, const char *words) {
+static void expect_description(const char *name, bool is_cuda, const char *words) {
     Backend *backend = open_device(name);
-    ck_assert(backend->is_gpu == is_gpu);
+    ck_assert((strcmp(backend->traits.kernels, "cuda") == 0) == is_cuda);
     ck_assert_msg(strstr(backend->description, words) != NULL, "%s", backend->description);
     backend_close(backend);
 }

@@ -71,7 +71,7 @@ static Trained train(const char *device, const char *model_words, const char *ot
         ASSERT_OK(trainer_step(trainer, step, lr, &outcome));
         ck_assert(!outcome.skipped);
         trained.losses[step] = outcome.loss;
-        if (backend->is_gpu && step >= 2) {
+        if (backend->traits.is_asynchronous && step >= 2) {
             ck_assert_int_eq(double_counts.submissions, counts.submissions);
             ck_assert_int_eq(double_counts.graph_launches, counts.graph_launches + 1);
         }

@@ -41,7 +41,8 @@ Backend *open_with_attention(AttentionKernels kernels) {
         tables[kernels].attention_forward = emulate_forward;
         tables[kernels].attention_backward = emulate_backward;
         backend->ops = &tables[kernels];
-        backend->is_gpu = kernels == KERNELS_TENSOR_CORES; // the plain ones sum in fp32
+        backend->traits.has_short_fp8_sums =
+            kernels == KERNELS_TENSOR_CORES; // the plain ones sum in fp32
     }
     return backend;
 }

@@ -63,6 +63,8 @@ static bool is_native(const Backend *backend, Format matmul) {
            (matmul == FORMAT_INT8 && !is_int8_packed_as(PACKING_INT8_AS_FP32));
 }
 
+#define KERNEL_OF_THAT_NAME(Result, name, Argument) .name = name,
+
 static const BackendOps operations = {
     .close = cpu_close,
     .check_precision = cpu_check_precision,
@@ -80,29 +82,5 @@ static const BackendOps operations = {
     .bind_scratch = bind_scratch,
     .repeat = cpu_repeat,
     .copy = copy,
-    .gather = gather,
-    .scatter = scatter,
-    .norm_forward = norm_forward,
-    .norm_backward = norm_backward,
-    .layer_norm_forward = layer_norm_forward,
-    .layer_norm_backward = layer_norm_backward,
-    .heads_forward = heads_forward,
-    .heads_backward = heads_backward,
-    .combine_forward = combine_forward,
-    .combine_backward = combine_backward,
-    .activation_forward = activation_forward,
-    .activation_backward = activation_backward,
-    .silu_forward = silu_forward,
-    .silu_backward = silu_backward,
-    .cross_entropy = cross_entropy,
-    .pack_weight = pack_weight,
-    .linear_forward = linear_forward,
-    .linear_backward = linear_backward,
-    .attention_forward = attention_forward,
-    .attention_backward = attention_backward,
-    .recurrence_forward = recurrence_forward,
-    .recurrence_backward = recurrence_backward,
-    .measure_gradient = measure_gradient,
-    .clip = clip,
-    .update = update,
+    BACKEND_OPERATIONS(KERNEL_OF_THAT_NAME) // .gather = gather, and so on
 };

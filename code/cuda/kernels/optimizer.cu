@@ -85,7 +85,7 @@ ROW_KERNEL adamw_kernel(const Update op) {
     if (step_is_skipped(op)) {
         return;
     }
-    const UpdateRates rates = op.dither.step->rates;
+    const UpdateRates rates = op.dither.step->rates[op.group];
     const Row seconds = row_of(op.second, blockIdx.x);
     update_row(op, [&](int col, const Chunk &weight, const Chunk &gradient, Chunk &first) {
         Chunk second = load_moment(seconds, col);
@@ -110,7 +110,7 @@ ROW_KERNEL tscale_kernel(const Update op) {
     if (step_is_skipped(op)) {
         return;
     }
-    const UpdateRates rates = op.dither.step->rates;
+    const UpdateRates rates = op.dither.step->rates[op.group];
     const int64_t moment = op.per_row ? blockIdx.x : 0;
     float second = op.second_moments[moment];
     const float normalizer = tscale_normalizer(rates, mean_square(op, moment), &second);
@@ -127,7 +127,7 @@ constexpr int MOMENT_THREADS = 128;
 static __global__ void second_moments_kernel(const Update op, int64_t count) {
     const int64_t moment = (int64_t)blockIdx.x * MOMENT_THREADS + threadIdx.x;
     if (moment < count && !step_is_skipped(op)) {
-        tscale_normalizer(op.dither.step->rates, mean_square(op, moment),
+        tscale_normalizer(op.dither.step->rates[op.group], mean_square(op, moment),
                           &op.second_moments[moment]);
     }
 }

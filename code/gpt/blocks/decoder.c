@@ -51,7 +51,7 @@ static float *take_inverses(const Pass *pass, Arena *arena, int linear) {
 
 // On a CPU, making `mixed` again takes little longer than fetching it from memory would.
 static bool keeps_mixed(const Pass *pass) {
-    return pass->backend->is_gpu;
+    return pass->backend->traits.has_fast_memory;
 }
 
 static Tensor take_mixed(const Pass *pass, Arena *arena) {

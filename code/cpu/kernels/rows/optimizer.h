@@ -49,7 +49,8 @@ static void close_moment(float *values, const Tensor *moment, int64_t row, uint3
 static float advance_normalizer(const Update *op, int64_t index, int64_t count) {
     const float reduction = op->result->gradient_factor / op->dither.step->gradient_scale;
     const float mean_square = op->squares[index] * reduction * reduction / (float)count;
-    return tscale_normalizer(op->dither.step->rates, mean_square, &op->second_moments[index]);
+    return tscale_normalizer(op->dither.step->rates[op->group], mean_square,
+                             &op->second_moments[index]);
 }
 
 typedef struct {
@@ -61,7 +62,7 @@ static void update_row(const Worker *worker, const void *context, int64_t row) {
     const Updating *updating = context;
     const Update *op = updating->op;
     const int64_t cols = op->weight.cols;
-    const UpdateRates rates = op->dither.step->rates;
+    const UpdateRates rates = op->dither.step->rates[op->group];
     const float decay = op->weight_decay;
     const float factor = op->result->gradient_factor;
     const float *restrict gradient = tensor_row_data(&op->gradient, row);
