@@ -38,7 +38,7 @@ static Status open_side(char **arguments, const char *arithmetic, Side *side) {
     }
     TRY(loaded_model_open(arguments[0], overrides, &side->loaded));
     const ModelShape *shape = &side->loaded.saved.shape;
-    if (!is_recurrent(shape->arch)) {
+    if (!is_recurrent(shape->family)) {
         return BAD_INPUT("%s is not a recurrent model", arguments[0]);
     }
     TRY(loaded_model_place_for_text(&side->loaded, STEPS, PRECISION_AUTO));

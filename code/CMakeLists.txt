@@ -16,7 +16,7 @@ if(CUDAToolkit_FOUND)
     add_subdirectory(cuda)
 endif()
 
-foreach(folder device dist/job store/hf library cli)
+foreach(folder device dist/job gpt/families library cli)
     add_subdirectory(${folder})
 endforeach()
 target_link_libraries(octet_commands PUBLIC octet_job)

@@ -136,7 +136,7 @@ static Status report_formats(const Bench *bench, Invocation *call) {
     const Precision *precision = &bench->plan.model.precision;
     TRY(result_text(call, "device", bench->backend->description));
     TRY(result_text(call, "matmul", arithmetic_name(precision->linear.matmul)));
-    const Mixing mixing = model_mixing(bench->plan.model.shape.arch, precision);
+    const Mixing mixing = model_mixing(bench->plan.model.shape.family, precision);
     return result_text(call, mixing.name, mixing.format);
 }
 

@@ -104,7 +104,7 @@ static void find_emulated(const Backend *backend, const ModelPlan *plan, Variant
     const Precision *precision = &plan->precision;
     const Recipe *linear = &precision->linear;
     const Format head = precision->head.matmul;
-    const bool recurrent = is_recurrent(plan->shape.arch);
+    const bool recurrent = is_recurrent(plan->shape.family);
     const Format mixing = recurrent ? precision->recurrence.matmul : precision->attention;
     const struct {
         bool emulated;

@@ -113,10 +113,9 @@ static Status export_saved(const SavedModel *saved, const ExportTarget *target) 
     if (tokenizer == NULL) {
         log_line("warning: the export has no tokenizer; data.tokenizer=FILE would add one");
     }
-    const ModelShape *shape = &saved->shape;
-    if (target->kind == EXPORT_HF && shape->arch == ARCH_LLAMA &&
-        shape->width % shape->heads != 0) {
-        log_line("warning: transformers 5 refuses a llama whose heads do not divide its width");
+    if (target->kind == EXPORT_HF && transformers_refuses_heads(&saved->shape)) {
+        log_line("warning: transformers 5 refuses a %s whose heads do not divide its width",
+                 saved->shape.family->name);
     }
     return STATUS_OK;
 }

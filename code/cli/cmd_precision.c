@@ -43,9 +43,8 @@ static Status open_subject(Job *job) {
     }
     Settings *settings = job->settings = &job->config;
     TRY(config_load(path, overrides, settings));
-    const ShapeChoice *shape = &settings->model.shape;
-    if (path == NULL && shape->dims == NULL && settings->model.init == NULL &&
-        count_or_default(shape->arch, ARCH_TSCALE) == ARCH_TSCALE) {
+    if (path == NULL && settings->model.dims == NULL && settings->model.init == NULL &&
+        settings_family(settings)->default_dims != NULL) {
         TRY(settings_set(settings, "model.dims", PROBE_DIMS));
     }
     return blueprint_open(settings, NULL, blueprint);
@@ -126,7 +125,7 @@ static Status prepare_origin(Job *job, Probe *probe) {
     TRY(safe_formats_choose(origin, job->backend, &page, choice));
     Rehearsal rehearsal = {.saved = origin, .backend = job->backend};
     const bool wanted =
-        model_rotates(origin->shape.arch, choice) && !overrides_precision(job->call);
+        model_rotates(origin->shape.family, choice) && !overrides_precision(job->call);
     const Status status = wanted ? rehearsal_find_outliers(&rehearsal) : STATUS_OK;
     log_progress_end();
     probe->outliers = origin->outliers;
@@ -140,12 +139,12 @@ static Status choose_rows(Job *job, Probe *probe, const ProbeRow **configured) {
         TRY(prepare_origin(job, probe));
     }
     Precision precision;
-    TRY(model_resolve_precision(job->backend, job->blueprint.shape.arch, &job->settings->precision,
-                                &precision));
+    TRY(model_resolve_precision(job->backend, job->blueprint.shape.family,
+                                &job->settings->precision, &precision));
     if (!overrides_precision(call)) {
         probe_add_standard_rows(
-            &job->table, job->backend, job->blueprint.shape.arch,
-            model_rotates(job->blueprint.shape.arch, &job->settings->precision));
+            &job->table, job->backend, job->blueprint.shape.family,
+            model_rotates(job->blueprint.shape.family, &job->settings->precision));
     }
     const bool wanted = !job->is_standard || overrides_precision(call) ||
                         call->flags[BY_LAYER].given || call->flags[MAX_BP].given;

@@ -58,7 +58,7 @@ static bool exports_to_gguf(const SavedModel *saved) {
 
 static Status add_model(Invocation *call, const SavedModel *saved, json_t *settings) {
     const Tokenizer *tokenizer = saved->tokenizer;
-    const bool recurrent = is_recurrent(saved->shape.arch);
+    const bool recurrent = is_recurrent(saved->shape.family);
     const Format stored = saved->hf != NULL ? hf_folder_format(saved->hf) : FORMAT_FP32;
     TRY(pass_on(call, "arch", settings, "model.arch"));
     TRY(result_set(call, "shape", describe_shape(settings)));

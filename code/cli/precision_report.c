@@ -42,7 +42,7 @@ static void print_figure(double mean, double spread) {
 }
 
 // The settings that the four columns do not show, where they are not the usual ones.
-static void print_options(Arch arch, const Precision *precision) {
+static void print_options(const Family *family, const Precision *precision) {
     const Recipe linear = precision->linear;
     PrecisionChoice choice = precision_choice((int)linear.matmul, (int)precision->attention);
     Precision usual = *precision;
@@ -56,7 +56,7 @@ static void print_options(Arch arch, const Precision *precision) {
         {precision->head.matmul != linear.matmul, "head", arithmetic_name(precision->head.matmul)},
         {linear.gradients != linear.matmul, "gradients", format_name(linear.gradients)},
         {linear.fp16_sums, "accumulate", "fp16"},
-        {precision->narrow && !is_recurrent(arch), "elementwise", "bf16"},
+        {precision->narrow && !is_recurrent(family), "elementwise", "bf16"},
         {precision_rotates(precision), "rotate", "true"},
         {!linear.dither, "dither", "false"},
         {linear.one_scale, "gradient_scaling", "tensor"},
@@ -70,8 +70,8 @@ static void print_options(Arch arch, const Precision *precision) {
 }
 
 static void print_rows(const Probe *probe, const ProbeTable *table) {
-    const Arch arch = probe->shape.arch;
-    const char *mixing = model_mixing(arch, &table->rows->precision).name;
+    const Family *family = probe->shape.family;
+    const char *mixing = model_mixing(family, &table->rows->precision).name;
     const int printed = printed_count(probe, table);
     printf("  params state matmul %s %9s %-7s", mixing, FIGURE_NAMES[FIGURE_KL], "verdict");
     for (int figure = FIGURE_FORWARD; figure < printed; figure++) {
@@ -82,12 +82,12 @@ static void print_rows(const Probe *probe, const ProbeTable *table) {
         const Recipe linear = row->precision.linear;
         printf("%c %-6s %-5s %-6s %-*s", row->configured ? '*' : ' ', format_name(linear.params),
                format_name(linear.state), arithmetic_name(linear.matmul), (int)strlen(mixing),
-               model_mixing(arch, &row->precision).format);
+               model_mixing(family, &row->precision).format);
         printf(" %9.6f %-7s", row->mean[FIGURE_KL], verdict_name(row_is_safe(row)));
         for (int figure = FIGURE_FORWARD; figure < printed; figure++) {
             print_figure(row->mean[figure], row->spread[figure]);
         }
-        print_options(arch, &row->precision);
+        print_options(family, &row->precision);
         printf("\n");
     }
     printf(
@@ -160,7 +160,7 @@ static Status put_number(json_t *object, const char *name, const char *suffix, d
 
 static Status append_row(json_t *rows, const Probe *probe, const ProbeRow *row) {
     const Recipe linear = row->precision.linear;
-    const Mixing mixing = model_mixing(probe->shape.arch, &row->precision);
+    const Mixing mixing = model_mixing(probe->shape.family, &row->precision);
     json_t *object = json_pack("{ss ss ss ss sb}", "params", format_name(linear.params), "state",
                                format_name(linear.state), "matmul", arithmetic_name(linear.matmul),
                                mixing.name, mixing.format, "configured", row->configured);

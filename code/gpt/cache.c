@@ -7,7 +7,7 @@
 #include "base/size.h"
 
 AttentionShape attention_shape(const ModelPlan *plan, int64_t layer) {
-    AttentionShape shape = family_of(plan->shape.arch)->attention(plan, layer);
+    AttentionShape shape = plan->shape.family->attention(plan, layer);
     shape.heads = plan->shape.heads;
     shape.kv_heads = plan->shape.kv_heads;
     shape.head_width = shape.value_width = plan->shape.head_width;

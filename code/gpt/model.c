@@ -14,18 +14,18 @@ Tensor parameter_gradient(const Model *model, const Parameter *parameter) {
 }
 
 // One scale for a tensor is there to be compared with plain int8.
-bool model_rotates(Arch arch, const PrecisionChoice *choice) {
-    const bool by_default = family_of(arch)->grows_outliers && !choice->one_scale;
+bool model_rotates(const Family *family, const PrecisionChoice *choice) {
+    const bool by_default = family->grows_outliers && !choice->one_scale;
     return choice->rotate == PRECISION_AUTO ? by_default : choice->rotate;
 }
 
 // Queries that are not normalised, as in a pretrained llama, can be too uneven for fp8.
 // A model without attention has no use for its format, and so never lacks it.
-Status model_resolve_precision(const Backend *backend, Arch arch, PrecisionChoice *choice,
-                               Precision *precision) {
-    if (is_recurrent(arch)) {
+Status model_resolve_precision(const Backend *backend, const Family *family,
+                               PrecisionChoice *choice, Precision *precision) {
+    if (is_recurrent(family)) {
         choice->attention = FORMAT_FP32;
-    } else if (!family_of(arch)->gated && choice->attention == PRECISION_AUTO &&
+    } else if (!family->gated && choice->attention == PRECISION_AUTO &&
                format_is_scaled(backend->default_attention)) {
         choice->attention = FORMAT_BF16;
     }
@@ -33,14 +33,14 @@ Status model_resolve_precision(const Backend *backend, Arch arch, PrecisionChoic
         choice->matmul = (int)backend->default_matmul;
     }
     if (precision_has_int8(choice)) {
-        choice->rotate = model_rotates(arch, choice);
+        choice->rotate = model_rotates(family, choice);
     }
     return backend_resolve_precision(backend, choice, precision);
 }
 
-Mixing model_mixing(Arch arch, const Precision *precision) {
-    return is_recurrent(arch) ? (Mixing){"recurrence", format_name(precision->recurrence.matmul)}
-                              : (Mixing){"attention", arithmetic_name(precision->attention)};
+Mixing model_mixing(const Family *family, const Precision *precision) {
+    return is_recurrent(family) ? (Mixing){"recurrence", format_name(precision->recurrence.matmul)}
+                                : (Mixing){"attention", arithmetic_name(precision->attention)};
 }
 
 static int64_t pass_tokens(const ModelPlan *plan) {
@@ -52,11 +52,11 @@ static const Parameter *find_if_named(const Model *model, int64_t layer, const c
 }
 
 int64_t matmul_count(const ModelShape *shape) {
-    return shape->layers * family_of(shape->arch)->linear_count + 1;
+    return shape->layers * shape->family->linear_count + 1;
 }
 
 const Parameter *matmul_weight(const ModelShape *shape, const ParameterList *list, int64_t index) {
-    const Family *family = family_of(shape->arch);
+    const Family *family = shape->family;
     const int64_t layer = index / family->linear_count;
     const char *name = family->linears[index % family->linear_count].first;
     return layer < shape->layers ? parameters_find(list, layer, name) : list->head;
@@ -90,7 +90,7 @@ static void describe_linear(Model *model, int64_t index, LinearName name) {
 
 // Sets up all that lives on the host.
 static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
-    const Family *family = family_of(plan->shape.arch);
+    const Family *family = plan->shape.family;
     const int64_t layers = plan->shape.layers;
     model->backend = backend;
     model->family = family;
@@ -121,7 +121,7 @@ static Status describe(Model *model, Backend *backend, const ModelPlan *plan) {
 
 AttentionShape model_widest_attention(const ModelPlan *plan) {
     Workload workload = {0};
-    family_of(plan->shape.arch)->layers->describe_work(plan, &workload);
+    plan->shape.family->layers->describe_work(plan, &workload);
     return workload.attention;
 }
 

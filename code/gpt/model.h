@@ -39,18 +39,18 @@ int64_t matmul_count(const ModelShape *shape);
 const Parameter *matmul_weight(const ModelShape *shape, const ParameterList *list, int64_t index);
 
 // Whether int8 rotates, also if `choice` leaves that open.
-bool model_rotates(Arch arch, const PrecisionChoice *choice);
+bool model_rotates(const Family *family, const PrecisionChoice *choice);
 
 // backend_resolve_precision, with defaults that are safe for the architecture too.
-Status model_resolve_precision(const Backend *backend, Arch arch, PrecisionChoice *choice,
-                               Precision *precision);
+Status model_resolve_precision(const Backend *backend, const Family *family,
+                               PrecisionChoice *choice, Precision *precision);
 
 // What carries one token to another, "attention" or "recurrence", and the name of its arithmetic.
 typedef struct {
     const char *name, *format;
 } Mixing;
 
-Mixing model_mixing(Arch arch, const Precision *precision);
+Mixing model_mixing(const Family *family, const Precision *precision);
 
 // The device memory that model_create would take, without taking it.
 Status model_bytes(const Backend *backend, const ModelPlan *plan, size_t *bytes);

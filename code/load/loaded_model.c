@@ -32,7 +32,7 @@ static Status start_plan(LoadedModel *loaded, int64_t sequences, int64_t length,
     TRY(safe_formats_choose(saved, loaded->backend, &loaded->page, choice));
     *plan = (ModelPlan){saved->shape, .outliers = saved->outliers, .sequences = sequences,
                         .length = length};
-    return model_resolve_precision(loaded->backend, plan->shape.arch, choice, &plan->precision);
+    return model_resolve_precision(loaded->backend, plan->shape.family, choice, &plan->precision);
 }
 
 static Status place(LoadedModel *loaded, const ModelPlan *plan) {
@@ -59,7 +59,7 @@ Status loaded_model_place(LoadedModel *loaded, int64_t sequences, int64_t length
 
 Status loaded_model_place_for_text(LoadedModel *loaded, int64_t tokens, int cache) {
     const SavedModel *saved = &loaded->saved;
-    const Reach reach = family_of(saved->shape.arch)->reach;
+    const Reach reach = saved->shape.family->reach;
     if (reach == REACH_ALL && cache != PRECISION_AUTO) {
         return BAD_INPUT("a recurrent model caches no keys or values; precision.elementwise sets "
                          "the format of its state");

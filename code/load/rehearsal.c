@@ -31,7 +31,7 @@ static Status mix_section(uint64_t *key, const Settings *settings, const char *s
 
 // A page is cut up if it is longer than any text that the model was made for.
 static int64_t sequence_length(const SavedModel *saved) {
-    const bool limited = family_of(saved->shape.arch)->reach == REACH_CONTEXT;
+    const bool limited = saved->shape.family->reach == REACH_CONTEXT;
     return limited ? min_i64(saved_model_context(saved), PAGE_TOKENS) : PAGE_TOKENS;
 }
 

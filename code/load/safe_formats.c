@@ -27,7 +27,7 @@ static Status complete(const SavedModel *saved, const Backend *backend, Format m
     }
     choice->matmul = (int)matmul;
     Precision precision;
-    return model_resolve_precision(backend, saved->shape.arch, choice, &precision);
+    return model_resolve_precision(backend, saved->shape.family, choice, &precision);
 }
 
 static Status add_candidate(const SavedModel *saved, const Backend *backend, Format matmul,
@@ -48,7 +48,7 @@ static Status add_candidate(const SavedModel *saved, const Backend *backend, For
 // fp32, and the user's other settings may rule some out.
 static Status list_candidates(const SavedModel *saved, const Backend *backend,
                               const PrecisionChoice *given, Candidates *candidates) {
-    const bool rotate = model_rotates(saved->shape.arch, given);
+    const bool rotate = model_rotates(saved->shape.family, given);
     const struct {
         Format matmul;
         int rotate;

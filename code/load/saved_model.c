@@ -92,7 +92,7 @@ static Status read_hf_folder(const char *path, SavedModel *saved) {
     reopen_8_bits(saved); // other programs may have trained an export further
     TRY(settings_adopt_shape(settings, &saved->shape));
     settings->model.context =
-        family_of(saved->shape.arch)->reach == REACH_CONTEXT ? config->context : SETTING_AUTO;
+        saved->shape.family->reach == REACH_CONTEXT ? config->context : SETTING_AUTO;
     return hf_folder_open_tokenizer(saved->hf, &saved->tokenizer);
 }
 

@@ -116,8 +116,7 @@ static double root_mean_square(const float *values, int64_t count) {
 
 static void step_run(const Meter *meter, const float *gradients, int64_t first, int64_t count) {
     const float *weights = meter->sample.weights + first;
-    const bool unit_sized =
-        !meter->sample.is_trained && family_of(meter->plan.shape.arch)->unit_weights;
+    const bool unit_sized = !meter->sample.is_trained && meter->plan.shape.family->unit_weights;
     const double size = unit_sized ? 0.1 : 0.01 * root_mean_square(weights, count);
     const double rms = root_mean_square(gradients + first, count);
     const double rate = rms != 0 ? size / rms : 0;

@@ -32,15 +32,16 @@ static const StandardRow RECURRENT_ROWS[COUNT_OF(ATTENDING_ROWS)] = {
 
 _Static_assert(COUNT_OF(ATTENDING_ROWS) < MOST_PROBE_ROWS, "no room for the configured row");
 
-void probe_add_standard_rows(ProbeTable *table, const Backend *backend, Arch arch, bool rotate) {
-    const StandardRow *rows = is_recurrent(arch) ? RECURRENT_ROWS : ATTENDING_ROWS;
+void probe_add_standard_rows(ProbeTable *table, const Backend *backend, const Family *family,
+                             bool rotate) {
+    const StandardRow *rows = is_recurrent(family) ? RECURRENT_ROWS : ATTENDING_ROWS;
     for (const StandardRow *row = rows; row < rows + COUNT_OF(ATTENDING_ROWS); row++) {
         PrecisionChoice choice = precision_choice((int)row->matmul, (int)row->mixing);
         choice.state = (int)row->state;
         choice.rotate = rotate;
-        choice.elementwise = is_recurrent(arch) ? (int)row->mixing : PRECISION_AUTO;
+        choice.elementwise = is_recurrent(family) ? (int)row->mixing : PRECISION_AUTO;
         Precision precision;
-        if (model_resolve_precision(backend, arch, &choice, &precision) == STATUS_OK) {
+        if (model_resolve_precision(backend, family, &choice, &precision) == STATUS_OK) {
             table->rows[table->row_count++] = (ProbeRow){.precision = precision};
         } else {
             log_line("leaving out a row: %s", error_message());

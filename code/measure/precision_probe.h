@@ -41,7 +41,8 @@ typedef struct {
 
 // TScale's seven rows, then bf16 and fp32; for a recurrent model, the matmul formats with each
 // recurrence. Leaves out, with a note, those that the device lacks.
-void probe_add_standard_rows(ProbeTable *table, const Backend *backend, Arch arch, bool rotate);
+void probe_add_standard_rows(ProbeTable *table, const Backend *backend, const Family *family,
+                             bool rotate);
 
 // Marks the row that has this precision, and adds it if there is none.
 const ProbeRow *probe_add_configured_row(ProbeTable *table, const Precision *precision);

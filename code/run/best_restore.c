@@ -27,9 +27,9 @@ static Status is_repeated(const Run *run, const CheckpointState *state, bool *re
     TRY(config_to_json(run->settings, &now));
     *repeated = state->data_fingerprint == dataset_facts(run->blueprint.dataset)->fingerprint;
     for (const Setting *setting = SETTINGS; setting->key != NULL; setting++) {
-        *repeated &=
-            setting_is_local(setting) || json_equal(json_object_get(now, setting->key),
-                                                    json_object_get(state->settings, setting->key));
+        *repeated &= setting->scope == SCOPE_LOCAL ||
+                     json_equal(json_object_get(now, setting->key),
+                                json_object_get(state->settings, setting->key));
     }
     json_decref(now);
     return STATUS_OK;

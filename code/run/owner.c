@@ -139,10 +139,10 @@ static Fit fit_of_change(const char *key) {
 
 // One shape has many spellings.
 static bool has_same_dims(const Search *search, const Candidate *run) {
-    const char *now = search->settings->model.shape.dims;
-    const char *then = run->settings.model.shape.dims;
+    const char *now = search->settings->model.dims;
+    const char *then = run->settings.model.dims;
     ModelShape shape;
-    return now != NULL && then != NULL && shape_parse_dims(now, &shape) == STATUS_OK &&
+    return now != NULL && then != NULL && shape_set_dims(&shape, now) == STATUS_OK &&
            strcmp(shape_dims(&shape).text, then) == 0;
 }
 
@@ -176,7 +176,7 @@ static Fit fit_of_run(const Search *search, const Candidate *run) {
     }
     Fit fit = fit_of_data(search, run);
     for (const Setting *setting = SETTINGS; setting->key != NULL; setting++) {
-        if (!setting_is_local(setting) && strcmp(setting->key, "data.train") != 0) {
+        if (setting->scope != SCOPE_LOCAL && strcmp(setting->key, "data.train") != 0) {
             const Fit own = fit_of_setting(search, run, setting);
             fit = own < fit ? own : fit;
         }

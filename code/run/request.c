@@ -111,7 +111,7 @@ static Status fill_record(const RunRequest *request, const Settings *settings, j
             (request->names_data && strcmp(key, "data.train") == 0);
         const bool is_chosen = strcmp(setting->fallback, "auto") == 0 &&
                                strcmp(json_text_at(values, key), "auto") != 0;
-        if (is_argument || (is_chosen && !setting_is_local(setting))) {
+        if (is_argument || (is_chosen && setting->scope != SCOPE_LOCAL)) {
             TRY(json_put(json_object_get(record, is_argument ? REQUEST_ARGUMENTS : REQUEST_CHOSEN),
                          key, json_incref(json_object_get(values, key))));
         }

@@ -207,7 +207,7 @@ Status resume_report(const SavedModel *saved, const RunOptions *options, const S
     }
     log_line("resuming from %s", saved->checkpoint.folder);
     for (const Setting *setting = SETTINGS; setting->key != NULL; setting++) {
-        if (!setting_is_local(setting)) {
+        if (setting->scope != SCOPE_LOCAL) {
             TRY(report_setting(setting, state->settings, settings));
         }
     }

@@ -89,8 +89,7 @@ static void log_plan(const Run *run) {
         log_line("frozen  %s, which leaves %.2fM parameters to train", settings->train.freeze,
                  (double)run->plan.trained_parameters * 1e-6);
     }
-    const ModelShape *shape = &run->plan.model.shape;
-    if (shape->arch == ARCH_LLAMA && shape->width % shape->heads != 0) {
+    if (transformers_refuses_heads(&run->plan.model.shape)) {
         log_line("warning: model.heads does not divide model.width, so transformers will refuse an "
                  "export of this model");
     }
@@ -168,7 +167,7 @@ static Status plan(Run *run) {
     TRY(device_open(&device, &run->backend));
     // The formats are checked before the data, which may take a while to read.
     PrecisionChoice formats = settings->precision;
-    TRY(model_resolve_precision(run->backend, run->blueprint.shape.arch, &formats,
+    TRY(model_resolve_precision(run->backend, run->blueprint.shape.family, &formats,
                                 &run->plan.model.precision));
     if (options->dry && !run->resumed && settings->data.train.count == 0) {
         log_line("warning: data.train is not set, so this plan leaves the data unchecked");

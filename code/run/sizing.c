@@ -72,10 +72,10 @@ static const Size *size_for(int64_t tokens, const BackendTraits *device) {
     return size;
 }
 
-// tscale and llama each get the rate for their own optimizer; any other pairing keeps its default.
-static void choose_model(Chooser *chooser, const Size *size, Arch arch) {
+// The rate is for the family's own optimizer; any other pairing keeps its default.
+static void choose_model(Chooser *chooser, const Size *size, const Family *family) {
     const Settings *settings = chooser->settings;
-    if (arch == ARCH_TSCALE) {
+    if (family->default_dims != NULL) {
         DimsText dims;
         snprintf(dims.text, sizeof dims.text, "e%dh%dd%dw%d", (int)size->width,
                  (int)size->width / 128, (int)size->layers, (int)settings->train.length);
@@ -86,8 +86,8 @@ static void choose_model(Chooser *chooser, const Size *size, Arch arch) {
         }
         choose(chooser, "model.layers", (double)size->layers);
     }
-    if (!is_given(chooser, "optimizer.kind") && (arch == ARCH_TSCALE || arch == ARCH_LLAMA)) {
-        choose(chooser, "optimizer.lr", arch == ARCH_LLAMA ? size->adamw_lr : size->tscale_lr);
+    if (!is_given(chooser, "optimizer.kind") && family->rate_follows_size) {
+        choose(chooser, "optimizer.lr", family->unit_weights ? size->tscale_lr : size->adamw_lr);
     }
 }
 
@@ -95,7 +95,7 @@ static int64_t window_length(const Size *size, const Blueprint *blueprint, int64
     int64_t length = size->length;
     if (blueprint->has_origin) {
         length = min_i64(length, saved_model_context(&blueprint->origin));
-    } else if (blueprint->shape.arch == ARCH_LLAMA) {
+    } else if (blueprint->shape.family->gguf_name != NULL) {
         length *= 2; // llama.cpp slides no window, so this is all the text that it can write well
     }
     return max_i64(min_i64(length, tokens / LEAST_SEQUENCES), 1);
@@ -233,7 +233,7 @@ static Status choose_all(Settings *settings, const Blueprint *blueprint,
     const Size *size;
     TRY(choose_schedule(&chooser, blueprint, device, &size));
     if (!blueprint->has_origin) {
-        choose_model(&chooser, size, blueprint->shape.arch);
+        choose_model(&chooser, size, blueprint->shape.family);
     }
     return announce(&chooser);
 }

@@ -229,7 +229,7 @@ Status config_from_json(json_t *object, Settings *settings) {
         if (!json_is_string(value)) {
             return BAD_INPUT("%s is not a string", key);
         }
-        if (!setting_is_local(setting)) {
+        if (setting->scope != SCOPE_LOCAL) {
             TRY(setting_parse(setting, json_string_value(value), "/", settings));
         }
     }

@@ -170,7 +170,7 @@ static void settle_optimizer(Settings *settings, bool unit_weights) {
 }
 
 Status settings_settle(Settings *settings, const ModelShape *shape) {
-    const Family *family = family_of(shape->arch);
+    const Family *family = shape->family;
     if (!family->takes_dropout &&
         (settings->train.token_drop > 0 || settings->train.channel_drop > 0)) {
         return BAD_INPUT("train.token_drop and train.channel_drop do not apply to this %s model",

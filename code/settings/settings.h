@@ -1,5 +1,5 @@
 // Everything that a config file or a `section.key=value` override can set. Each setting is declared
-// once, in settings_table.c, which says what it means.
+// once, in table.c, which says what it means.
 #pragma once
 
 #include "data/dataset.h"
@@ -23,7 +23,9 @@ enum { MOST_SETTINGS = 160 };
 // Owns its strings. Paths of inputs are absolute.
 typedef struct {
     struct {
-        ShapeChoice shape;
+        int arch; // a place in FAMILIES
+        char *dims;
+        ModelShape shape; // only the members that are settings; each may be SHAPE_AUTO
         int64_t context;
         char *init;
     } model;
@@ -50,7 +52,6 @@ typedef struct {
     OptimizerSettings optimizer;
     Schedule schedule; // the rest of [optimizer]
     PrecisionChoice precision;
-    // The rest is local to a sitting; see setting_is_local.
     struct {
         char *dir, *device, *isa;
         int libraries; // a Libraries
@@ -98,6 +99,8 @@ double settings_progress(const Settings *settings, int64_t steps, double seconds
 // The same settings in the forms that other modules take. The results borrow the strings.
 DeviceChoice settings_device(const Settings *settings);
 DataOptions settings_data(const Settings *settings, const Tokenizer *tokenizer);
+
+const Family *settings_family(const Settings *settings); // the one that model.arch chooses
 
 // The shape that [model] gives, with defaults for what it leaves open. Refuses an impossible one.
 Status settings_shape(const Settings *settings, int64_t vocab, ModelShape *shape);

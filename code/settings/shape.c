@@ -5,12 +5,7 @@
 
 #include <stdio.h>
 
-_Static_assert((int)SHAPE_AUTO == (int)SETTING_AUTO, "the settings hold a ShapeChoice");
-
-// Whether the setting is one of those that make up a ModelShape.
-static bool is_of_shape(const Setting *setting) {
-    return setting->offset < offsetof(Settings, model.context);
-}
+_Static_assert((int)SHAPE_AUTO == (int)SETTING_AUTO, "the settings hold a ModelShape");
 
 static Status check_value(const char *key, const char *asked, const char *actual,
                           const char *owner) {
@@ -42,29 +37,44 @@ Status settings_check_shape(const Settings *settings, const ModelShape *shape, c
     // The same dims may be spelt in many ways.
     Settings asked = *settings;
     DimsText dims;
-    if (asked.model.shape.dims != NULL) {
+    if (asked.model.dims != NULL) {
         ModelShape parsed;
-        TRY(shape_parse_dims(asked.model.shape.dims, &parsed));
+        TRY(shape_set_dims(&parsed, asked.model.dims));
         dims = shape_dims(&parsed);
-        asked.model.shape.dims = dims.text;
+        asked.model.dims = dims.text;
     }
     Settings actual;
     Status status = settings_load(NULL, NULL, &actual);
     if (status == STATUS_OK) {
         status = settings_adopt_shape(&actual, shape);
     }
-    for (const Setting *setting = SETTINGS; status == STATUS_OK && is_of_shape(setting);
+    for (const Setting *setting = SETTINGS; status == STATUS_OK && setting->key != NULL;
          setting++) {
-        status = check_setting(setting, &asked, &actual, owner);
+        if (setting->scope == SCOPE_SHAPE) {
+            status = check_setting(setting, &asked, &actual, owner);
+        }
     }
     settings_destroy(&actual);
     return status;
 }
 
+const Family *settings_family(const Settings *settings) {
+    return FAMILIES[settings->model.arch == SETTING_AUTO ? 0 : settings->model.arch];
+}
+
 Status settings_shape(const Settings *settings, int64_t vocab, ModelShape *shape) {
-    const ShapeChoice *choice = &settings->model.shape;
-    const Family *family = family_of((Arch)count_or_default(choice->arch, ARCH_TSCALE));
-    const Status status = family->resolve_shape(choice, shape);
+    const Family *family = settings_family(settings);
+    *shape = shape_open(family);
+    EACH_FIELD (field, family) {
+        if (field->setting != NULL) {
+            field_set(field, shape, field_get(field, &settings->model.shape));
+        }
+    }
+    if (family->default_dims != NULL) {
+        const char *dims = settings->model.dims;
+        TRY(shape_set_dims(shape, dims != NULL ? dims : family->default_dims));
+    }
+    const Status status = shape_complete(shape);
     if (status != STATUS_OK) {
         error_prefix("[model]");
         return status;
@@ -77,6 +87,24 @@ Status settings_shape(const Settings *settings, int64_t vocab, ModelShape *shape
 }
 
 Status settings_adopt_shape(Settings *settings, const ModelShape *shape) {
-    settings->model.shape.arch = (int)shape->arch;
-    return family_of(shape->arch)->spell_shape(shape, &settings->model.shape);
+    const Family *family = shape->family;
+    EACH_FIELD (field, family) {
+        if (field->setting != NULL) {
+            // A size of 0 that is not the default is that of a part which the model lacks.
+            const double value = field_get(field, shape);
+            const bool is_size = field->kind == FIELD_COUNT || field->kind == FIELD_NUMBER;
+            const bool is_unused = is_size && value == 0 && field->fallback != 0;
+            field_set(field, &settings->model.shape, is_unused ? SHAPE_AUTO : value);
+        }
+    }
+    settings->model.arch = 0;
+    while (FAMILIES[settings->model.arch] != family) {
+        settings->model.arch++;
+    }
+    if (family->default_dims == NULL) {
+        return STATUS_OK;
+    }
+    free(settings->model.dims);
+    settings->model.dims = NULL;
+    return text_format(&settings->model.dims, "%s", shape_dims(shape).text);
 }

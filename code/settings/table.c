@@ -5,8 +5,6 @@
 static const Choice BOOLEANS[] = {{"true", true}, {"false", false}, {"yes", true},
                                   {"no", false},  {"on", true},     {"off", false},
                                   {"1", true},    {"0", false},     {0}};
-static const Choice ARCHS[] = {
-    {"tscale", ARCH_TSCALE}, {"llama", ARCH_LLAMA}, {"elman", ARCH_ELMAN}, {0}};
 static const Choice SQUASHES[] = {{"tanh", SQUASH_TANH},
                                   {"pade", SQUASH_PADE},
                                   {"softsign", SQUASH_SOFTSIGN},
@@ -56,9 +54,13 @@ static const Choice SCALINGS[] = {{"token", false}, {"tensor", true}, {0}};
 #define MOST_STEPS 1e9
 #define MOST_TOKENS 0x1p24 // in a vocabulary or a sequence; also the most sequences in a batch
 
+static const char *family_name(int place) {
+    return FAMILIES[place] != NULL ? FAMILIES[place]->name : NULL;
+}
+
 static Status check_dims(const char *dims) {
     ModelShape shape;
-    return shape_parse_dims(dims, &shape);
+    return shape_set_dims(&shape, dims);
 }
 
 // A setting whose key is the name of its field, and one whose key is not.
@@ -66,13 +68,16 @@ static Status check_dims(const char *dims) {
 #define SETTING_AT(name, field, type, value)                                                       \
     .key = (name), .kind = SETTING_##type, .offset = offsetof(Settings, field), .fallback = (value)
 
-#define SHAPE(name, type) SETTING_AT("model." #name, model.shape.name, type, "auto")
+#define LOCAL(field, type, value) SETTING(field, type, value), .scope = SCOPE_LOCAL
+#define SHAPE(member, type) SHAPE_AT(#member, shape.member, type)
+#define SHAPE_AT(name, field, type)                                                                \
+    SETTING_AT("model." name, model.field, type, "auto"), .scope = SCOPE_SHAPE
 
 const Setting SETTINGS[] = {
-    {SHAPE(arch, CHOICE), .choices = ARCHS,
+    {SHAPE_AT("arch", arch, CHOICE), .name_of = family_name,
      .help =
          "The architecture; auto is tscale. With init, every auto of the shape is that model's"},
-    {SHAPE(dims, WORD), .check = check_dims,
+    {SHAPE_AT("dims", dims, WORD), .check = check_dims,
      .help = "tscale: width e, heads h, layers d, widest window w and feed-forward multiple relu; "
              "auto is e256h2d4w128"},
     {SHAPE(width, COUNT), .range = {32, 0x1p16},
@@ -91,17 +96,17 @@ const Setting SETTINGS[] = {
      .help = "llama: RMSNorm's epsilon; auto is 1e-5"},
     {SHAPE(rope_theta, NUMBER), .range = {1, 1e12},
      .help = "llama: the base of RoPE; auto is 10000"},
-    {SHAPE(rope_factor, NUMBER),
+    {SHAPE_AT("rope_factor", shape.rope_scaling.factor, NUMBER),
      .help = "llama: how far Llama 3's scaling stretches RoPE's long waves; auto is 0, for none"},
-    {SHAPE(rope_low_freq_factor, NUMBER), .range = {1e-6, 1e6},
-     .help = "llama: of that scaling; auto is 1"},
-    {SHAPE(rope_high_freq_factor, NUMBER), .range = {1e-6, 1e6},
-     .help = "llama: of that scaling; auto is 4"},
-    {SHAPE(rope_original_context, COUNT), .range = {1, MOST_TOKENS},
-     .help = "llama: of that scaling; auto is 8192"},
+    {SHAPE_AT("rope_low_freq_factor", shape.rope_scaling.low_freq_factor, NUMBER),
+     .range = {1e-6, 1e6}, .help = "llama: of that scaling; auto is 1"},
+    {SHAPE_AT("rope_high_freq_factor", shape.rope_scaling.high_freq_factor, NUMBER),
+     .range = {1e-6, 1e6}, .help = "llama: of that scaling; auto is 4"},
+    {SHAPE_AT("rope_original_context", shape.rope_scaling.original_max_position_embeddings, COUNT),
+     .range = {1, MOST_TOKENS}, .help = "llama: of that scaling; auto is 8192"},
     {SHAPE(inner, COUNT), .range = {32, MOST_RECURRENT_WIDTH},
      .help = "elman: the width of the state, a multiple of 32; auto is the width"},
-    {SHAPE(activation, CHOICE), .choices = SQUASHES,
+    {SHAPE_AT("activation", shape.squash, CHOICE), .choices = SQUASHES,
      .help = "elman: what bounds the state; auto is tanh"},
     {SETTING(model.context, COUNT, "auto"), .range = {1, MOST_TOKENS},
      .help = "llama: how far back a token sees in generation and in exports; training raises it to "
@@ -237,48 +242,48 @@ const Setting SETTINGS[] = {
     {SETTING(precision.attention_passes, CHOICE, "auto"), .choices = PASSES,
      .help = "Passes in the backward of fp8 attention; auto is 1"},
 
-    {SETTING(run.dir, OUTPUT, "auto"),
+    {LOCAL(run.dir, OUTPUT, "auto"),
      .help = "The run folder; auto is a new one under runs/, named after the config"},
-    {SETTING(run.device, WORD, "auto"),
-     .help = "cpu, cuda or cuda:N; auto is a GPU if there is one"},
-    {SETTING(run.threads, COUNT, "auto"), .range = {0, 1024},
+    {LOCAL(run.device, WORD, "auto"), .help = "cpu, cuda or cuda:N; auto is a GPU if there is one"},
+    {LOCAL(run.threads, COUNT, "auto"), .range = {0, 1024},
      .help = "CPU threads; auto or 0 is every core. The result does not depend on it"},
-    {SETTING(run.isa, WORD, "auto"), .help = "The CPU's instruction set: amx, avx512_bf16, avx512, "
-                                             "avx_vnni, avx2, neon_i8mm, neon_dot or portable; "
-                                             "auto is the best that it has"},
-    {SETTING(run.libraries, CHOICE, "all"), .choices = LIBRARIES,
+    {LOCAL(run.isa, WORD, "auto"), .help = "The CPU's instruction set: amx, avx512_bf16, avx512, "
+                                           "avx_vnni, avx2, neon_i8mm, neon_dot or portable; "
+                                           "auto is the best that it has"},
+    {LOCAL(run.libraries, CHOICE, "all"), .choices = LIBRARIES,
      .help = "Which optional libraries a GPU may use in place of octet's own kernels: matmul for "
              "8-bit products that apply their scales, and attention for cuDNN"},
-    {SETTING(run.log_every, COUNT, "10"), .range = {0, MOST_STEPS},
+    {LOCAL(run.log_every, COUNT, "10"), .range = {0, MOST_STEPS},
      .help = "Steps between lines of metrics.jsonl; 0 for only validations and the last step"},
-    {SETTING(run.save_every, COUNT, "0"), .range = {0, MOST_STEPS},
+    {LOCAL(run.save_every, COUNT, "0"), .range = {0, MOST_STEPS},
      .help = "Steps between checkpoints; 0 for none by count. The last step is always saved"},
-    {SETTING(run.save_minutes, NUMBER, "15"),
+    {LOCAL(run.save_minutes, NUMBER, "15"),
      .help = "The longest time between checkpoints; 0 for no limit"},
-    {SETTING(run.keep, COUNT, "3"), .range = {0, MOST_STEPS},
+    {LOCAL(run.keep, COUNT, "3"), .range = {0, MOST_STEPS},
      .help = "How many of the newest checkpoints are kept, beside the one with the best val_loss; "
              "0 for all"},
-    {SETTING(run.stop_after, COUNT, "0"), .range = {0, MOST_STEPS},
+    {LOCAL(run.stop_after, COUNT, "0"), .range = {0, MOST_STEPS},
      .help = "Save and exit at this step, with the schedule unchanged; 0 for never"},
-    {SETTING(run.new_data, SWITCH, "false"), .choices = BOOLEANS,
+    {LOCAL(run.new_data, SWITCH, "false"), .choices = BOOLEANS,
      .help = "Let --resume go on with data that has changed since the checkpoint"},
+    // A time budget is part of the schedule, and so is not local.
     {SETTING(run.seconds, NUMBER, "0"), .range = {0, 1e9},
      .help = "Train for this long in place of train.steps, with the schedule following the clock; "
              "such a run does not repeat exactly. 0 for no budget"},
-    {SETTING(run.tensorboard, SWITCH, "true"), .choices = BOOLEANS,
+    {LOCAL(run.tensorboard, SWITCH, "true"), .choices = BOOLEANS,
      .help = "Write the metrics as TensorBoard events too"},
-    {SETTING(run.sample_tokens, COUNT, "0"), .range = {0, 1e6},
+    {LOCAL(run.sample_tokens, COUNT, "0"), .range = {0, 1e6},
      .help = "Tokens of sample text to generate at each validation; 0 for none"},
-    {SETTING(run.sample_prompt, TEXT, ""),
+    {LOCAL(run.sample_prompt, TEXT, ""),
      .help = "The text that each sample continues, or in a chat answers"},
 
-    {SETTING(distributed.compress, CHOICE, "none"), .choices = COMPRESSIONS,
+    {LOCAL(distributed.compress, CHOICE, "none"), .choices = COMPRESSIONS,
      .help = "How ranks send their gradients: in fp32, bf16, dithered int8, or one bit a weight"},
-    {SETTING(distributed.sync_every, COUNT, "1"), .range = {1, MOST_STEPS},
+    {LOCAL(distributed.sync_every, COUNT, "1"), .range = {1, MOST_STEPS},
      .help = "Steps that each rank takes alone before all average their changes"},
-    {SETTING(distributed.shard_optimizer, SWITCH, "false"), .choices = BOOLEANS,
+    {LOCAL(distributed.shard_optimizer, SWITCH, "false"), .choices = BOOLEANS,
      .help = "Each rank keeps only its share of the optimizer's moments"},
-    {SETTING(distributed.timeout, NUMBER, "600"), .range = {0.1, 1e6},
+    {LOCAL(distributed.timeout, NUMBER, "600"), .range = {0.1, 1e6},
      .help = "Seconds to wait for another rank before the job is ended"},
     {0},
 };

@@ -16,6 +16,13 @@ typedef enum {
     SETTING_INPUTS, // PathList, likewise
 } SettingKind;
 
+typedef enum {
+    SCOPE_RUN,   // it is saved with a model
+    SCOPE_SHAPE, // likewise, and it is part of the model's shape
+    SCOPE_LOCAL, // it is about the machines of one sitting, so a saved model does not bring it
+                 // along
+} SettingScope;
+
 // A list ends with a NULL name. A later name for the same value is accepted but never shown.
 typedef struct {
     const char *name;
@@ -25,11 +32,13 @@ typedef struct {
 typedef struct {
     const char *key; // "section.name"
     SettingKind kind;
+    SettingScope scope;
     size_t offset;        // in Settings
     const char *fallback; // the default, as it would be typed; only "auto" here allows "auto"
     const char *help;
     Range range;
-    const Choice *choices; // for an input, the words that are not paths
+    const Choice *choices;             // for an input, the words that are not paths
+    const char *(*name_of)(int value); // in place of choices; NULL for the value after the last
     Status (*check)(const char *value);
 } Setting;
 
@@ -65,11 +74,4 @@ static inline int setting_section_length(const Setting *setting) {
 static inline bool setting_starts_section(const Setting *setting) {
     return setting == SETTINGS ||
            strncmp(setting[-1].key, setting->key, (size_t)setting_section_length(setting) + 1) != 0;
-}
-
-// [run] and [distributed] are about the machines of one sitting, so a saved model does not bring
-// them along. Its time budget is part of its schedule, though.
-static inline bool setting_is_local(const Setting *setting) {
-    return setting->offset >= offsetof(Settings, run) &&
-           setting->offset != offsetof(Settings, run.seconds);
 }

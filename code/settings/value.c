@@ -56,47 +56,54 @@ static char *unquote(char *text) {
     return text;
 }
 
-static const Choice *choice_named(const Setting *setting, const char *name) {
-    for (const Choice *choice = setting->choices; choice && choice->name != NULL; choice++) {
-        if (strcasecmp(choice->name, name) == 0) {
-            return choice;
-        }
+static Choice choice_at(const Setting *setting, int place) {
+    if (setting->name_of != NULL) {
+        return (Choice){setting->name_of(place), place};
     }
-    return NULL;
+    return setting->choices != NULL ? setting->choices[place] : (Choice){0};
+}
+
+// Its name is NULL if there is none.
+static Choice choice_named(const Setting *setting, const char *name) {
+    Choice choice = choice_at(setting, 0);
+    for (int next = 1; choice.name != NULL && strcasecmp(choice.name, name) != 0; next++) {
+        choice = choice_at(setting, next);
+    }
+    return choice;
 }
 
 static const char *choice_name(const Setting *setting, int value) {
-    for (const Choice *choice = setting->choices; choice->name != NULL; choice++) {
-        if (choice->value == value) {
-            return choice->name;
-        }
+    Choice choice = choice_at(setting, 0);
+    for (int next = 1; choice.name != NULL && choice.value != value; next++) {
+        choice = choice_at(setting, next);
     }
-    return "auto";
+    return choice.name != NULL ? choice.name : "auto";
 }
 
 ChoicesText setting_choices(const Setting *setting) {
     ChoicesText list = {""};
     const bool named = setting->kind == SETTING_CHOICE || setting->kind == SETTING_SWITCH;
-    for (const Choice *choice = setting->choices; named && choice->name != NULL; choice++) {
+    for (int place = 0; named && choice_at(setting, place).name != NULL; place++) {
+        const Choice choice = choice_at(setting, place);
         const size_t used = strlen(list.text);
-        if (choice_name(setting, choice->value) == choice->name) {
+        if (choice_name(setting, choice.value) == choice.name) {
             snprintf(list.text + used, sizeof list.text - used, "%s%s", used > 0 ? ", " : "",
-                     choice->name);
+                     choice.name);
         }
     }
     return list;
 }
 
 static Status parse_choice(const Setting *setting, const char *value, void *field) {
-    const Choice *choice = choice_named(setting, value);
-    if (choice == NULL) {
+    const Choice choice = choice_named(setting, value);
+    if (choice.name == NULL) {
         return BAD_INPUT("\"%s\" is not one of %s%s", value, allows_auto(setting) ? "auto, " : "",
                          setting_choices(setting).text);
     }
     if (setting->kind == SETTING_SWITCH) {
-        *(bool *)field = choice->value != 0;
+        *(bool *)field = choice.value != 0;
     } else {
-        *(int *)field = choice->value;
+        *(int *)field = choice.value;
     }
     return STATUS_OK;
 }
@@ -124,9 +131,9 @@ static Status parse_text(const Setting *setting, char *value, const char *folder
         const bool optional = setting->fallback[0] == '\0' || allows_auto(setting);
         return optional ? STATUS_OK : BAD_INPUT("a value is missing");
     }
-    const Choice *word = choice_named(setting, value);
-    if (word != NULL) {
-        return text_format(field, "%s", word->name);
+    const Choice word = choice_named(setting, value);
+    if (word.name != NULL) {
+        return text_format(field, "%s", word.name);
     }
     if (setting->kind == SETTING_INPUT || setting->kind == SETTING_OUTPUT) {
         return resolve_path(value, setting->kind == SETTING_INPUT ? folder : ".", field);

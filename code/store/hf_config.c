@@ -1,19 +1,13 @@
 #include "store/hf_config.h"
 
 #include "base/json.h"
-#include "base/size.h"
 #include "gpt/shape/family.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 enum { MOST_SIZE = 1 << 24, LLAMA_DEFAULT_CONTEXT = 2048 };
-
-// Options of Llama and of its near relatives that octet lacks. Each must be absent, false or zero.
-static const char *const ABSENT_OPTIONS[] = {
-    "attention_bias",   "mlp_bias",       "attention_dropout",
-    "rope_interleaved", "sliding_window", "auto_map",
-};
 
 // NULL for a key that is absent or null, which transformers treats alike.
 static json_t *value_in(const json_t *object, const char *key) {
@@ -55,26 +49,47 @@ static Status read_number(const json_t *object, const char *key, double *number)
     return *number > 0 ? STATUS_OK : BAD_INPUT("%s must be a number above 0", key);
 }
 
-static Status read_flag(const json_t *object, const char *key, bool *flag) {
+static Status read_flag(const json_t *object, const char *key, int *flag) {
     const json_t *value = value_in(object, key);
     *flag = value != NULL ? json_is_true(value) : *flag;
     return value == NULL || json_is_boolean(value) ? STATUS_OK
                                                    : BAD_INPUT("%s must be true or false", key);
 }
 
-static Status check_llama_options(const json_t *object) {
-    for (int64_t i = 0; i < COUNT_OF(ABSENT_OPTIONS); i++) {
-        const json_t *value = value_in(object, ABSENT_OPTIONS[i]);
+static Status check_absent(const json_t *object, const char *const *keys) {
+    for (; keys != NULL && *keys != NULL; keys++) {
+        const json_t *value = value_in(object, *keys);
         const bool zero = json_is_number(value) && json_number_value(value) == 0;
         if (value != NULL && !json_is_false(value) && !zero) {
-            return unsupported(ABSENT_OPTIONS[i], value, "a model without it");
+            return unsupported(*keys, value, "a model without it");
         }
     }
-    const json_t *activation = value_in(object, "hidden_act");
-    if (activation != NULL && !is_text(activation, "silu") && !is_text(activation, "swish")) {
-        return unsupported("hidden_act", activation, "\"silu\"");
-    }
     return STATUS_OK;
+}
+
+static Status check_word(const json_t *object, const Field *field) {
+    const json_t *value = value_in(object, field->hf_key);
+    for (const char *const *word = field->hf_words; *word != NULL; word++) {
+        if (value == NULL || is_text(value, *word)) {
+            return STATUS_OK;
+        }
+    }
+    char quoted[40];
+    snprintf(quoted, sizeof quoted, "\"%s\"", field->hf_words[0]);
+    return unsupported(field->hf_key, value, quoted);
+}
+
+static Status read_squash(const json_t *object, const char *key, Squash *squash) {
+    const json_t *value = value_in(object, key);
+    if (value == NULL) {
+        return BAD_INPUT("%s is missing", key);
+    }
+    for (*squash = 0; *squash < SQUASH_COUNT; (*squash)++) {
+        if (is_text(value, squash_name(*squash))) {
+            return STATUS_OK;
+        }
+    }
+    return unsupported(key, value, "tanh, pade, softsign or hardtanh");
 }
 
 // A key among RoPE's own overrules the same key at the top of the config.
@@ -85,6 +100,7 @@ static const json_t *holder_of(const char *key, const json_t *rope, const json_t
 // For the original length it is the other way round, and its default is the whole context.
 static Status read_llama3_scaling(const json_t *rope, const json_t *object, RopeScaling *scaling) {
     static const char ORIGINAL[] = "original_max_position_embeddings";
+    *scaling = (RopeScaling){0};
     TRY(read_number(rope, "factor", &scaling->factor));
     TRY(read_number(rope, "low_freq_factor", &scaling->low_freq_factor));
     TRY(read_number(rope, "high_freq_factor", &scaling->high_freq_factor));
@@ -132,69 +148,21 @@ static Status read_rope(const json_t *object, ModelShape *shape) {
     return status;
 }
 
-// The defaults are those of LlamaConfig.
-static Status read_llama(const json_t *object, ModelShape *shape) {
-    *shape = (ModelShape){.arch = ARCH_LLAMA, .rope_theta = 10000, .norm_epsilon = 1e-6};
-    TRY(check_llama_options(object));
-    TRY(read_count(object, "hidden_size", &shape->width));
-    TRY(read_count(object, "intermediate_size", &shape->ffn));
-    TRY(read_count(object, "num_hidden_layers", &shape->layers));
-    TRY(read_count(object, "num_attention_heads", &shape->heads));
-    shape->kv_heads = shape->heads;
-    shape->head_width = max_i64(1, shape->width / shape->heads);
-    TRY(read_count(object, "num_key_value_heads", &shape->kv_heads));
-    TRY(read_count(object, "head_dim", &shape->head_width));
-    TRY(read_number(object, "rms_norm_eps", &shape->norm_epsilon));
-    TRY(read_flag(object, "tie_word_embeddings", &shape->tied));
-    TRY(read_rope(object, shape));
-    return shape_check_llama(shape);
-}
-
-// The sizes go through a dims string, so that they are held to its rules.
-static Status read_tscale(const json_t *object, ModelShape *shape) {
-    ModelShape sizes = {.arch = ARCH_TSCALE};
-    TRY(read_count(object, "hidden_size", &sizes.width));
-    TRY(read_count(object, "intermediate_size", &sizes.ffn));
-    TRY(read_count(object, "num_hidden_layers", &sizes.layers));
-    TRY(read_count(object, "num_attention_heads", &sizes.heads));
-    TRY(read_count(object, "head_dim", &sizes.head_width));
-    TRY(read_count(object, "attention_window", &sizes.window));
-    TRY(shape_parse_dims(shape_dims(&sizes).text, shape));
-    if (shape->head_width != sizes.head_width || shape->ffn != sizes.ffn) {
-        return BAD_INPUT("head_dim and intermediate_size are not those of a tscale model");
+static Status read_field(const json_t *object, const Field *field, ModelShape *shape) {
+    void *member = (char *)shape + field->offset;
+    field_set(field, shape, field->hf_fallback);
+    switch (field->kind) {
+    case FIELD_COUNT: return read_count(object, field->hf_key, member);
+    case FIELD_NUMBER: return read_number(object, field->hf_key, member);
+    case FIELD_FLAG: return read_flag(object, field->hf_key, member);
+    case FIELD_SQUASH: return read_squash(object, field->hf_key, member);
+    case FIELD_WORD: return check_word(object, field);
+    default: return read_rope(object, shape);
     }
-    return STATUS_OK;
 }
 
-static Status read_elman(const json_t *object, ModelShape *shape) {
-    ShapeChoice choice = {.activation = 0};
-    TRY(read_count(object, "hidden_size", &choice.width));
-    TRY(read_count(object, "intermediate_size", &choice.inner));
-    TRY(read_count(object, "num_hidden_layers", &choice.layers));
-    const json_t *activation = value_in(object, "hidden_act");
-    if (activation == NULL) {
-        return BAD_INPUT("hidden_act is missing");
-    }
-    while (!is_text(activation, squash_name((Squash)choice.activation))) {
-        if (++choice.activation == SQUASH_COUNT) {
-            return unsupported("hidden_act", activation, "tanh, pade, softsign or hardtanh");
-        }
-    }
-    return elman_family.resolve_shape(&choice, shape);
-}
-
-static Status write_decoder(const ModelShape *shape, json_t *object) {
-    TRY(json_put(object, "intermediate_size", json_integer(shape->ffn)));
-    TRY(json_put(object, "num_attention_heads", json_integer(shape->heads)));
-    return json_put(object, "head_dim", json_integer(shape->head_width));
-}
-
-static Status write_llama(const ModelShape *shape, json_t *object) {
+static Status write_rope(const ModelShape *shape, json_t *object) {
     const RopeScaling *scaling = &shape->rope_scaling;
-    TRY(write_decoder(shape, object));
-    TRY(json_put(object, "num_key_value_heads", json_integer(shape->kv_heads)));
-    TRY(json_put(object, "hidden_act", json_string("silu")));
-    TRY(json_put(object, "rms_norm_eps", json_real(shape->norm_epsilon)));
     TRY(json_put(object, "rope_theta", json_real(shape->rope_theta)));
     if (scaling->factor == 0) {
         return STATUS_OK;
@@ -207,43 +175,48 @@ static Status write_llama(const ModelShape *shape, json_t *object) {
                               (json_int_t)scaling->original_max_position_embeddings));
 }
 
-static Status write_tscale(const ModelShape *shape, json_t *object) {
-    TRY(write_decoder(shape, object));
-    return json_put(object, "attention_window", json_integer(shape->window));
+static Status write_field(const Field *field, const ModelShape *shape, json_t *object) {
+    const char *key = field->hf_key;
+    const double value = field_get(field, shape);
+    switch (field->kind) {
+    case FIELD_COUNT: return json_put(object, key, json_integer((json_int_t)value));
+    case FIELD_NUMBER: return json_put(object, key, json_real(value));
+    case FIELD_FLAG: return json_put(object, key, json_boolean(value != 0));
+    case FIELD_SQUASH: return json_put(object, key, json_string(squash_name((Squash)value)));
+    case FIELD_WORD: return json_put(object, key, json_string(field->hf_words[0]));
+    default: return write_rope(shape, object);
+    }
 }
-
-static Status write_elman(const ModelShape *shape, json_t *object) {
-    TRY(json_put(object, "intermediate_size", json_integer(shape->inner)));
-    return json_put(object, "hidden_act", json_string(squash_name(shape->squash)));
-}
-
-// How each architecture appears in a config. The keys that all have are not `write`'s to put.
-static const struct {
-    const char *model_type, *class_name;
-    Status (*read)(const json_t *object, ModelShape *shape);
-    Status (*write)(const ModelShape *shape, json_t *object);
-} SPELLINGS[] = {
-    [ARCH_TSCALE] = {"octet_tscale", "TScaleForCausalLM", read_tscale, write_tscale},
-    [ARCH_LLAMA] = {"llama", "LlamaForCausalLM", read_llama, write_llama},
-    [ARCH_ELMAN] = {"octet_elman", "ElmanForCausalLM", read_elman, write_elman},
-};
 
 static Status read_shape(const json_t *object, ModelShape *shape) {
     const json_t *type = value_in(object, "model_type");
     if (type == NULL) {
         return BAD_INPUT("model_type is missing");
     }
-    int64_t arch = 0;
-    while (!is_text(type, SPELLINGS[arch].model_type)) {
-        if (++arch == COUNT_OF(SPELLINGS)) {
-            return unsupported("model_type", type, "\"llama\", or one of its own exports");
+    char known[160] = "";
+    const Family *const *family = FAMILIES;
+    for (; *family != NULL && !is_text(type, (*family)->hf.model_type); family++) {
+        const size_t used = strlen(known);
+        if ((*family)->hf.built_in) {
+            snprintf(known + used, sizeof known - used, "\"%s\", ", (*family)->hf.model_type);
         }
     }
-    const json_t *classes = value_in(object, "architectures");
-    if (classes != NULL && !is_text(json_array_get(classes, 0), SPELLINGS[arch].class_name)) {
-        return unsupported("architectures", classes, SPELLINGS[arch].class_name);
+    if (*family == NULL) {
+        const size_t used = strlen(known);
+        snprintf(known + used, sizeof known - used, "or one of its own exports");
+        return unsupported("model_type", type, known);
     }
-    return SPELLINGS[arch].read(object, shape);
+    const HfNames *names = &(*family)->hf;
+    const json_t *classes = value_in(object, "architectures");
+    if (classes != NULL && !is_text(json_array_get(classes, 0), names->class_name)) {
+        return unsupported("architectures", classes, names->class_name);
+    }
+    TRY(check_absent(object, names->absent_keys));
+    *shape = shape_open(*family);
+    EACH_FIELD (field, *family) {
+        TRY(field->hf_key != NULL ? read_field(object, field, shape) : STATUS_OK);
+    }
+    return shape_complete(shape);
 }
 
 static Status read_own_keys(json_t *object, HfConfig *config) {
@@ -312,12 +285,13 @@ Status hf_config_write_ends(const HfConfig *config, json_t *object) {
 
 Status hf_config_write(const HfConfig *config, json_t *object) {
     const ModelShape *shape = &config->shape;
-    TRY(json_put(object, "architectures", json_pack("[s]", SPELLINGS[shape->arch].class_name)));
-    TRY(json_put(object, "model_type", json_string(SPELLINGS[shape->arch].model_type)));
+    TRY(json_put(object, "architectures", json_pack("[s]", shape->family->hf.class_name)));
+    TRY(json_put(object, "model_type", json_string(shape->family->hf.model_type)));
     TRY(json_put(object, "vocab_size", json_integer(shape->vocab)));
-    TRY(json_put(object, "hidden_size", json_integer(shape->width)));
-    TRY(json_put(object, "num_hidden_layers", json_integer(shape->layers)));
-    TRY(SPELLINGS[shape->arch].write(shape, object));
+    EACH_FIELD (field, shape->family) {
+        TRY(field->hf_key != NULL ? write_field(field, shape, object) : STATUS_OK);
+    }
+    // transformers reads this of every model, even if the family leaves no choice.
     TRY(json_put(object, "tie_word_embeddings", json_boolean(shape->tied)));
     TRY(json_put(object, "max_position_embeddings", json_integer(config->context)));
     TRY(hf_config_write_ends(config, object));

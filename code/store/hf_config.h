@@ -17,7 +17,7 @@ typedef struct {
     EndTokens ends;
 
     // Only in octet's own exports.
-    bool byte_tokens; // it was exported with the byte tokenizer
+    int byte_tokens;  // it was exported with the byte tokenizer
     json_t *settings; // some of those it was trained with, as in a checkpoint; borrowed; or NULL
 } HfConfig;
 

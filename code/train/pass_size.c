@@ -83,7 +83,7 @@ static int64_t rank_sequences(const TrainingPlan *plan) {
 // Libraries may count a tensor's values in 32 bits. Logits come in chunks, whatever the pass.
 static Status longest_pass(const TrainingPlan *plan, int64_t *sequences) {
     const ModelShape *shape = &plan->model.shape;
-    const Family *family = family_of(shape->arch);
+    const Family *family = shape->family;
     ParameterList list;
     TRY(parameters_create(shape, &list));
     int64_t tokens = MOST_PASS_TOKENS;

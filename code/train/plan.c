@@ -52,7 +52,7 @@ Status plan_training(const Backend *backend, const ModelShape *shape, Settings *
                     .channel_drop = settings->train.channel_drop},
         .seed = seed,
     };
-    TRY(model_resolve_precision(backend, shape->arch, &settings->precision,
+    TRY(model_resolve_precision(backend, shape->family, &settings->precision,
                                 &plan->model.precision));
     return plan_measure(backend, plan);
 }
@@ -149,7 +149,7 @@ Status plan_check_fit(const Backend *backend, const TrainingPlan *plan) {
 void log_model(const Backend *backend, const ModelPlan *plan, int64_t parameters) {
     const Precision *precision = &plan->precision;
     const Recipe *linear = &precision->linear;
-    const Mixing mixing = model_mixing(plan->shape.arch, precision);
+    const Mixing mixing = model_mixing(plan->shape.family, precision);
     char operands[48] = "";
     char head[32] = "";
     if (linear->params != linear->matmul || linear->state != linear->matmul) {

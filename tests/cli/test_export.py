@@ -81,7 +81,7 @@ def test_an_fp32_export_is_the_model_itself(octet, tiny, root, model):
     assert [path.name for path in Path("out").iterdir()] == ["deep"]
     assert loss(octet, "out/deep") == loss(octet, "run")
     files = contents("out/deep")
-    modeling = (root / "code/store/hf/modeling_tscale.py").read_bytes()
+    modeling = (root / "code/gpt/families/modeling_tscale.py").read_bytes()
     assert files.get("modeling_tscale.py") == (None if model else modeling)
     assert b"text.txt" not in files["config.json"]
     octet.run("export", "out/deep", "again")

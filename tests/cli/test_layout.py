@@ -32,3 +32,18 @@ def test_no_folder_is_crowded(root):
     """A source and its header count once."""
     modules = Counter(folder for folder, _ in {(p.parent, p.stem) for p in files_of(root)})
     assert {folder.name: count for folder, count in modules.items() if count > 25} == {}
+
+
+def test_only_a_family_knows_which_one_it_is(root):
+    """The rest ask for its properties, and neither name its symbols nor compare its name."""
+    code = root / "code"
+    names = re.findall(r"DO\((\w+)\)", (code / "gpt/families/list.c").read_text())
+    assert "llama" in names
+    any_name = "(" + "|".join(names) + ")"
+    naming = re.compile(
+        rf"\b{any_name}_(family|reference)\b|\bmodeling_{any_name}\b|FAMILIES\[\d"
+        r"|cmp\([^;]*family\)?->(name|gguf_name|hf\.model_type)"
+    )
+    exempt = {code / "gpt/families", code / "gpt/reference", code / "gpt/gpt_cpu.c"}
+    others = [path for path in files_of(root) if not exempt & {path, path.parent}]
+    assert [path.name for path in others if naming.search(path.read_text())] == []

@@ -76,10 +76,10 @@ static Status check_output(const Example *example, const ReferenceOutput *actual
                            const ReferenceOutput *expected, bool has_layers, double rounding) {
     const ModelShape *shape = &example->shape;
     const int64_t tokens = example->tokens;
-    const double roundings = shape->arch == ARCH_TSCALE ? 9 : 18;
+    const double roundings = shape->family == &tscale_family ? 9 : 18;
     const double forward = rounding * sqrt(roundings * (double)shape->layers);
     const double open_relus = (double)(tokens * (shape->ffn + shape->inner)) / 2;
-    const bool has_relus = (shape->arch == ARCH_TSCALE || shape->squash == SQUASH_HARDTANH) &&
+    const bool has_relus = (shape->family == &tscale_family || shape->squash == SQUASH_HARDTANH) &&
                            rounding >= FP16_ROUNDING;
     const double relus = has_relus ? sqrt(0.64 * forward + 16 / open_relus) : 0;
     TRY(check_near("the loss", actual->losses, expected->losses, tokens, forward));

@@ -10,7 +10,7 @@
 enum { VOCAB = 67, TOKENS = 150 };
 
 typedef struct {
-    Arch arch;
+    const Family *family;
     Format matmul, cache; // for elman, the recurrence's format stands for the cache's
     double tolerance;     // on the logits' error, relative to their norm
 } Case;
@@ -19,26 +19,30 @@ typedef struct {
 // 8-bit rounding has a relative error of up to 2^-4 (e4m3) or about 2^-7 (int8), and a difference
 // in the last bit can flip it.
 static const Case CASES[] = {
-    {ARCH_TSCALE, FORMAT_FP32, FORMAT_FP32, 1e-5},   {ARCH_LLAMA, FORMAT_FP32, FORMAT_FP32, 1e-5},
-    {ARCH_TSCALE, FORMAT_FP32, FORMAT_BF16, 0x1p-8}, {ARCH_LLAMA, FORMAT_FP32, FORMAT_E4M3, 0x1p-4},
-    {ARCH_TSCALE, FORMAT_INT8, FORMAT_BF16, 0x1p-5}, {ARCH_LLAMA, FORMAT_BF16, FORMAT_BF16, 0x1p-6},
-    {ARCH_ELMAN, FORMAT_FP32, FORMAT_FP32, 1e-5},    {ARCH_ELMAN, FORMAT_INT8, FORMAT_BF16, 0x1p-5},
+    {&tscale_family, FORMAT_FP32, FORMAT_FP32, 1e-5},
+    {&llama_family, FORMAT_FP32, FORMAT_FP32, 1e-5},
+    {&tscale_family, FORMAT_FP32, FORMAT_BF16, 0x1p-8},
+    {&llama_family, FORMAT_FP32, FORMAT_E4M3, 0x1p-4},
+    {&tscale_family, FORMAT_INT8, FORMAT_BF16, 0x1p-5},
+    {&llama_family, FORMAT_BF16, FORMAT_BF16, 0x1p-6},
+    {&elman_family, FORMAT_FP32, FORMAT_FP32, 1e-5},
+    {&elman_family, FORMAT_INT8, FORMAT_BF16, 0x1p-5},
 };
 
 static ModelPlan plan_for(const Case *test) {
     ModelPlan plan = {.sequences = 1, .length = TOKENS};
-    if (test->arch == ARCH_TSCALE) {
-        ASSERT_OK(shape_parse_dims("e128h1d4w20", &plan.shape));
-    } else if (test->arch == ARCH_ELMAN) {
+    if (test->family == &tscale_family) {
+        plan.shape = example_tscale("e128h1d4w20");
+    } else if (test->family == &elman_family) {
         plan.shape = example_elman(SQUASH_TANH);
     } else {
-        plan.shape = (ModelShape){ARCH_LLAMA, .width = 96,       .layers = 2,
-                                  .heads = 6, .kv_heads = 2,     .head_width = 64,
-                                  .ffn = 160, .rope_theta = 1e4, .norm_epsilon = 1e-5};
+        plan.shape = (ModelShape){&llama_family, .width = 96,       .layers = 2,
+                                  .heads = 6,    .kv_heads = 2,     .head_width = 64,
+                                  .ffn = 160,    .rope_theta = 1e4, .norm_epsilon = 1e-5};
     }
     plan.shape.vocab = VOCAB;
     PrecisionChoice choice = precision_choice((int)test->matmul, FORMAT_FP32);
-    choice.elementwise = test->arch == ARCH_ELMAN ? (int)test->cache : (int)FORMAT_FP32;
+    choice.elementwise = test->family == &elman_family ? (int)test->cache : (int)FORMAT_FP32;
     ASSERT_OK(precision_resolve(&choice, &plan.precision));
     return plan;
 }
@@ -52,7 +56,7 @@ static Model *random_model(Backend *backend, const ModelPlan *plan) {
     ASSERT_OK(ALLOCATE(&weights, list->floats));
     for (const Parameter *item = list->items; item < list->items + list->count; item++) {
         const bool unit =
-            plan->shape.arch == ARCH_TSCALE || item->is_vector || item == list->embedding;
+            plan->shape.family == &tscale_family || item->is_vector || item == list->embedding;
         for (int64_t i = item->offset; i < item->offset + item->rows * item->cols; i++) {
             weights[i] = random_normal(1, i) * (unit ? 0.7F : 1 / sqrtf((float)item->cols));
         }
@@ -108,7 +112,7 @@ END_TEST
 START_TEST(memory_follows_the_windows_or_the_state_and_not_the_context) {
     Backend *backend;
     ASSERT_OK(device_open(&(DeviceChoice){.device = "cpu"}, &backend));
-    ModelPlan plan = plan_for(&(Case){.arch = _i == 0 ? ARCH_TSCALE : ARCH_ELMAN});
+    ModelPlan plan = plan_for(&(Case){.family = _i == 0 ? &tscale_family : &elman_family});
     size_t bytes[2];
     plan.context = 100;
     ASSERT_OK(model_bytes(backend, &plan, &bytes[0]));

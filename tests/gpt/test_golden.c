@@ -43,7 +43,7 @@ static void load_example(const Safetensors *file, const Example *example) {
         example->batch.tokens[t] = (int32_t)token[0];
         example->batch.targets[t] = (int32_t)token[1];
     }
-    if (example->shape.arch == ARCH_ELMAN) {
+    if (example->shape.family == &elman_family) {
         read_golden(file, "", "starts", &golden);
         for (int64_t t = 0; t < example->tokens; t++) {
             example->batch.starts[t] = (int32_t)golden.values[t];

@@ -2,29 +2,29 @@
 #include "base/size.h"
 #include "device/device.h"
 #include "gpt/model.h"
+#include "support/example_model.h"
 #include "support/harness.h"
 
-static Format attention_chosen(Arch arch, int asked) {
+static Format attention_chosen(const Family *family, int asked) {
     Backend *backend;
     ASSERT_OK(device_open(&(DeviceChoice){.device = "cpu"}, &backend));
     backend->default_attention = FORMAT_E4M3; // as on an RTX 4090
     PrecisionChoice choice = precision_choice(PRECISION_AUTO, asked);
     Precision precision;
-    ASSERT_OK(model_resolve_precision(backend, arch, &choice, &precision));
+    ASSERT_OK(model_resolve_precision(backend, family, &choice, &precision));
     backend_close(backend);
     return precision.attention;
 }
 
 START_TEST(a_llama_has_fp8_attention_only_when_asked) {
-    ck_assert_int_eq(attention_chosen(ARCH_TSCALE, PRECISION_AUTO), FORMAT_E4M3);
-    ck_assert_int_eq(attention_chosen(ARCH_LLAMA, PRECISION_AUTO), FORMAT_BF16);
-    ck_assert_int_eq(attention_chosen(ARCH_LLAMA, FORMAT_E4M3), FORMAT_E4M3);
+    ck_assert_int_eq(attention_chosen(&tscale_family, PRECISION_AUTO), FORMAT_E4M3);
+    ck_assert_int_eq(attention_chosen(&llama_family, PRECISION_AUTO), FORMAT_BF16);
+    ck_assert_int_eq(attention_chosen(&llama_family, FORMAT_E4M3), FORMAT_E4M3);
 }
 END_TEST
 
 static ParameterList four_layers(void) {
-    ModelShape shape;
-    ASSERT_OK(shape_parse_dims("e128d4", &shape));
+    ModelShape shape = example_tscale("e128d4");
     shape.vocab = 10;
     ParameterList list;
     ASSERT_OK(parameters_create(&shape, &list));

@@ -16,8 +16,7 @@ static const struct {
 };
 
 START_TEST(dims_may_be_spelt_in_any_order_and_case) {
-    ModelShape shape;
-    ASSERT_OK(shape_parse_dims(SPELLINGS[_i].typed, &shape));
+    ModelShape shape = example_tscale(SPELLINGS[_i].typed);
     const DimsText dims = shape_dims(&shape);
     ck_assert_str_eq(dims.text, SPELLINGS[_i].canonical);
 }
@@ -39,30 +38,30 @@ static const struct {
 
 START_TEST(impossible_dims_are_refused_with_a_way_out) {
     ModelShape shape;
-    ASSERT_ERROR(shape_parse_dims(IMPOSSIBLE[_i].dims, &shape), STATUS_BAD_INPUT,
+    ASSERT_ERROR(shape_set_dims(&shape, IMPOSSIBLE[_i].dims), STATUS_BAD_INPUT,
                  IMPOSSIBLE[_i].complaint);
 }
 END_TEST
 
 START_TEST(impossible_llamas_are_refused) {
-    const ModelShape good = example_llama(0);
-    ASSERT_OK(shape_check_llama(&good));
+    ModelShape good = example_llama(0);
+    ASSERT_OK(shape_complete(&good));
     ModelShape shape = good;
     shape.width = 100;
-    ASSERT_ERROR(shape_check_llama(&shape), STATUS_BAD_INPUT, "96 or 128");
+    ASSERT_ERROR(shape_complete(&shape), STATUS_BAD_INPUT, "96 or 128");
     shape = good;
     shape.kv_heads = 4;
-    ASSERT_ERROR(shape_check_llama(&shape), STATUS_BAD_INPUT, "must divide the 6 heads");
+    ASSERT_ERROR(shape_complete(&shape), STATUS_BAD_INPUT, "must divide the 6 heads");
     shape = good;
     shape.head_width = 80;
-    ASSERT_ERROR(shape_check_llama(&shape), STATUS_BAD_INPUT, "64 or 128 wide");
+    ASSERT_ERROR(shape_complete(&shape), STATUS_BAD_INPUT, "64 or 128 wide");
 }
 END_TEST
 
 START_TEST(the_largest_benchmark_has_its_published_size) {
     ModelShape shape;
     ParameterList list;
-    ASSERT_OK(shape_parse_dims("e1280h20d42w1024", &shape));
+    shape = example_tscale("e1280h20d42w1024");
     shape.vocab = 50257;
     ASSERT_OK(parameters_create(&shape, &list));
     ck_assert_double_eq_tol((double)(list.trained - list.embedding->rows * 1280), 1.44e9, 0.005e9);

@@ -2,6 +2,7 @@
 #include "device/device.h"
 #include "load/prose.h"
 #include "measure/precision_probe.h"
+#include "support/example_model.h"
 #include "support/faulty_backend.h"
 #include "support/harness.h"
 
@@ -48,7 +49,7 @@ static Backend *open_backend(int matmul) {
 
 static ProbeTable measure_int8(Backend *backend) {
     Probe probe = {.samples = 2, .sequences = 1, .length = 40, .draws = 1, .by_layer = true};
-    ASSERT_OK(shape_parse_dims("e128h1d4w16", &probe.shape));
+    probe.shape = example_tscale("e128h1d4w16");
     probe.shape.vocab = 256;
     PrecisionChoice choice = precision_choice(FORMAT_INT8, FORMAT_BF16);
     Precision precision;

@@ -179,7 +179,30 @@ START_TEST(the_reference_page_is_up_to_date) {
 }
 END_TEST
 
+START_TEST(a_family_names_the_setting_that_holds_each_field) {
+    static const SettingKind KINDS[] = {[FIELD_COUNT] = SETTING_COUNT,
+                                        [FIELD_NUMBER] = SETTING_NUMBER,
+                                        [FIELD_FLAG] = SETTING_CHOICE,
+                                        [FIELD_SQUASH] = SETTING_CHOICE};
+    for (const Family *const *family = FAMILIES; *family != NULL; family++) {
+        EACH_FIELD(field, *family) {
+            if (field->setting == NULL) {
+                continue;
+            }
+            char key[64];
+            snprintf(key, sizeof key, "model.%s", field->setting);
+            const Setting *setting;
+            ASSERT_OK(setting_find(key, &setting));
+            ck_assert_uint_eq(setting->offset, offsetof(Settings, model.shape) + field->offset);
+            ck_assert_int_eq(setting->kind, KINDS[field->kind]);
+            ck_assert_int_eq(setting->scope, SCOPE_SHAPE);
+        }
+    }
+}
+END_TEST
+
 void add_tests(TCase *tests) {
+    tcase_add_test(tests, a_family_names_the_setting_that_holds_each_field);
     tcase_add_loop_test(tests, a_config_may_be_spelt_many_ways, 0, COUNT_OF(SPELLINGS));
     tcase_add_test(tests, a_line_may_be_long);
     tcase_add_loop_test(tests, a_fault_is_named_with_its_line, 0, COUNT_OF(FAULTS));

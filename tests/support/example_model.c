@@ -22,7 +22,7 @@ static int32_t *new_ids(uint64_t key, int64_t count, int64_t limit) {
 }
 
 ModelShape example_llama(int index) {
-    const ModelShape grouped = {ARCH_LLAMA,
+    const ModelShape grouped = {&llama_family,
                                 .vocab = 67,
                                 .width = 96,
                                 .layers = 2,
@@ -33,7 +33,7 @@ ModelShape example_llama(int index) {
                                 .rope_theta = 10000,
                                 .norm_epsilon = 1e-2,
                                 .rope_scaling = {8, 1, 4, 64}};
-    const ModelShape tied = {ARCH_LLAMA,           .vocab = 131, .width = 128,
+    const ModelShape tied = {&llama_family,        .vocab = 131, .width = 128,
                              .layers = 2,          .heads = 1,   .kv_heads = 1,
                              .head_width = 128,    .ffn = 96,    .rope_theta = 500,
                              .norm_epsilon = 1e-5, .tied = true};
@@ -41,17 +41,25 @@ ModelShape example_llama(int index) {
 }
 
 ModelShape example_elman(Squash squash) {
-    const ShapeChoice choice = {
-        .width = 96, .layers = 2, .inner = squash % 2 == 0 ? 64 : 160, .activation = squash};
-    ModelShape shape;
-    ASSERT_OK(elman_family.resolve_shape(&choice, &shape));
+    ModelShape shape = shape_open(&elman_family);
     shape.vocab = 67;
+    shape.width = 96;
+    shape.layers = 2;
+    shape.inner = squash % 2 == 0 ? 64 : 160;
+    shape.squash = squash;
+    ASSERT_OK(shape_complete(&shape));
+    return shape;
+}
+
+ModelShape example_tscale(const char *dims) {
+    ModelShape shape = shape_open(&tscale_family);
+    ASSERT_OK(shape_set_dims(&shape, dims));
+    ASSERT_OK(shape_complete(&shape));
     return shape;
 }
 
 Example example_create(const char *dims, int64_t vocab, int64_t sequences, int64_t length) {
-    ModelShape shape;
-    ASSERT_OK(shape_parse_dims(dims, &shape));
+    ModelShape shape = example_tscale(dims);
     shape.vocab = vocab;
     return example_of_shape(shape, sequences, length);
 }
@@ -63,9 +71,8 @@ Example example_of_shape(ModelShape shape, int64_t sequences, int64_t length) {
     example.weights = new_zeros(example.parameters.floats);
     for (int64_t index = 0; index < example.parameters.count; index++) {
         const Parameter *item = &example.parameters.items[index];
-        const double size = family_of(shape.arch)->unit_weights || item->is_vector
-                                ? 1
-                                : 1 / sqrt((double)item->cols);
+        const double size =
+            shape.family->unit_weights || item->is_vector ? 1 : 1 / sqrt((double)item->cols);
         for (int64_t i = 0; i < item->rows * item->cols; i++) {
             example.weights[item->offset + i] =
                 (float)(item->initial_mean + size * (2 * random_uniform(index, i) - 1));
@@ -101,7 +108,7 @@ void example_add_options(Example *example) {
         batch->starts[t] = starts_document ? (int32_t)position : batch->starts[t - 1];
         batch->weights[t] = (float)(t % 3) / 2;
     }
-    if (!family_of(example->shape.arch)->takes_dropout) {
+    if (!example->shape.family->takes_dropout) {
         return;
     }
     for (int64_t t = 3; t < example->tokens; t += 7) {

@@ -18,6 +18,10 @@ Example example_create(const char *dims, int64_t vocab, int64_t sequences, int64
 Example example_of_shape(ModelShape shape, int64_t sequences, int64_t length);
 void example_destroy(Example *example);
 
+extern const Family tscale_family, llama_family, elman_family;
+
+ModelShape example_tscale(const char *dims); // with no vocabulary
+
 // Two llamas of two layers and an odd vocabulary. The first has 6 heads of 64 on 2 KV heads, and
 // Llama 3's RoPE; the second has heads of 128 and tied embeddings.
 enum { EXAMPLE_LLAMAS = 2 };

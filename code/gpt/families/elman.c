@@ -1,5 +1,7 @@
 // The elman architecture: the gated Elman recurrent network known as E1.
 #include "gpt/internal.h"
+
+#include "base/size.h"
 #include "gpt/reference/frame.h"
 
 #include <stdio.h>
@@ -11,28 +13,18 @@ static const LinearName LINEARS[RECURRENT_LINEARS] = {
     [RECURRENT_OUT] = {"w_out", .parameter_count = 1},
 };
 
-static Status resolve_shape(const ShapeChoice *choice, ModelShape *shape) {
-    const int64_t width = count_or_default(choice->width, 256);
-    *shape = (ModelShape){
-        .arch = ARCH_ELMAN,
-        .width = width,
-        .layers = count_or_default(choice->layers, 4),
-        .inner = count_or_default(choice->inner, width),
-        .squash = (Squash)count_or_default(choice->activation, SQUASH_TANH),
-        .norm_epsilon = 1e-5,
-        .tied = true,
-    };
-    TRY(shape_check_count("width", shape->width, 32, MOST_WIDTH));
-    TRY(shape_check_count("inner", shape->inner, 32, MOST_RECURRENT_WIDTH));
-    return shape_check_count("layers", shape->layers, 1, MOST_LAYERS);
-}
+// The member, its setting, its default, and its key in config.json.
+static const Field FIELDS[] = {
+    {FIELD(width), "width", 256, "hidden_size", .multiple = 32, MOST_WIDTH},
+    {FIELD(layers), "layers", 4, "num_hidden_layers", .multiple = 1, MOST_LAYERS},
+    {FIELD(inner), "inner", SHAPE_AUTO, "intermediate_size", .multiple = 32, MOST_RECURRENT_WIDTH},
+    {FIELD(squash), "activation", SQUASH_TANH, "hidden_act"},
+    {FIELD(norm_epsilon), NULL, 1e-5},
+    {FIELD(tied), NULL, true},
+};
 
-static Status spell_shape(const ModelShape *shape, ShapeChoice *choice) {
-    choice->width = shape->width;
-    choice->layers = shape->layers;
-    choice->inner = shape->inner;
-    choice->activation = (int)shape->squash;
-    return STATUS_OK;
+static void derive(ModelShape *shape) {
+    shape->inner = shape->inner == SHAPE_AUTO ? shape->width : shape->inner;
 }
 
 static DimsText describe_shape(const ModelShape *shape) {
@@ -72,9 +64,11 @@ static void add_parameters(ParameterList *list, const ModelShape *shape) {
 
 const Family elman_family = {
     .name = "elman",
+    .hf = {"octet_elman", .class_name = "ElmanForCausalLM"},
+    .fields = FIELDS,
+    .field_count = COUNT_OF(FIELDS),
     .shape_keys = "model.width, layers, inner and activation",
-    .resolve_shape = resolve_shape,
-    .spell_shape = spell_shape,
+    .derive = derive,
     .describe_shape = describe_shape,
     .add_parameters = add_parameters,
     .reach = REACH_ALL,

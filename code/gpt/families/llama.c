@@ -15,12 +15,55 @@ static const LinearName LINEARS[DECODER_LINEARS] = {
     [DECODER_CONTRACT] = {"mlp.down_proj.weight", .parameter_count = 1},
 };
 
-Status shape_check_llama(const ModelShape *shape) {
-    TRY(shape_check_count("width", shape->width, 32, MOST_WIDTH));
-    TRY(shape_check_count("ffn", shape->ffn, 32, MOST_FFN));
-    TRY(shape_check_count("layers", shape->layers, 1, MOST_LAYERS));
-    TRY(shape_check_count("heads", shape->heads, 1, MOST_HEADS));
-    TRY(shape_check_count("kv_heads", shape->kv_heads, 1, shape->heads));
+static const char *const SILU[] = {"silu", "swish", NULL};
+
+// The member, its setting, its default, and its keys in config.json and in GGUF.
+static const Field FIELDS[] = {
+    {FIELD(width), "width", 256, "hidden_size", "embedding_length", .multiple = 32, MOST_WIDTH},
+    {FIELD(layers), "layers", 4, "num_hidden_layers", "block_count", .multiple = 1, MOST_LAYERS},
+    {FIELD(ffn), "ffn", SHAPE_AUTO, "intermediate_size", "feed_forward_length", .multiple = 32,
+     MOST_FFN},
+    {FIELD(heads), "heads", SHAPE_AUTO, "num_attention_heads", "attention.head_count",
+     .multiple = 1, MOST_HEADS},
+    {FIELD(head_width), "head_width", SHAPE_AUTO, "head_dim", .hf_fallback = SHAPE_AUTO},
+    {FIELD(kv_heads), "kv_heads", SHAPE_AUTO, "num_key_value_heads", "attention.head_count_kv",
+     .hf_fallback = SHAPE_AUTO},
+    {FIELD(head_width), NULL, SHAPE_AUTO, NULL, "attention.key_length"},
+    {FIELD(head_width), NULL, SHAPE_AUTO, NULL, "attention.value_length"},
+    {FIELD_WORD, .hf_key = "hidden_act", .hf_words = SILU},
+    {FIELD(norm_epsilon), "norm_epsilon", 1e-5, "rms_norm_eps", "attention.layer_norm_rms_epsilon",
+     .hf_fallback = 1e-6},
+    {FIELD(head_width), NULL, SHAPE_AUTO, NULL, "rope.dimension_count"},
+    {FIELD(rope_theta), "rope_theta", 10000, NULL, "rope.freq_base"},
+    {FIELD(rope_scaling.factor), "rope_factor", 0},
+    {FIELD(rope_scaling.low_freq_factor), "rope_low_freq_factor", 1},
+    {FIELD(rope_scaling.high_freq_factor), "rope_high_freq_factor", 4},
+    {FIELD(rope_scaling.original_max_position_embeddings), "rope_original_context", 8192},
+    {FIELD_ROPE, .hf_key = "rope_theta"},
+    {FIELD(tied), "tied", false, "tie_word_embeddings"},
+};
+
+// Options of Llama and of its near relatives.
+static const char *const ABSENT_KEYS[] = {
+    "attention_bias", "mlp_bias", "attention_dropout", "rope_interleaved", "sliding_window",
+    "auto_map",       NULL};
+
+static void derive(ModelShape *shape) {
+    if (shape->head_width == SHAPE_AUTO) {
+        shape->head_width = shape->heads == SHAPE_AUTO ? 64 : shape->width / shape->heads;
+    }
+    if (shape->heads == SHAPE_AUTO) {
+        shape->heads = ceil_div(shape->width, shape->head_width);
+    }
+    shape->kv_heads = shape->kv_heads == SHAPE_AUTO ? shape->heads : shape->kv_heads;
+    shape->ffn = shape->ffn == SHAPE_AUTO ? round_up(8 * shape->width / 3, 64) : shape->ffn;
+    if (shape->rope_scaling.factor == 0) {
+        shape->rope_scaling = (RopeScaling){0};
+    }
+}
+
+static Status check(const ModelShape *shape) {
+    const RopeScaling *scaling = &shape->rope_scaling;
     if (shape->heads % shape->kv_heads != 0) {
         return BAD_INPUT("kv_heads is %" PRId64 ", and must divide the %" PRId64 " heads",
                          shape->kv_heads, shape->heads);
@@ -30,65 +73,10 @@ Status shape_check_llama(const ModelShape *shape) {
                          " heads suit a width of %" PRId64 " or %" PRId64,
                          shape->head_width, shape->heads, 64 * shape->heads, 128 * shape->heads);
     }
-    if (!(shape->rope_theta >= 1 && shape->norm_epsilon > 0)) {
-        return BAD_INPUT("rope_theta must be at least 1, and the norms' epsilon above 0");
+    if (scaling->factor > 0 && scaling->high_freq_factor <= scaling->low_freq_factor) {
+        return BAD_INPUT("rope_high_freq_factor must be above rope_low_freq_factor");
     }
-    return STATUS_OK;
-}
-
-static double number_or_default(double number, double fallback) {
-    return number == SHAPE_AUTO ? fallback : number;
-}
-
-static Status resolve_shape(const ShapeChoice *choice, ModelShape *shape) {
-    const int64_t width = count_or_default(choice->width, 256);
-    const int64_t heads =
-        count_or_default(choice->heads, ceil_div(width, count_or_default(choice->head_width, 64)));
-    const int64_t even_share = choice->heads != SHAPE_AUTO ? width / heads : 64;
-    *shape = (ModelShape){
-        .arch = ARCH_LLAMA,
-        .width = width,
-        .layers = count_or_default(choice->layers, 4),
-        .heads = heads,
-        .kv_heads = count_or_default(choice->kv_heads, heads),
-        .head_width = count_or_default(choice->head_width, even_share),
-        .ffn = count_or_default(choice->ffn, round_up(8 * width / 3, 64)),
-        .rope_theta = number_or_default(choice->rope_theta, 10000),
-        .norm_epsilon = number_or_default(choice->norm_epsilon, 1e-5),
-        .tied = choice->tied == true,
-    };
-    if (choice->rope_factor > 0) {
-        shape->rope_scaling = (RopeScaling){
-            .factor = choice->rope_factor,
-            .low_freq_factor = number_or_default(choice->rope_low_freq_factor, 1),
-            .high_freq_factor = number_or_default(choice->rope_high_freq_factor, 4),
-            .original_max_position_embeddings =
-                count_or_default(choice->rope_original_context, 8192),
-        };
-        if (shape->rope_scaling.high_freq_factor <= shape->rope_scaling.low_freq_factor) {
-            return BAD_INPUT("rope_high_freq_factor must be above rope_low_freq_factor");
-        }
-    }
-    return shape_check_llama(shape);
-}
-
-static Status spell_shape(const ModelShape *shape, ShapeChoice *choice) {
-    const RopeScaling *scaling = &shape->rope_scaling;
-    const bool scaled = scaling->factor > 0;
-    choice->width = shape->width;
-    choice->layers = shape->layers;
-    choice->heads = shape->heads;
-    choice->kv_heads = shape->kv_heads;
-    choice->head_width = shape->head_width;
-    choice->ffn = shape->ffn;
-    choice->tied = shape->tied;
-    choice->norm_epsilon = shape->norm_epsilon;
-    choice->rope_theta = shape->rope_theta;
-    choice->rope_factor = scaling->factor;
-    choice->rope_low_freq_factor = scaled ? scaling->low_freq_factor : SHAPE_AUTO;
-    choice->rope_high_freq_factor = scaled ? scaling->high_freq_factor : SHAPE_AUTO;
-    choice->rope_original_context = scaled ? scaling->original_max_position_embeddings : SHAPE_AUTO;
-    return STATUS_OK;
+    return shape->rope_theta >= 1 ? STATUS_OK : BAD_INPUT("rope_theta must be at least 1");
 }
 
 static DimsText describe_shape(const ModelShape *shape) {
@@ -145,9 +133,14 @@ static AttentionShape attention(const ModelPlan *plan, int64_t layer) {
 
 const Family llama_family = {
     .name = "llama",
+    .gguf_name = "llama",
+    .hf = {"llama", "LlamaForCausalLM", ABSENT_KEYS, .built_in = true, .heads_divide_width = true},
+    .fields = FIELDS,
+    .field_count = COUNT_OF(FIELDS),
     .shape_keys = "model.width, layers, heads and ffn",
-    .resolve_shape = resolve_shape,
-    .spell_shape = spell_shape,
+    .rate_follows_size = true,
+    .derive = derive,
+    .check = check,
     .describe_shape = describe_shape,
     .add_parameters = add_parameters,
     .reach = REACH_CONTEXT,

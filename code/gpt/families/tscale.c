@@ -1,7 +1,6 @@
 // The tscale architecture: a decoder in which every matmul's input is normalised or bounded.
 #include "gpt/internal.h"
 
-#include "base/memory.h"
 #include "base/size.h"
 #include "gpt/reference/frame.h"
 
@@ -14,14 +13,32 @@ static const LinearName LINEARS[DECODER_LINEARS] = {
     [DECODER_CONTRACT] = {.first = "contract", .parameter_count = 1},
 };
 
-static Status resolve_shape(const ShapeChoice *choice, ModelShape *shape) {
-    return shape_parse_dims(choice->dims != NULL ? choice->dims : "e256h2d4w128", shape);
+extern const char modeling_tscale[]; // the text of modeling_tscale.py, which the build supplies
+
+// model.dims gives the sizes, so none has a setting or a default of its own.
+static const Field FIELDS[] = {
+    {FIELD(width), .hf_key = "hidden_size"},
+    {FIELD(layers), .hf_key = "num_hidden_layers"},
+    {FIELD(ffn), .hf_key = "intermediate_size"},
+    {FIELD(heads), .hf_key = "num_attention_heads"},
+    {FIELD(head_width), .hf_key = "head_dim"},
+    {FIELD(window), .hf_key = "attention_window"},
+    {FIELD(kv_heads), .fallback = SHAPE_AUTO},
+    {FIELD(rope_theta), .fallback = 500000},
+    {FIELD(norm_epsilon), .fallback = GROUP_EPSILON},
+};
+
+static void derive(ModelShape *shape) {
+    shape->kv_heads = shape->heads;
 }
 
-static Status spell_shape(const ModelShape *shape, ShapeChoice *choice) {
-    free(choice->dims);
-    choice->dims = NULL;
-    return text_format(&choice->dims, "%s", shape_dims(shape).text);
+// Sizes from a config.json go through dims, so that they are held to the same rules.
+static Status check(const ModelShape *shape) {
+    ModelShape spelt;
+    TRY(shape_set_dims(&spelt, shape_dims(shape).text));
+    return spelt.head_width == shape->head_width && spelt.ffn == shape->ffn
+               ? STATUS_OK
+               : BAD_INPUT("head_dim and intermediate_size are not those of a tscale model");
 }
 
 static DimsText describe_shape(const ModelShape *shape) {
@@ -72,9 +89,15 @@ static AttentionShape attention(const ModelPlan *plan, int64_t layer) {
 
 const Family tscale_family = {
     .name = "tscale",
+    .hf = {"octet_tscale", "TScaleForCausalLM", .module = "modeling_tscale",
+           .config_class = "TScaleConfig", .source = modeling_tscale},
+    .fields = FIELDS,
+    .field_count = COUNT_OF(FIELDS),
+    .default_dims = "e256h2d4w128",
     .shape_keys = "model.dims",
-    .resolve_shape = resolve_shape,
-    .spell_shape = spell_shape,
+    .rate_follows_size = true,
+    .derive = derive,
+    .check = check,
     .describe_shape = describe_shape,
     .add_parameters = add_parameters,
     .reach = REACH_WINDOW,

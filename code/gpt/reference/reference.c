@@ -80,7 +80,7 @@ static void give(float *wanted, const float *values, int64_t count) {
 
 static Status allocate_and_run(Reference *r, ReferenceOutput *output) {
     const ModelShape *shape = r->shape;
-    const ReferenceModel *model = family_of(shape->arch)->reference;
+    const ReferenceModel *model = shape->family->reference;
     int64_t widths[MOST_LAYER_ARRAYS] = {0};
     model->array_widths(shape, widths);
     for (int array = 0; array < MOST_LAYER_ARRAYS; array++) {

@@ -25,15 +25,29 @@ typedef struct {
     bool recurrent;          // it is a recurrence's, and runs in that one's arithmetic
 } LinearName;
 
+// How Hugging Face's transformers knows a family.
 typedef struct {
-    const char *name;
-    const char *shape_keys; // the settings that give its shape, for messages
+    const char *model_type, *class_name;
+    const char *const *absent_keys; // options that octet lacks; the last is NULL
+    bool built_in;           // transformers has the class, so others than octet make such models
+    bool heads_divide_width; // or else transformers refuses the model
+    // The Python module that exports carry, if any.
+    const char *module, *config_class, *source;
+} HfNames;
 
-    // The shape that a choice gives, all but its vocabulary, with defaults for what is left open.
-    // Refuses an impossible one, and names the nearest good values.
-    Status (*resolve_shape)(const ShapeChoice *choice, ModelShape *shape);
-    // The inverse. It sets only the fields that apply.
-    Status (*spell_shape)(const ModelShape *shape, ShapeChoice *choice);
+struct Family {
+    const char *name;
+    const char *gguf_name; // NULL if llama.cpp cannot run it
+    HfNames hf;
+
+    const Field *fields;
+    int64_t field_count;
+    const char *default_dims; // NULL unless model.dims gives its sizes
+    const char *shape_keys;   // the settings that give its shape, for messages
+    bool rate_follows_size;   // run/sizing.c's learning rates suit it
+
+    void (*derive)(ModelShape *shape);        // the defaults that follow from other fields
+    Status (*check)(const ModelShape *shape); // what the table cannot say; may be NULL
     DimsText (*describe_shape)(const ModelShape *shape); // for people
 
     // Lists the parameters in order: the embedding, each layer's, and the rest.
@@ -55,24 +69,23 @@ typedef struct {
     bool gated; // heads are normalised, and a fourth kind of them gates the attention's output
     ActivationKind activation;
     AttentionShape (*attention)(const ModelPlan *plan, int64_t layer); // only its options
-} Family;
+};
 
-extern const Family tscale_family, llama_family, elman_family;
+#define EACH_FIELD(field, family)                                                                  \
+    for (const Field *field = (family)->fields; field < (family)->fields + (family)->field_count;  \
+         field++)
 
-static inline const Family *family_of(Arch arch) {
-    static const Family *const all[] = {
-        [ARCH_TSCALE] = &tscale_family,
-        [ARCH_LLAMA] = &llama_family,
-        [ARCH_ELMAN] = &elman_family,
-    };
-    return all[arch];
+extern const Family *const FAMILIES[]; // the first is the default, and the last NULL
+
+static inline bool is_recurrent(const Family *family) {
+    return family->reach == REACH_ALL;
 }
 
-static inline bool is_recurrent(Arch arch) {
-    return family_of(arch)->reach == REACH_ALL;
+static inline bool transformers_refuses_heads(const ModelShape *shape) {
+    return shape->family->hf.heads_divide_width && shape->width % shape->heads != 0;
 }
 
 // Such as "tscale e256h2d4w128".
 static inline DimsText shape_description(const ModelShape *shape) {
-    return family_of(shape->arch)->describe_shape(shape);
+    return shape->family->describe_shape(shape);
 }

@@ -48,7 +48,7 @@ Parameter parameter_vector(int64_t cols, float initial_value) {
 }
 
 Status parameters_create(const ModelShape *shape, ParameterList *list) {
-    const Family *family = family_of(shape->arch);
+    const Family *family = shape->family;
     ParameterList counted = {0};
     family->add_parameters(&counted, shape);
     *list = (ParameterList){0};

@@ -1,6 +1,7 @@
 #include "gpt/shape/shape.h"
 
 #include "base/size.h"
+#include "gpt/shape/family.h"
 #include "ops/rows.h"
 
 #include <ctype.h>
@@ -42,7 +43,7 @@ static Status read_part(const char **text, Part *parts) {
                      *text);
 }
 
-Status shape_parse_dims(const char *dims, ModelShape *shape) {
+Status shape_set_dims(ModelShape *shape, const char *dims) {
     Part parts[PART_COUNT] = {
         [WIDTH] = {.name = "e", .value = 256, .most = MOST_WIDTH},
         [HEADS] = {.name = "h", .value = 1, .most = MOST_HEADS},
@@ -64,18 +65,12 @@ Status shape_parse_dims(const char *dims, ModelShape *shape) {
         return BAD_INPUT("the depth d must be 1 or even, such as d%" PRId64 " or d%" PRId64,
                          layers - 1, layers + 1);
     }
-    *shape = (ModelShape){
-        .arch = ARCH_TSCALE,
-        .width = width,
-        .layers = layers,
-        .heads = parts[HEADS].value,
-        .kv_heads = parts[HEADS].value,
-        .head_width = GROUP_WIDTH,
-        .ffn = parts[RELU].value * parts[HEADS].value * GROUP_WIDTH,
-        .rope_theta = 500000,
-        .norm_epsilon = GROUP_EPSILON,
-        .window = parts[WINDOW].value,
-    };
+    shape->width = width;
+    shape->layers = layers;
+    shape->heads = parts[HEADS].value;
+    shape->head_width = GROUP_WIDTH;
+    shape->ffn = parts[RELU].value * parts[HEADS].value * GROUP_WIDTH;
+    shape->window = parts[WINDOW].value;
     return STATUS_OK;
 }
 
@@ -90,7 +85,7 @@ DimsText shape_dims(const ModelShape *shape) {
     return dims;
 }
 
-Status shape_check_count(const char *name, int64_t count, int64_t multiple, int64_t most) {
+static Status check_count(const char *name, int64_t count, int64_t multiple, int64_t most) {
     if (count < 1 || count > most) {
         return BAD_INPUT("%s is %" PRId64 ", and must be from %" PRId64 " to %" PRId64, name, count,
                          multiple, most);
@@ -102,6 +97,53 @@ Status shape_check_count(const char *name, int64_t count, int64_t multiple, int6
                          name, count, multiple, above - multiple, above);
     }
     return STATUS_OK;
+}
+
+double field_get(const Field *field, const ModelShape *shape) {
+    const void *member = (const char *)shape + field->offset;
+    switch (field->kind) {
+    case FIELD_COUNT: return (double)*(const int64_t *)member;
+    case FIELD_NUMBER: return *(const double *)member;
+    case FIELD_FLAG:
+    case FIELD_SQUASH: return *(const int *)member;
+    default: return 0;
+    }
+}
+
+void field_set(const Field *field, ModelShape *shape, double value) {
+    void *member = (char *)shape + field->offset;
+    switch (field->kind) {
+    case FIELD_COUNT: *(int64_t *)member = (int64_t)value; break;
+    case FIELD_NUMBER: *(double *)member = value; break;
+    case FIELD_FLAG:
+    case FIELD_SQUASH: *(int *)member = (int)value; break;
+    default: break;
+    }
+}
+
+ModelShape shape_open(const Family *family) {
+    ModelShape shape = {.family = family};
+    EACH_FIELD (field, family) {
+        field_set(field, &shape, SHAPE_AUTO);
+    }
+    return shape;
+}
+
+Status shape_complete(ModelShape *shape) {
+    const Family *family = shape->family;
+    EACH_FIELD (field, family) {
+        if (field_get(field, shape) == SHAPE_AUTO) {
+            field_set(field, shape, field->fallback);
+        }
+    }
+    family->derive(shape);
+    EACH_FIELD (field, family) {
+        if (field->most > 0) {
+            TRY(check_count(field->setting, (int64_t)field_get(field, shape), field->multiple,
+                            field->most));
+        }
+    }
+    return family->check != NULL ? family->check(shape) : STATUS_OK;
 }
 
 // Pairs that turn only a few times in the original context slow down by the factor, those that turn

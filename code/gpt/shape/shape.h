@@ -5,10 +5,10 @@
 #include "ops/recurrence.h"
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
-// gpt/shape/family.h describes each.
-typedef enum { ARCH_TSCALE, ARCH_LLAMA, ARCH_ELMAN } Arch;
+typedef struct Family Family; // gpt/shape/family.h
 
 enum { MOST_WIDTH = 1 << 16, MOST_FFN = 1 << 20, MOST_HEADS = 512, MOST_LAYERS = 4096 };
 
@@ -19,8 +19,9 @@ typedef struct {
     int64_t original_max_position_embeddings;
 } RopeScaling;
 
+// A family has the members that its table of fields names; the others are 0.
 typedef struct {
-    Arch arch;
+    const Family *family;
     int64_t vocab;
     int64_t width; // of the residual stream
     int64_t layers;
@@ -28,48 +29,66 @@ typedef struct {
     int64_t ffn; // the feed-forward width
     double rope_theta;
     double norm_epsilon;
-    int64_t window;           // tscale: the widest attention window
-    bool tied;                // the embedding is the output layer too
-    RopeScaling rope_scaling; // llama
-    int64_t inner;            // elman: the width of the state
-    Squash squash;            // elman
+    int64_t window; // the widest attention window
+    int tied;       // the embedding is the output layer too
+    RopeScaling rope_scaling;
+    int64_t inner; // the width of the state
+    Squash squash;
 } ModelShape;
 
-enum { SHAPE_AUTO = -1 };
+enum { SHAPE_AUTO = -1 }; // a member that is left to its family
 
-// The [model] settings of a shape, as a user gives them. Each may be SHAPE_AUTO, and is so if it
-// does not apply to the architecture.
+typedef enum {
+    FIELD_COUNT,  // int64_t
+    FIELD_NUMBER, // double
+    FIELD_FLAG,   // int
+    FIELD_SQUASH,
+    // These are keys of config.json that stand for no single member.
+    FIELD_WORD, // it can only be one of `hf_words`
+    FIELD_ROPE, // rope_theta and rope_scaling, in all their spellings
+} FieldKind;
+
+// A row of a family's table: a member of its shapes, and its name in each place that has it.
+// A member with several names in one place has several rows. Keys are written in the table's order.
 typedef struct {
-    int arch;   // an Arch
-    char *dims; // owned; NULL for auto
-    int64_t width, layers, heads, kv_heads, head_width, ffn, inner;
-    int activation; // a Squash
-    int tied;
-    double norm_epsilon, rope_theta;
-    double rope_factor, rope_low_freq_factor, rope_high_freq_factor;
-    int64_t rope_original_context;
-} ShapeChoice;
+    FieldKind kind;
+    size_t offset;       // in ModelShape
+    const char *setting; // in [model]; NULL if it has none
+    double fallback;     // SHAPE_AUTO if Family.derive supplies it
+    const char *hf_key, *gguf_key;
+    double hf_fallback; // if config.json lacks it: 0 refuses that, SHAPE_AUTO is `fallback`
+    const char *const *hf_words; // the first is written; the last is NULL
+    int64_t multiple, most;      // of a count, unless both are 0
+} Field;
 
-static inline int64_t count_or_default(int64_t count, int64_t fallback) {
-    return count == SHAPE_AUTO ? fallback : count;
-}
+// clang-format off
+#define FIELD(member) \
+    .kind = _Generic((ModelShape){0}.member, int64_t: FIELD_COUNT, double: FIELD_NUMBER, \
+                     int: FIELD_FLAG, Squash: FIELD_SQUASH), \
+    .offset = offsetof(ModelShape, member)
+// clang-format on
 
-// Refuses a size that is no multiple, or is too large, and names the nearest good values.
-Status shape_check_count(const char *name, int64_t count, int64_t multiple, int64_t most);
+// A double holds the value of any field exactly.
+double field_get(const Field *field, const ModelShape *shape);
+void field_set(const Field *field, ModelShape *shape, double value);
 
-// Refuses an impossible llama shape, all but its vocabulary, and names the nearest good values.
-Status shape_check_llama(const ModelShape *shape);
+// A shape whose fields are all SHAPE_AUTO.
+ModelShape shape_open(const Family *family);
+
+// Gives defaults to the fields that are SHAPE_AUTO. Refuses an impossible shape, all but its
+// vocabulary, and names the nearest good values.
+Status shape_complete(ModelShape *shape);
 
 // A RoPE frequency, in radians a position, after the shape's scaling.
 double shape_rope_frequency(const ModelShape *shape, double plain);
 
-// Reads a tscale shape such as "e256h2d4w128", all but its vocabulary. Refuses an impossible one,
-// and names the nearest good values.
-Status shape_parse_dims(const char *dims, ModelShape *shape);
+// Sets the sizes that dims such as "e256h2d4w128" give. Refuses impossible ones, and names the
+// nearest good values.
+Status shape_set_dims(ModelShape *shape, const char *dims);
 
 typedef struct {
     char text[80];
 } DimsText;
 
-// The inverse of shape_parse_dims.
+// The inverse of shape_set_dims.
 DimsText shape_dims(const ModelShape *shape);

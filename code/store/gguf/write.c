@@ -1,4 +1,4 @@
-// A llama model as a GGUF file of version 3.
+// A model as a GGUF file of version 3.
 #include "store/gguf/header.h"
 
 #include "base/memory.h"
@@ -56,10 +56,10 @@ static const TensorName *name_of(const Parameter *parameter) {
 }
 
 Status gguf_check(const ExportedModel *model) {
-    if (model->config.shape.arch != ARCH_LLAMA) {
+    if (model->config.shape.family->gguf_name == NULL) {
         return BAD_INPUT("llama.cpp runs only models trained with model.arch = llama; export "
                          "this %s one with --format hf",
-                         family_of(model->config.shape.arch)->name);
+                         model->config.shape.family->name);
     }
     if (model->tokenizer == NULL) {
         return BAD_INPUT("a GGUF file holds its tokenizer, and this model has none; name it with "
@@ -102,23 +102,31 @@ static size_t padding_after(size_t size) {
     return (ALIGNMENT - size % ALIGNMENT) % ALIGNMENT;
 }
 
+// The keys of a shape start with the name of its family.
+static void set_field(GgufHeader *header, const Family *family, const char *name, FieldKind kind,
+                      double value) {
+    char key[96];
+    snprintf(key, sizeof key, "%s.%s", family->gguf_name, name);
+    if (kind == FIELD_NUMBER) {
+        gguf_set_number(header, key, value);
+    } else {
+        gguf_set_count(header, key, (int64_t)value);
+    }
+}
+
 static void set_shape(GgufHeader *header, const HfConfig *config, Format format) {
-    const ModelShape *shape = &config->shape;
-    gguf_set_text(header, "general.architecture", "llama");
+    const Family *family = config->shape.family;
+    gguf_set_text(header, "general.architecture", family->gguf_name);
     gguf_set_count(header, "general.file_type", TYPES[format].file);
     gguf_set_count(header, "general.quantization_version", QUANTIZATION_VERSION);
-    gguf_set_count(header, "llama.vocab_size", shape->vocab);
-    gguf_set_count(header, "llama.context_length", config->context);
-    gguf_set_count(header, "llama.embedding_length", shape->width);
-    gguf_set_count(header, "llama.block_count", shape->layers);
-    gguf_set_count(header, "llama.feed_forward_length", shape->ffn);
-    gguf_set_count(header, "llama.attention.head_count", shape->heads);
-    gguf_set_count(header, "llama.attention.head_count_kv", shape->kv_heads);
-    gguf_set_count(header, "llama.attention.key_length", shape->head_width);
-    gguf_set_count(header, "llama.attention.value_length", shape->head_width);
-    gguf_set_number(header, "llama.attention.layer_norm_rms_epsilon", shape->norm_epsilon);
-    gguf_set_count(header, "llama.rope.dimension_count", shape->head_width);
-    gguf_set_number(header, "llama.rope.freq_base", shape->rope_theta);
+    set_field(header, family, "vocab_size", FIELD_COUNT, (double)config->shape.vocab);
+    set_field(header, family, "context_length", FIELD_COUNT, (double)config->context);
+    EACH_FIELD (field, family) {
+        if (field->gguf_key != NULL) {
+            set_field(header, family, field->gguf_key, field->kind,
+                      field_get(field, &config->shape));
+        }
+    }
 }
 
 // What llama.cpp divides each pair's frequency by. Returns their number: none for plain RoPE.

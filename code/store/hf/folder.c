@@ -4,6 +4,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "base/text.h"
+#include "gpt/shape/family.h"
 #include "store/export_parts.h"
 #include "store/safetensors.h"
 
@@ -205,7 +206,7 @@ static Status open_folder(const char *path, HfFolder *folder) {
     TRY(read_configs(folder));
     TRY(read_index(folder));
     bool only_head = false;
-    if (folder->config.shape.arch == ARCH_LLAMA && folder->config.shape.tied) {
+    if (folder->config.shape.family->hf.built_in && folder->config.shape.tied) {
         TRY(settle_tying(folder, &only_head));
     }
     TRY(parameters_create(&folder->config.shape, &folder->parameters));

@@ -4,19 +4,17 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "gpt/shape/family.h"
 #include "num/scale.h"
 #include "store/hf/folder.h"
 #include "store/safetensors.h"
 
 #include <stdio.h>
 
-#define MODELING_MODULE "modeling_tscale"
-
-extern const char hf_modeling_tscale[]; // the text of that module, which the build supplies
-
 typedef struct {
     const ExportedModel *model;
     Format format;
+    const HfNames *names;
 } Export;
 
 // Only the layers' matrices become 8-bit. The tables of tokens are bf16 then, and vectors fp32.
@@ -142,20 +140,21 @@ static const char *torch_dtype(Format format) {
 }
 
 static bool has_modeling(const Export *export) {
-    return export->model->config.shape.arch == ARCH_TSCALE && !format_is_scaled(export->format);
+    return export->names->module != NULL && !format_is_scaled(export->format);
 }
 
 static Status fill_config(const Export *export, json_t *object) {
-    const bool scaled = format_is_scaled(export->format);
+    const HfNames *names = export->names;
     TRY(hf_config_write(&export->model->config, object));
     TRY(add_token_ids(export->model, object));
     TRY(json_put(object, "torch_dtype", json_string(torch_dtype(export->format))));
     if (has_modeling(export)) {
         return json_put(object, "auto_map",
-                        json_pack("{s:s, s:s}", "AutoConfig", MODELING_MODULE ".TScaleConfig",
-                                  "AutoModelForCausalLM", MODELING_MODULE ".TScaleForCausalLM"));
+                        json_pack("{s:s++, s:s++}", "AutoConfig", names->module, ".",
+                                  names->config_class, "AutoModelForCausalLM", names->module, ".",
+                                  names->class_name));
     }
-    return scaled && export->model->config.shape.arch == ARCH_LLAMA
+    return format_is_scaled(export->format) && names->built_in
                ? json_put(object, "quantization_config", describe_quantization(export->format))
                : STATUS_OK;
 }
@@ -198,8 +197,7 @@ static Status write_tokenizer_config(const Export *export, AtomicFile *file) {
 }
 
 static Status write_modeling(const Export *export, AtomicFile *file) {
-    (void)export;
-    return atomic_file_write(file, hf_modeling_tscale, strlen(hf_modeling_tscale));
+    return atomic_file_write(file, export->names->source, strlen(export->names->source));
 }
 
 typedef struct {
@@ -213,14 +211,27 @@ static const ExportFile FILES[] = {
     {HF_GENERATION_CONFIG, write_generation_config, NULL},
     {TOKENIZER_JSON, write_tokenizer, has_tokenizer},
     {TOKENIZER_CONFIG, write_tokenizer_config, has_tokenizer},
-    {MODELING_MODULE ".py", write_modeling, has_modeling},
     {HF_WEIGHTS, write_weights, NULL},
 };
+
+typedef struct {
+    char text[64];
+} ModuleFile;
+
+static ModuleFile module_file(const HfNames *names) {
+    ModuleFile file;
+    snprintf(file.text, sizeof file.text, "%s.py", names->module);
+    return file;
+}
 
 bool hf_writes_file(const char *name) {
     bool found = false;
     for (int64_t i = 0; i < COUNT_OF(FILES); i++) {
         found |= strcmp(name, FILES[i].name) == 0;
+    }
+    for (const Family *const *family = FAMILIES; *family != NULL; family++) {
+        found |=
+            (*family)->hf.module != NULL && strcmp(name, module_file(&(*family)->hf).text) == 0;
     }
     return found;
 }
@@ -236,8 +247,12 @@ static Status write_file(const Export *export, const char *folder, const ExportF
 }
 
 Status hf_write(const ExportedModel *model, Format format, const char *path) {
-    const Export export = {model, format};
+    const Export export = {model, format, &model->config.shape.family->hf};
     TRY(folder_make(path));
+    if (has_modeling(&export)) {
+        TRY(write_file(&export, path,
+                       &(ExportFile){module_file(export.names).text, write_modeling, NULL}));
+    }
     for (const ExportFile *entry = FILES; entry < FILES + COUNT_OF(FILES); entry++) {
         if (entry->wanted == NULL || entry->wanted(&export)) {
             TRY(write_file(&export, path, entry));

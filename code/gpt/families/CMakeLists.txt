@@ -1,0 +1,10 @@
+# The program carries each modeling_NAME.py, for exports, as the string modeling_NAME.
+file(GLOB modules CONFIGURE_DEPENDS modeling_*.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${modules})
+foreach(module ${modules})
+    get_filename_component(name ${module} NAME_WE)
+    file(READ ${module} digits HEX)
+    string(REGEX REPLACE "(..)" "'\\\\x\\1'," characters ${digits})
+    file(CONFIGURE OUTPUT ${name}.c CONTENT "const char @name@[] = {@characters@ 0};\n" @ONLY)
+    target_sources(octet_core PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.c)
+endforeach()

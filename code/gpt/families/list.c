@@ -1,0 +1,10 @@
+// The one list of families. NAME.c defines NAME_family.
+#include "gpt/shape/family.h"
+
+#define EACH_FAMILY(DO) DO(tscale) DO(llama) DO(elman)
+
+#define DECLARE(name) extern const Family name##_family;
+#define ADDRESS(name) &name##_family,
+
+EACH_FAMILY(DECLARE)
+const Family *const FAMILIES[] = {EACH_FAMILY(ADDRESS) NULL};
