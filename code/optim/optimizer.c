@@ -10,31 +10,24 @@ typedef struct {
     const Parameter *parameter;
     MeasureGradient measure;
     bool owned;
-    Update update; // if it is owned
+    Update update;                     // if it is owned
+    NamedTensor moments[MOST_MOMENTS]; // likewise
 } Slot;
 
 struct Optimizer {
     Backend *backend;
-    OptimizerSettings settings;
+    OptimizerGroup groups[UPDATE_GROUPS];
+    double clip;
     OptimizerTarget target;
     Arena arena;
 
     Slot *slots;
     int64_t slot_count;
-    NamedTensors moments; // two for each owned slot
+    NamedTensors moments; // of all owned slots
     float *totals;        // [slot_count], in the back end's memory
     StepResult *result;
-
     int64_t updates;
-    double weight_sum; // tscale's n: the sum of the weights of all terms in a second moment
 };
-
-// Moments are unpadded, as they are saved.
-static Tensor take_moment(Arena *arena, Format format, int64_t rows, int64_t cols) {
-    Tensor moment = {.format = format, .rows = rows, .cols = cols, .stride = cols};
-    moment.data = arena_take(arena, rows * cols, (size_t)format_bytes(format));
-    return moment;
-}
 
 // The owner is the rank in whose share of all trained values the parameter's middle lies.
 int optimizer_owner(const ParameterList *parameters, int64_t index, int ranks) {
@@ -51,29 +44,18 @@ int optimizer_owner(const ParameterList *parameters, int64_t index, int ranks) {
 // Takes a parameter's memory, and fills in all of its operations that does not point elsewhere.
 static Slot take_slot(Optimizer *optimizer, int64_t index) {
     Arena *arena = &optimizer->arena;
-    const OptimizerSettings *settings = &optimizer->settings;
     const OptimizerTarget *target = &optimizer->target;
     const Parameter *parameter = &target->parameters->items[index];
-    const Format format = (Format)settings->moments;
-    const bool adamw = settings->kind == OPTIMIZER_ADAMW;
     Slot slot = {.parameter = parameter};
     slot.measure.row_squares = ARENA_TAKE(arena, float, parameter->rows);
     slot.owned =
         optimizer_owner(target->parameters, index, target->shard.ranks) == target->shard.rank;
-    if (!slot.owned) {
-        return slot;
-    }
-    slot.update = (Update){
-        .kind = (OptimizerKind)settings->kind,
-        .first = take_moment(arena, format, parameter->rows, parameter->cols),
-        .per_row = parameter->row_per_token,
-        .weight_decay = adamw && parameter->is_vector ? 0 : (float)settings->weight_decay,
-    };
-    if (adamw) {
-        slot.update.second = take_moment(arena, format, parameter->rows, parameter->cols);
-    } else {
-        slot.update.second_moments =
-            ARENA_TAKE(arena, float, parameter->row_per_token ? parameter->rows : 1);
+    if (slot.owned) {
+        slot.update.group = optimizer_group_of(parameter);
+        const OptimizerGroup *group = &optimizer->groups[slot.update.group];
+        slot.update.kind = (OptimizerKind)group->settings.kind;
+        slot.update.weight_decay = (float)group->settings.weight_decay;
+        group->rule->take_moments(group, parameter, arena, &slot.update, slot.moments);
     }
     return slot;
 }
@@ -95,24 +77,33 @@ static void lay_out(Optimizer *optimizer) {
     optimizer->result = ARENA_TAKE(&optimizer->arena, StepResult, 1);
 }
 
+static Optimizer without_memory(const OptimizerSettings *settings, OptimizerTarget target) {
+    Optimizer optimizer = {.clip = settings->clip, .target = target};
+    for (int which = 0; which < UPDATE_GROUPS; which++) {
+        optimizer.groups[which] = optimizer_group_create(settings, (UpdateGroup)which);
+    }
+    return optimizer;
+}
+
 size_t optimizer_bytes(const OptimizerSettings *settings, const ParameterList *parameters,
                        RankPlace shard) {
-    Optimizer counted = {.settings = *settings,
-                         .target = {.parameters = parameters, .shard = shard}};
+    Optimizer counted =
+        without_memory(settings, (OptimizerTarget){.parameters = parameters, .shard = shard});
     lay_out(&counted);
     return counted.arena.used;
 }
 
+static void find_memory(const OptimizerTarget *target, const Parameter *parameter, Update *update) {
+    const int64_t offset = parameter->offset, rows = parameter->rows, cols = parameter->cols;
+    update->weight = tensor_of_floats(target->weights + offset, rows, cols);
+    update->gradient = tensor_of_floats(target->gradients + offset, rows, cols);
+}
+
 static void connect_slot(Optimizer *optimizer, int64_t index) {
     const OptimizerTarget *target = &optimizer->target;
-    const Parameter *parameter = optimizer->slots[index].parameter;
     MeasureGradient *measure = &optimizer->slots[index].measure;
     Update *update = &optimizer->slots[index].update;
-    const int64_t offset = parameter->offset;
-
-    update->weight = tensor_of_floats(target->weights + offset, parameter->rows, parameter->cols);
-    update->gradient =
-        tensor_of_floats(target->gradients + offset, parameter->rows, parameter->cols);
+    find_memory(target, optimizer->slots[index].parameter, update);
     measure->gradient = update->gradient;
     measure->step = target->step;
     measure->total = optimizer->totals + index;
@@ -121,34 +112,25 @@ static void connect_slot(Optimizer *optimizer, int64_t index) {
     update->result = optimizer->result;
 }
 
-static void name_moments(const Slot *slot, NamedTensor *moments) {
-    const Parameter *parameter = slot->parameter;
-    const Update *update = &slot->update;
-    moments[0] = (NamedTensor){.tensor = update->first, .is_vector = parameter->is_vector};
-    moments[1] = (NamedTensor){.tensor = update->second, .is_vector = parameter->is_vector};
-    if (update->kind == OPTIMIZER_TSCALE) {
-        const int64_t count = update->per_row ? parameter->rows : 1;
-        moments[1].tensor = tensor_of_floats(update->second_moments, 1, count);
-        moments[1].is_vector = true;
+static void list_moments(Optimizer *optimizer, const Slot *slot) {
+    const char *const *names = optimizer->groups[slot->update.group].rule->moments;
+    for (int i = 0; slot->owned && i < MOST_MOMENTS && names[i] != NULL; i++) {
+        NamedTensor *moment = &optimizer->moments.items[optimizer->moments.count++];
+        *moment = slot->moments[i];
+        snprintf(moment->name, sizeof moment->name, "%s.%s", names[i], slot->parameter->name);
     }
-    snprintf(moments[0].name, sizeof moments[0].name, "first.%s", parameter->name);
-    snprintf(moments[1].name, sizeof moments[1].name, "second.%s", parameter->name);
 }
 
-static Status allocate(Optimizer *optimizer) {
+static Status allocate(Optimizer *optimizer, const OptimizerSettings *settings) {
     const ParameterList *parameters = optimizer->target.parameters;
     TRY(ALLOCATE(&optimizer->slots, parameters->count));
-    NamedTensors *moments = &optimizer->moments;
-    TRY(ALLOCATE(&moments->items, 2 * parameters->count));
-    const size_t bytes = optimizer_bytes(&optimizer->settings, parameters, optimizer->target.shard);
+    TRY(ALLOCATE(&optimizer->moments.items, MOST_MOMENTS * parameters->count));
+    const size_t bytes = optimizer_bytes(settings, parameters, optimizer->target.shard);
     TRY(arena_allocate(optimizer->backend, bytes, &optimizer->arena));
     lay_out(optimizer);
     for (int64_t i = 0; i < optimizer->slot_count; i++) {
         connect_slot(optimizer, i);
-        if (optimizer->slots[i].owned) {
-            name_moments(&optimizer->slots[i], moments->items + moments->count);
-            moments->count += 2;
-        }
+        list_moments(optimizer, &optimizer->slots[i]);
     }
     return STATUS_OK;
 }
@@ -156,8 +138,9 @@ static Status allocate(Optimizer *optimizer) {
 Status optimizer_create(Backend *backend, const OptimizerSettings *settings,
                         const OptimizerTarget *target, Optimizer **optimizer) {
     TRY(ALLOCATE(optimizer, 1));
-    **optimizer = (Optimizer){.backend = backend, .settings = *settings, .target = *target};
-    const Status status = allocate(*optimizer);
+    **optimizer = without_memory(settings, *target);
+    (*optimizer)->backend = backend;
+    const Status status = allocate(*optimizer, settings);
     if (status != STATUS_OK) {
         optimizer_destroy(*optimizer);
         *optimizer = NULL;
@@ -175,37 +158,21 @@ void optimizer_destroy(Optimizer *optimizer) {
     free(optimizer);
 }
 
-static double tscale_beta(int64_t updates) {
-    return 1 - 0.5 / sqrt(1 + (double)updates);
-}
-
-static double next_weight_sum(const Optimizer *optimizer) {
-    return tscale_beta(optimizer->updates) * optimizer->weight_sum + 1;
-}
-
 static void count_update(Optimizer *optimizer) {
-    optimizer->weight_sum = next_weight_sum(optimizer);
+    for (int which = 0; which < UPDATE_GROUPS; which++) {
+        OptimizerGroup *group = &optimizer->groups[which];
+        if (group->rule->carry != NULL) {
+            group->carried = group->rule->carry(group, optimizer->updates);
+        }
+    }
     optimizer->updates++;
 }
 
-UpdateRates optimizer_rates(const Optimizer *optimizer, double lr) {
-    const OptimizerSettings *settings = &optimizer->settings;
-    if (settings->kind == OPTIMIZER_TSCALE) {
-        const float beta = (float)tscale_beta(optimizer->updates);
-        return (UpdateRates){.lr = (float)lr,
-                             .beta1 = beta,
-                             .beta2 = beta,
-                             .correction2 = (float)(1 / next_weight_sum(optimizer))};
+void optimizer_rates(const Optimizer *optimizer, double lr, UpdateRates rates[UPDATE_GROUPS]) {
+    for (int which = 0; which < UPDATE_GROUPS; which++) {
+        const OptimizerGroup *group = &optimizer->groups[which];
+        rates[which] = group->rule->rates(group, optimizer->updates, lr);
     }
-    const double terms = (double)(optimizer->updates + 1);
-    return (UpdateRates){
-        .lr = (float)lr,
-        .beta1 = (float)settings->beta1,
-        .beta2 = (float)settings->beta2,
-        .correction1 = (float)(1 / (1 - pow(settings->beta1, terms))),
-        .correction2 = (float)(1 / (1 - pow(settings->beta2, terms))),
-        .epsilon = (float)settings->epsilon,
-    };
 }
 
 static void enqueue_norm(Optimizer *optimizer) {
@@ -215,7 +182,7 @@ static void enqueue_norm(Optimizer *optimizer) {
     }
     backend->ops->clip(backend, &(Clip){.totals = optimizer->totals,
                                         .count = optimizer->slot_count,
-                                        .limit = (float)optimizer->settings.clip,
+                                        .limit = (float)optimizer->clip,
                                         .step = optimizer->target.step,
                                         .result = optimizer->result});
 }
@@ -285,7 +252,9 @@ int64_t optimizer_updates(const Optimizer *optimizer) {
 
 void optimizer_set_updates(Optimizer *optimizer, int64_t updates) {
     optimizer->updates = 0;
-    optimizer->weight_sum = 0;
+    for (int which = 0; which < UPDATE_GROUPS; which++) {
+        optimizer->groups[which].carried = 0;
+    }
     while (optimizer->updates < updates) {
         count_update(optimizer);
     }

@@ -6,17 +6,7 @@
 #pragma once
 
 #include "dist/place.h"
-#include "gpt/shape/parameters.h"
-#include "ops/backend.h"
-#include "store/tensors.h"
-
-typedef struct {
-    int kind;                     // an OptimizerKind
-    int moments;                  // a Format: fp32 or bf16
-    double weight_decay;          // adamw spares vectors
-    double clip;                  // the most that the gradient's norm may be; 0 for no limit
-    double beta1, beta2, epsilon; // adamw's
-} OptimizerSettings;
+#include "optim/rules.h"
 
 // What is optimized. All of it must outlive the optimizer.
 typedef struct {
@@ -40,8 +30,8 @@ Status optimizer_create(Backend *backend, const OptimizerSettings *settings,
                         const OptimizerTarget *target, Optimizer **optimizer);
 void optimizer_destroy(Optimizer *optimizer); // accepts NULL
 
-// The rates of the next update.
-UpdateRates optimizer_rates(const Optimizer *optimizer, double lr);
+// Each group's rates for the next update.
+void optimizer_rates(const Optimizer *optimizer, double lr, UpdateRates rates[UPDATE_GROUPS]);
 
 // Is told of each parameter as soon as its update is enqueued, while it is still in the caches.
 typedef struct {

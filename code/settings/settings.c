@@ -162,11 +162,11 @@ static void settle_optimizer(Settings *settings, bool unit_weights) {
     if (settings->optimizer.kind == SETTING_AUTO) {
         settings->optimizer.kind = unit_weights ? OPTIMIZER_TSCALE : OPTIMIZER_ADAMW;
     }
-    const bool adamw = settings->optimizer.kind == OPTIMIZER_ADAMW;
+    const OptimizerRule *rule = &OPTIMIZER_RULES[settings->optimizer.kind];
     const double small_lr = settings->model.init != NULL ? 5e-5 : 2e-3;
-    settle(&settings->schedule.lr, adamw || !unit_weights ? small_lr : 0.01);
-    settle(&settings->optimizer.weight_decay, adamw ? 0.1 : 0);
-    settle(&settings->optimizer.clip, adamw ? 1 : 0);
+    settle(&settings->schedule.lr, unit_weights && rule->unit_lr > 0 ? rule->unit_lr : small_lr);
+    settle(&settings->optimizer.weight_decay, rule->weight_decay);
+    settle(&settings->optimizer.clip, rule->clip);
 }
 
 Status settings_settle(Settings *settings, const ModelShape *shape) {

@@ -13,7 +13,7 @@ static const Choice SQUASHES[] = {{"tanh", SQUASH_TANH},
 static const Choice TOKENIZERS[] = {{"bytes", 0}, {0}};
 static const Choice EDGE_RULES[] = {{"rows", EDGES_ROWS}, {"token", EDGES_TOKEN}, {0}};
 static const Choice TOKEN_WIDTHS[] = {{"16", 16}, {"32", 32}, {0}};
-static const Choice OPTIMIZERS[] = {{"tscale", OPTIMIZER_TSCALE}, {"adamw", OPTIMIZER_ADAMW}, {0}};
+static const Choice OPTIMIZERS[] = {RULE_NAMES, {0}};
 static const Choice SCHEDULES[] = {
     {"constant", SCHEDULE_CONSTANT}, {"tail", SCHEDULE_TAIL}, {"cosine", SCHEDULE_COSINE}, {0}};
 static const Choice MATMULS[] = {{"int8", FORMAT_INT8},

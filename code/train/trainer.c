@@ -120,11 +120,11 @@ static double mean_factor(double weight) {
 
 // `weight` is that of the predictions whose gradients will be summed.
 static void upload_input(Trainer *trainer, int64_t step, double lr, double weight) {
-    const StepInput input = {
+    StepInput input = {
         .dither_key = step_key(trainer, step),
         .gradient_scale = (float)(mean_factor(weight) / LOSS_SCALE),
-        .rates = {optimizer_rates(trainer->optimizer, lr)},
     };
+    optimizer_rates(trainer->optimizer, lr, input.rates);
     trainer->backend->ops->upload(trainer->backend, model_step_input(trainer->model), &input,
                                   sizeof input);
 }

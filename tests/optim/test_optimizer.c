@@ -71,8 +71,8 @@ static void draw_gradients(Rig *rig, int step) {
 
 static float rig_step(Rig *rig) {
     rig->input = (StepInput){.dither_key = optimizer_updates(rig->optimizer),
-                             .gradient_scale = GRADIENT_SCALE,
-                             .rates = {optimizer_rates(rig->optimizer, LR)}};
+                             .gradient_scale = GRADIENT_SCALE};
+    optimizer_rates(rig->optimizer, LR, rig->input.rates);
     float norm;
     optimizer_enqueue(rig->optimizer, (UpdateWatcher){0});
     ASSERT_OK(optimizer_finish(rig->optimizer, &norm));

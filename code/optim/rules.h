@@ -1,0 +1,52 @@
+// The optimizers' rules, and the groups of parameters that follow them. The formulas that a rule's
+// update applies to each weight are in num/update.h.
+#pragma once
+
+#include "gpt/shape/parameters.h"
+#include "ops/backend.h"
+#include "store/tensors.h"
+
+// The choices of optimizer.kind.
+#define RULE_NAMES                                                                                 \
+    {"tscale", OPTIMIZER_TSCALE}, {                                                                \
+        "adamw", OPTIMIZER_ADAMW                                                                   \
+    }
+
+typedef struct {
+    int kind;                     // an OptimizerKind
+    int moments;                  // a Format: fp32 or bf16
+    double weight_decay;          // which a rule may spare vectors
+    double clip;                  // the most that the gradient's norm may be; 0 for no limit
+    double beta1, beta2, epsilon; // adamw's
+} OptimizerSettings;
+
+typedef struct OptimizerRule OptimizerRule;
+
+// How the parameters of one UpdateGroup are stepped.
+typedef struct {
+    const OptimizerRule *rule;
+    OptimizerSettings settings;
+    double carried; // by the rule from one update to the next; 0 at first
+} OptimizerGroup;
+
+enum { MOST_MOMENTS = 2 };
+
+struct OptimizerRule {
+    double unit_lr;            // the default rate for weights of about unit size; 0 if it has none
+    double weight_decay, clip; // defaults
+    bool decays_vectors;
+    const char *moments[MOST_MOMENTS]; // their names in checkpoints; NULL after the last
+
+    // Takes a parameter's moments from the arena, and puts them in both `update` and `moments`.
+    void (*take_moments)(const OptimizerGroup *group, const Parameter *parameter, Arena *arena,
+                         Update *update, NamedTensor *moments);
+
+    // `updates` is the number made so far. `carry` is optional, and gives the next `carried`.
+    UpdateRates (*rates)(const OptimizerGroup *group, int64_t updates, double lr);
+    double (*carry)(const OptimizerGroup *group, int64_t updates);
+};
+
+extern const OptimizerRule OPTIMIZER_RULES[]; // by OptimizerKind
+
+UpdateGroup optimizer_group_of(const Parameter *parameter);
+OptimizerGroup optimizer_group_create(const OptimizerSettings *settings, UpdateGroup which);
