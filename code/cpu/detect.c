@@ -1,26 +1,20 @@
 // Which instruction sets this processor, and its operating system, can run.
 #include "cpu/cpu.h"
 
+#include "base/size.h"
+
 #include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <strings.h>
 
-enum { MOST_SETS = 8 };
-
-// Best first, and then NULL.
-static const InstructionSet *sets[MOST_SETS + 1];
+extern const InstructionSet isa_portable;
 
 // A set that the processor can run but is slow in, and the one that stands in when it is named.
 static const InstructionSet *passed_over, *stand_in;
 
-static void offer(const InstructionSet *set, bool runs) {
-    const InstructionSet **place = sets;
-    while (*place != NULL) {
-        place++;
-    }
-    *place = runs ? set : NULL;
-}
+// Takes a set out of `sets`, which has the best first, unless this processor can run it.
+static void require(const InstructionSet *set, bool runs);
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -28,6 +22,8 @@ static void offer(const InstructionSet *set, bool runs) {
 #include <unistd.h>
 
 extern const InstructionSet isa_amx, isa_avx512_bf16, isa_avx512, isa_avx_vnni, isa_avx2;
+static const InstructionSet *sets[] = {&isa_amx,      &isa_avx512_bf16, &isa_avx512,
+                                       &isa_avx_vnni, &isa_avx2,        &isa_portable};
 
 typedef struct {
     unsigned eax, ebx, ecx, edx;
@@ -52,7 +48,7 @@ static bool has_amx(void) {
            syscall(SYS_arch_prctl, (long)REQUEST_PERMISSION, (long)TILE_DATA) == 0;
 }
 
-static void offer_native_sets(void) {
+static void detect(void) {
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
@@ -63,40 +59,48 @@ static void offer_native_sets(void) {
         passed_over = &isa_avx512_bf16;
         stand_in = &isa_avx512;
     }
-    offer(&isa_amx, bf16 && has_amx());
-    offer(&isa_avx512_bf16, bf16 && passed_over == NULL);
-    offer(&isa_avx512, avx512);
-    offer(&isa_avx_vnni, avx2 && (extended_features(1).eax & bit_AVXVNNI) != 0);
-    offer(&isa_avx2, avx2);
+    require(&isa_amx, bf16 && has_amx());
+    require(&isa_avx512_bf16, bf16 && passed_over == NULL);
+    require(&isa_avx512, avx512);
+    require(&isa_avx_vnni, avx2 && (extended_features(1).eax & bit_AVXVNNI) != 0);
+    require(&isa_avx2, avx2);
 }
 #elif defined(__aarch64__)
 #include <asm/hwcap.h>
 #include <sys/auxv.h>
 
 extern const InstructionSet isa_neon_i8mm, isa_neon_dot;
+static const InstructionSet *sets[] = {&isa_neon_i8mm, &isa_neon_dot, &isa_portable};
 
-static void offer_native_sets(void) {
+static void detect(void) {
     const unsigned long matmuls = HWCAP2_I8MM | HWCAP2_BF16;
     const bool dot = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
-    offer(&isa_neon_i8mm, dot && (getauxval(AT_HWCAP2) & matmuls) == matmuls);
-    offer(&isa_neon_dot, dot);
+    require(&isa_neon_i8mm, dot && (getauxval(AT_HWCAP2) & matmuls) == matmuls);
+    require(&isa_neon_dot, dot);
 }
 #else
-static void offer_native_sets(void) {
+static const InstructionSet *sets[] = {&isa_portable};
+
+static void detect(void) {
+    require(&isa_portable, true);
 }
 #endif
 
-extern const InstructionSet isa_portable;
-
-static void detect(void) {
-    offer_native_sets();
-    offer(&isa_portable, true);
+static void require(const InstructionSet *set, bool runs) {
+    for (int place = 0; !runs && place < COUNT_OF(sets); place++) {
+        sets[place] = sets[place] == set ? NULL : sets[place];
+    }
 }
 
 const InstructionSet *cpu_instruction_set(int index) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, detect);
-    return index < MOST_SETS ? sets[index] : NULL;
+    for (int place = 0; place < COUNT_OF(sets); place++) {
+        if (sets[place] != NULL && index-- == 0) {
+            return sets[place];
+        }
+    }
+    return NULL;
 }
 
 Status cpu_find_instruction_set(const char *name, const InstructionSet **set) {
