@@ -71,6 +71,8 @@ END_TEST
 void add_tests(TCase *tests) {
 #ifdef OCTET_SANITIZE
     tcase_add_exit_test(tests, a_span_past_an_arena_buffer_is_caught, 1);
+#else
+    report_skip("only a build with sanitizers catches a span past a buffer");
 #endif
     tcase_add_test(tests, an_arena_carves_what_it_counted);
     tcase_add_test(tests, absurd_sizes_fail_instead_of_wrapping);

@@ -123,5 +123,5 @@ void add_tests(TCase *tests) {
     }
 #endif
     (void)tests;
-    puts("skipped: the compiled AMX kernels need AVX-512 BF16");
+    report_skip("the compiled AMX kernels need AVX-512 BF16");
 }

@@ -160,6 +160,8 @@ void add_tests(TCase *tests) {
     if (full_tests()) {
         tcase_add_test(tests, a_long_sum_is_checked_in_slices);
         tcase_add_loop_test(tests, every_band_is_compared, 0, 2);
+    } else {
+        report_skip("long sums and bands are left to scripts/test --full");
     }
     tcase_add_loop_test(tests, a_wrong_library_is_given_up_with_one_line, 0, COUNT_OF(WRONG));
     tcase_add_loop_test(tests, a_wrong_weight_gradient_is_found, 0, COUNT_OF(FORMATS));

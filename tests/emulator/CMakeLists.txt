@@ -1,6 +1,7 @@
 # The emulator needs the toolkit's headers, and an x86-64 host for its fibres.
 find_package(CUDAToolkit QUIET)
 if(NOT OCTET_CUDA OR NOT CUDAToolkit_FOUND OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+    add_skipped_test(test_emulator "the emulator needs a build with CUDA, on x86-64")
     return()
 endif()
 

@@ -17,13 +17,13 @@ def save(name, weights, loss, **values):
     save_file(tensors, f"{name}.safetensors")
 
 
-def check(octet, arch):
-    """Both the reference and the real model must match all the files of an architecture."""
+def check(octet, family, program="test_gpt_golden"):
+    """Both the reference and the real model must match all the files of a family."""
     done = subprocess.run(
-        [octet.program.parent / "tests" / "test_gpt_golden"],
-        env={**os.environ, "OCTET_TEST_DATA": str(Path.cwd())},
+        [octet.program.parent / "tests" / program],
+        env={**os.environ, "OCTET_TEST_DATA": str(Path.cwd()), "OCTET_TEST_FAMILY": family},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout
-    assert f"has no {arch}" not in done.stdout
+    assert "skipped:" not in done.stdout

@@ -3,21 +3,38 @@
 #include "base/file.h"
 
 #include <limits.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 static char root[] = "/tmp/octet-test-XXXXXX";
 
+void report_skip(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    fputs("skipped: ", stdout);
+    vprintf(format, arguments);
+    va_end(arguments);
+    putchar('\n');
+    fflush(stdout); // or each test's process would print it again
+}
+
 const char *optional_data(const char *name) {
     static char path[PATH_MAX];
     const char *folder = getenv("OCTET_TEST_DATA");
     snprintf(path, sizeof path, "%s/%s", folder != NULL ? folder : ".", name);
-    if (!path_exists(path)) {
-        printf("skipped: OCTET_TEST_DATA has no %s\n", name);
-        return NULL;
-    }
     return path;
+}
+
+bool has_data_or_skips(const char *name) {
+    // Tests run in folders of their own, so only an absolute path would reach them.
+    const char *path = optional_data(name);
+    const bool exists = path[0] == '/' && path_exists(path);
+    if (!exists) {
+        report_skip("OCTET_TEST_DATA, an absolute path, has no %s", name);
+    }
+    return exists;
 }
 
 bool full_tests(void) {
@@ -46,7 +63,8 @@ int main(int argc, char **argv) {
     SRunner *runner = srunner_create(suite);
     srunner_run_all(runner, CK_ENV);
     const int failures = srunner_ntests_failed(runner);
+    const int status = srunner_ntests_run(runner) > 0 ? EXIT_SUCCESS : OCTET_SKIP_CODE;
     srunner_free(runner);
     path_remove(root);
-    return failures == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
+    return failures == 0 ? status : EXIT_FAILURE;
 }

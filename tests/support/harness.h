@@ -20,9 +20,16 @@ void add_tests(TCase *tests);
                       error_message());                                                            \
     } while (0)
 
+// For add_tests: says which tests it leaves out, and why. A program that is left with no tests
+// exits with the code that ctest shows as "Skipped".
+__attribute__((format(printf, 1, 2))) void report_skip(const char *format, ...);
+
 // The path of an optional data file that is not part of the project, looked for in the folder
-// OCTET_TEST_DATA. If it is absent, reports a skip and returns NULL. Valid until the next call.
+// OCTET_TEST_DATA. Valid until the next call.
 const char *optional_data(const char *name);
+
+// For add_tests: whether that file exists. If not, reports a skip.
+bool has_data_or_skips(const char *name);
 
 // True under `scripts/test --full`, which asks for the slow sweeps too.
 bool full_tests(void);

@@ -29,13 +29,15 @@ static Status fill_golden(void *file, int64_t step, const Batch *batch) {
     return STATUS_OK;
 }
 
-// The caller frees the flat array.
+// Stored values repeat if they are too few. The caller frees the flat array.
 static float *golden_weights(const Safetensors *file, const ParameterList *list) {
     float *weights;
     ASSERT_OK(ALLOCATE(&weights, list->floats));
     for (const Parameter *item = list->items; item < list->items + list->count; item++) {
         const StoredTensor *codes = find(file, "weight.", item->name);
-        stored_tensor_read(codes, 0, codes->count, weights + item->offset);
+        for (int64_t i = 0; i < item->rows * item->cols; i++) {
+            stored_tensor_read(codes, i % codes->count, 1, weights + item->offset + i);
+        }
     }
     for (int64_t i = 0; i < list->floats; i++) {
         weights[i] /= 32;
@@ -72,11 +74,12 @@ static Trainer *create_golden_trainer(Backend *backend, Safetensors *file) {
     return trainer;
 }
 
+static const char WHOLE_FILE[] = "tscale_golden.safetensors";
+
+// tests/outside/test_tscale.py makes both files.
 START_TEST(three_steps_match_the_golden_weights) {
-    const char *path = optional_data("tscale_golden.safetensors");
-    if (path == NULL) {
-        return;
-    }
+    const char *path = _i == 0 ? OCTET_SOURCE_DIR "/tests/gpt/tscale_sample.safetensors"
+                               : optional_data(WHOLE_FILE);
     Safetensors *file;
     Backend *backend;
     ASSERT_OK(safetensors_open(path, &file));
@@ -166,7 +169,8 @@ START_TEST(the_channel_mask_keeps_the_mean) {
 END_TEST
 
 void add_tests(TCase *tests) {
-    tcase_add_test(tests, three_steps_match_the_golden_weights);
+    tcase_add_loop_test(tests, three_steps_match_the_golden_weights, 0,
+                        has_data_or_skips(WHOLE_FILE) ? 2 : 1);
     tcase_add_test(tests, the_schedules_have_their_shapes);
     tcase_add_test(tests, dropped_tokens_depend_on_their_place_in_the_global_batch);
     tcase_add_test(tests, the_channel_mask_keeps_the_mean);

@@ -3,6 +3,7 @@
 find_library(CUDNN_GRAPH_LIBRARY libcudnn_graph.so.9 HINTS ${CUDAToolkit_LIBRARY_DIR})
 find_file(CUDA_DRIVER_STUB libcuda.so PATHS ${CUDAToolkit_LIBRARY_DIR}/stubs NO_DEFAULT_PATH)
 if(NOT TARGET octet_sdpa OR NOT CUDNN_GRAPH_LIBRARY OR NOT CUDA_DRIVER_STUB)
+    add_skipped_test(test_cuda_cudnn_plans "the build has no cuDNN, or no stub of the driver")
     return()
 endif()
 
