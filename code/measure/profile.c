@@ -82,9 +82,10 @@ static KernelTime moves(double bytes) {
 }
 
 static KernelTime multiplies(const Weight *weight, int64_t tokens, int products) {
-    const int64_t rows = weight->master.rows, cols = weight->master.cols;
-    KernelTime work = {.operations = 2.0 * products * (double)tokens * (double)(rows * cols)};
-    snprintf(work.name, sizeof work.name, " %" PRId64 "x%" PRId64, rows, cols);
+    const Tensor *matrix = &weight->master;
+    KernelTime work = {.operations =
+                           2.0 * products * (double)tokens * (double)(matrix->rows * matrix->cols)};
+    snprintf(work.name, sizeof work.name, " %" PRId64 "x%" PRId64, matrix->rows, matrix->cols);
     return work;
 }
 

@@ -110,7 +110,7 @@ typedef struct {
     void (*repeat)(Backend *backend, Enqueue *enqueue, void *context);
 
     void (*copy)(Backend *backend, const Tensor *from, const Tensor *to); // converting the format
-
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared
 #define DECLARE_OPERATION(Result, name, Argument) Result (*name)(Backend *, const Argument *);
     BACKEND_OPERATIONS(DECLARE_OPERATION)
 #undef DECLARE_OPERATION

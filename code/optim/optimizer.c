@@ -94,9 +94,10 @@ size_t optimizer_bytes(const OptimizerSettings *settings, const ParameterList *p
 }
 
 static void find_memory(const OptimizerTarget *target, const Parameter *parameter, Update *update) {
-    const int64_t offset = parameter->offset, rows = parameter->rows, cols = parameter->cols;
-    update->weight = tensor_of_floats(target->weights + offset, rows, cols);
-    update->gradient = tensor_of_floats(target->gradients + offset, rows, cols);
+    const int64_t offset = parameter->offset;
+    update->weight = tensor_of_floats(target->weights + offset, parameter->rows, parameter->cols);
+    update->gradient =
+        tensor_of_floats(target->gradients + offset, parameter->rows, parameter->cols);
 }
 
 static void connect_slot(Optimizer *optimizer, int64_t index) {

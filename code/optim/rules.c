@@ -4,9 +4,9 @@
 static NamedTensor take_moment(const OptimizerGroup *group, const Parameter *parameter,
                                Arena *arena) {
     const Format format = (Format)group->settings.moments;
-    const int64_t rows = parameter->rows, cols = parameter->cols;
-    Tensor moment = {.format = format, .rows = rows, .cols = cols, .stride = cols};
-    moment.data = arena_take(arena, rows * cols, (size_t)format_bytes(format));
+    Tensor moment = {.format = format, .rows = parameter->rows, .cols = parameter->cols};
+    moment.stride = moment.cols;
+    moment.data = arena_take(arena, moment.rows * moment.cols, (size_t)format_bytes(format));
     return (NamedTensor){.tensor = moment, .is_vector = parameter->is_vector};
 }
 

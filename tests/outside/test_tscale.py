@@ -6,10 +6,13 @@ OCTET_UPDATE_GOLDEN=1 rewrites the sample that the C tests read where PyTorch is
 import math
 import os
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from support import golden
 from torch.nn import functional
+
+pytestmark = pytest.mark.quick
 
 # e256h2d4w80, as in tests/gpt/test_golden.c and tests/train/test_trainer.c.
 VOCAB, WIDTH, HEADS, GROUP, LENGTH = 256, 256, 2, 128, 96
