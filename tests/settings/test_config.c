@@ -185,7 +185,7 @@ START_TEST(a_family_names_the_setting_that_holds_each_field) {
                                         [FIELD_FLAG] = SETTING_CHOICE,
                                         [FIELD_SQUASH] = SETTING_CHOICE};
     for (const Family *const *family = FAMILIES; *family != NULL; family++) {
-        EACH_FIELD(field, *family) {
+        EACH_FIELD (field, *family) {
             if (field->setting == NULL) {
                 continue;
             }

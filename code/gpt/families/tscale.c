@@ -89,7 +89,7 @@ static AttentionShape attention(const ModelPlan *plan, int64_t layer) {
 
 const Family tscale_family = {
     .name = "tscale",
-    .hf = {"octet_tscale", "TScaleForCausalLM", .module = "modeling_tscale",
+    .hf = {"octet_tscale", "TScaleForCausalLM", .module_file = "modeling_tscale.py",
            .config_class = "TScaleConfig", .source = modeling_tscale},
     .fields = FIELDS,
     .field_count = COUNT_OF(FIELDS),

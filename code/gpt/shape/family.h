@@ -31,8 +31,7 @@ typedef struct {
     const char *const *absent_keys; // options that octet lacks; the last is NULL
     bool built_in;           // transformers has the class, so others than octet make such models
     bool heads_divide_width; // or else transformers refuses the model
-    // The Python module that exports carry, if any.
-    const char *module, *config_class, *source;
+    const char *module_file, *config_class, *source; // of the Python that exports carry, if any
 } HfNames;
 
 struct Family {
@@ -72,8 +71,8 @@ struct Family {
 };
 
 #define EACH_FIELD(field, family)                                                                  \
-    for (const Field *field = (family)->fields; field < (family)->fields + (family)->field_count;  \
-         field++)
+    for (const Field *(field) = (family)->fields;                                                  \
+         (field) < (family)->fields + (family)->field_count; (field)++)
 
 extern const Family *const FAMILIES[]; // the first is the default, and the last NULL
 

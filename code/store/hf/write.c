@@ -140,7 +140,7 @@ static const char *torch_dtype(Format format) {
 }
 
 static bool has_modeling(const Export *export) {
-    return export->names->module != NULL && !format_is_scaled(export->format);
+    return export->names->module_file != NULL && !format_is_scaled(export->format);
 }
 
 static Status fill_config(const Export *export, json_t *object) {
@@ -149,10 +149,11 @@ static Status fill_config(const Export *export, json_t *object) {
     TRY(add_token_ids(export->model, object));
     TRY(json_put(object, "torch_dtype", json_string(torch_dtype(export->format))));
     if (has_modeling(export)) {
+        const char *module = names->module_file;
+        const size_t stem = strlen(module) - strlen("py"); // with its dot
         return json_put(object, "auto_map",
-                        json_pack("{s:s++, s:s++}", "AutoConfig", names->module, ".",
-                                  names->config_class, "AutoModelForCausalLM", names->module, ".",
-                                  names->class_name));
+                        json_pack("{s:s%+, s:s%+}", "AutoConfig", module, stem, names->config_class,
+                                  "AutoModelForCausalLM", module, stem, names->class_name));
     }
     return format_is_scaled(export->format) && names->built_in
                ? json_put(object, "quantization_config", describe_quantization(export->format))
@@ -214,24 +215,13 @@ static const ExportFile FILES[] = {
     {HF_WEIGHTS, write_weights, NULL},
 };
 
-typedef struct {
-    char text[64];
-} ModuleFile;
-
-static ModuleFile module_file(const HfNames *names) {
-    ModuleFile file;
-    snprintf(file.text, sizeof file.text, "%s.py", names->module);
-    return file;
-}
-
 bool hf_writes_file(const char *name) {
     bool found = false;
     for (int64_t i = 0; i < COUNT_OF(FILES); i++) {
         found |= strcmp(name, FILES[i].name) == 0;
     }
     for (const Family *const *family = FAMILIES; *family != NULL; family++) {
-        found |=
-            (*family)->hf.module != NULL && strcmp(name, module_file(&(*family)->hf).text) == 0;
+        found |= (*family)->hf.module_file != NULL && strcmp(name, (*family)->hf.module_file) == 0;
     }
     return found;
 }
@@ -251,7 +241,7 @@ Status hf_write(const ExportedModel *model, Format format, const char *path) {
     TRY(folder_make(path));
     if (has_modeling(&export)) {
         TRY(write_file(&export, path,
-                       &(ExportFile){module_file(export.names).text, write_modeling, NULL}));
+                       &(ExportFile){export.names->module_file, write_modeling, NULL}));
     }
     for (const ExportFile *entry = FILES; entry < FILES + COUNT_OF(FILES); entry++) {
         if (entry->wanted == NULL || entry->wanted(&export)) {
