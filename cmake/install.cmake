@@ -3,7 +3,7 @@
 
 # The build folder gets the example configs and their text too, for the program that lies there.
 set(data ${PROJECT_BINARY_DIR}/share/octet)
-file(GLOB example_inputs CONFIGURE_DEPENDS cfg/*.cfg doc/*.md code/*/*.[ch])
+file(GLOB example_inputs CONFIGURE_DEPENDS cfg/*.cfg doc/*.md code/*/*.[ch] code/*/*/*.[ch])
 add_custom_command(OUTPUT ${data}/quickstart.txt
     COMMAND ${CMAKE_COMMAND} -DFROM=${PROJECT_SOURCE_DIR}/cfg -DTO=${data}
             -P ${PROJECT_SOURCE_DIR}/cmake/examples.cmake

@@ -30,7 +30,7 @@ def only_row(octet, *arguments):
 
 @pytest.fixture
 def config(root):
-    Path("text.txt").write_bytes((root / "code" / "train" / "prose.c").read_bytes())
+    Path("text.txt").write_bytes((root / "code" / "load" / "prose.c").read_bytes())
     Path("tiny.cfg").write_text(
         "[model]\ndims = e128h1d2w16\n[data]\ntrain = text.txt\n"
         "[train]\nbatch = 4\nlength = 16\nsteps = 10\n"
