@@ -1,35 +1,34 @@
 #include "base/terminal.h"
 
-#include "base/utf8.h"
+#include "base/text.h"
 
 #include <stdint.h>
 #include <unistd.h>
+#include <utf8proc.h>
 
 enum { PIECE_BYTES = 1024 };
 
-// The code of a control character that a terminal would obey; else -1.
-static int control_code(const char *bytes, size_t size) {
-    const uint8_t first = (uint8_t)bytes[0];
-    const bool ends_line = first == '\n' || (first == '\r' && size > 1 && bytes[1] == '\n');
-    if (first == 0xc2) {
-        return (uint8_t)bytes[1] < 0xa0 ? (uint8_t)bytes[1] : -1;
-    }
-    return (first < ' ' && first != '\t' && !ends_line) || first == 0x7f ? first : -1;
+// Whether the character that starts the text is a control character that a terminal would obey.
+static bool is_control(uint32_t code, Text text) {
+    const bool is_layout = code == '\t' || code == '\n' || text_starts_with(text, text_of("\r\n"));
+    return !is_layout && utf8proc_category((utf8proc_int32_t)code) == UTF8PROC_CATEGORY_CC;
 }
 
 size_t terminal_escape(const char *bytes, size_t size, char *shown) {
     size_t used = 0;
     for (size_t at = 0; at < size;) {
-        const size_t length = utf8_character_size(bytes + at, size - at);
-        const int control = length > 0 ? control_code(bytes + at, size - at) : -1;
+        const Text rest = {bytes + at, size - at};
+        uint32_t code;
+        const size_t length = utf8_decode(rest, &code);
+        const bool control = is_control(code, rest);
         char escape[MOST_ESCAPE_BYTES + 1];
         size_t count = length;
         if (length == 0) {
             count = (size_t)snprintf(escape, sizeof escape, "\\x%02x", (uint8_t)bytes[at]);
-        } else if (control >= 0) {
-            count = (size_t)snprintf(escape, sizeof escape, "\\u%04x", (uint8_t)control);
+        } else if (control) {
+            count = (size_t)snprintf(escape, sizeof escape, "\\u%04x", (uint8_t)code);
         }
-        memcpy(shown + used, length == 0 || control >= 0 ? escape : bytes + at, count);
+        memcpy(shown + used, length == 0 || control ? escape : bytes + at, count);
         used += count;
         at += length > 0 ? length : 1;
     }

@@ -12,9 +12,6 @@ static inline size_t utf8_mark_size(const char *bytes, size_t size) {
     return size >= 3 && memcmp(bytes, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
 }
 
-// The size of the well-formed character that starts the bytes, of which there are some; or else 0.
-size_t utf8_character_size(const char *bytes, size_t size);
-
 // How many of the bytes can be shown now: all but a last character that is still incomplete.
 size_t utf8_complete_prefix(const char *bytes, size_t size);
 

@@ -234,8 +234,8 @@ int64_t length_of(Machine *machine, Value value) {
     if (value.kind == VALUE_STRING) {
         const String string = need_string(machine, value);
         int64_t characters = 0;
-        for (size_t i = 0; i < string.size; i++) {
-            characters += (string.bytes[i] & 0xc0) != 0x80;
+        for (size_t place = 0; place < string.size; characters++) {
+            next_character(string, &place);
         }
         return characters;
     }

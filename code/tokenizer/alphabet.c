@@ -2,6 +2,8 @@
 
 #include "base/size.h"
 
+#include <utf8proc.h>
+
 // The runs of bytes that are spelt by other characters.
 static const struct {
     uint32_t byte, count, character;
@@ -28,13 +30,9 @@ static uint32_t byte_of(uint32_t character) {
 Status alphabet_spell(Text bytes, Buffer *spelling) {
     TRY(buffer_reserve(spelling, 2 * bytes.size));
     for (size_t i = 0; i < bytes.size; i++) {
-        const uint32_t character = character_of((uint8_t)bytes.bytes[i]);
-        if (character < 0x80) {
-            spelling->bytes[spelling->size++] = (char)character;
-        } else {
-            spelling->bytes[spelling->size++] = (char)(0xc0 | character >> 6);
-            spelling->bytes[spelling->size++] = (char)(0x80 | (character & 0x3f));
-        }
+        const int32_t character = (int32_t)character_of((uint8_t)bytes.bytes[i]);
+        uint8_t *end = (uint8_t *)spelling->bytes + spelling->size;
+        spelling->size += (size_t)utf8proc_encode_char(character, end);
     }
     return STATUS_OK;
 }
