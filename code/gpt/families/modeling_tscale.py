@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, GenerationMixin, PretrainedConfig, PreTrainedModel
+from transformers import DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.utils.versions import require_version
+
+require_version("transformers>=5.27")  # under another name, the cache would be ignored in silence
 
 HEAD = 128  # the width of a head, and of the runs of values that are normalised together
 WAYS = 4  # how many gate values each value of a head is multiplied by
 
 
-class TScaleConfig(PretrainedConfig):
+class TScaleConfig(PreTrainedConfig):
     model_type = "octet_tscale"
 
     def __init__(self, **options: Any) -> None:
@@ -114,11 +117,9 @@ class TScaleForCausalLM(PreTrainedModel, GenerationMixin):
         cache: Any = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        past_key_values: Any = None,  # what older versions of transformers call the cache
         **unused: Any,
     ) -> CausalLMOutputWithPast:
         """Positions follow from attention_mask, which covers the cached tokens too."""
-        cache = past_key_values if cache is None else cache
         if cache is None and use_cache:
             cache = DynamicCache()
         batch, tokens = input_ids.shape
