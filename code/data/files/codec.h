@@ -36,6 +36,6 @@ typedef struct {
     void (*close)(void *state);
 } Codec;
 
-// libarchive could read the first two as well, but it checks no gzip checksum, and refuses the
-// windows of `zstd --long=31`, with which public dumps are often packed.
+// libarchive 3.6 could read the first two as well, but it checks no gzip checksum, so a flipped bit
+// passes as text; and it refuses zstd windows above --long=27, though public dumps often have 31.
 extern const Codec GZIP_CODEC, ZSTD_CODEC, LIBARCHIVE_CODEC;
