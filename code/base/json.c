@@ -4,9 +4,11 @@
 #include "base/memory.h"
 #include "base/utf8.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <math.h>
-#include <setjmp.h>
+
+enum { MOST_VALUE_BYTES = 400 }; // that a parsed value takes, beside its strings
 
 Status json_put(json_t *object, const char *key, json_t *value) {
     return json_object_set_new(object, key, value) == 0 ? STATUS_OK : FAILED("out of memory");
@@ -36,71 +38,55 @@ json_t *json_of_bytes(const char *bytes, size_t size) {
     return string;
 }
 
-// Jansson's scanner reads past its buffer after a failed allocation, so a parse that runs out of
-// memory jumps out instead, and what it has built is lost. Other calls, a host program's included,
-// get what the allocator that was there before gives.
-static json_malloc_t next_malloc;
-static json_free_t next_free;
-static _Thread_local jmp_buf *escape;
-
-static void *allocate_or_escape(size_t size) {
-    void *memory = next_malloc(size);
-    if (memory == NULL && escape != NULL) {
-        longjmp(*escape, 1);
-    }
-    return memory;
-}
-
-__attribute__((constructor)) static void install_allocator(void) {
-    json_get_alloc_funcs(&next_malloc, &next_free);
-    json_set_alloc_funcs(allocate_or_escape, next_free);
-}
-
-__attribute__((destructor)) static void remove_allocator(void) {
-    json_set_alloc_funcs(next_malloc, next_free);
-}
-
-// False if memory ran out.
-static bool load(const char *bytes, size_t size, size_t flags, json_error_t *error,
-                 json_t **value) {
-    jmp_buf here;
-    if (setjmp(here) != 0) {
-        escape = NULL;
-        return false;
-    }
-    escape = &here;
-    *value = json_loadb(bytes, size, flags, error);
-    escape = NULL;
-    return true;
-}
-
-// Every value but the outermost follows a comma or an opening bracket.
-static bool has_more_values(const char *bytes, size_t size, int64_t most) {
+// Every value but the outermost follows a comma or an opening bracket. Stops counting past `most`.
+static int64_t count_values(const char *bytes, size_t size, int64_t most) {
+    int64_t count = 0;
     bool in_string = false;
-    for (size_t i = 0; i < size && most >= 0 && (size_t)most < size - i; i++) {
+    for (size_t i = 0; i < size && count <= most; i++) {
         if (in_string) {
             in_string = bytes[i] != '"';
             i += bytes[i] == '\\';
         } else {
             in_string = bytes[i] == '"';
-            most -= bytes[i] == ',' || bytes[i] == '[' || bytes[i] == '{';
+            count += bytes[i] == ',' || bytes[i] == '[' || bytes[i] == '{';
         }
     }
-    return most < 0;
+    return count;
+}
+
+// Jansson's scanner drops bytes or overruns its buffer after a failed allocation, so a parse starts
+// only if malloc can give the most that it may take: the values, and six times the text for their
+// strings and the scanner's buffer. A program that gave Jansson an allocator answers for it itself.
+static bool has_room_to_parse(const char *bytes, size_t size) {
+    json_malloc_t allocate;
+    json_get_alloc_funcs(&allocate, NULL);
+    if (allocate != malloc) {
+        return true;
+    }
+    const size_t values = (size_t)count_values(bytes, size, INT64_MAX) + 1;
+    void *room = allocate(values * MOST_VALUE_BYTES + 6 * size);
+    const bool has_room = room != NULL;
+    free(room);
+    return has_room;
 }
 
 Status json_parse(const char *bytes, size_t size, size_t flags, int64_t most_values,
                   const char *name, json_t **value) {
     *value = NULL;
-    if (has_more_values(bytes, size, most_values)) {
+    if (size > (size_t)most_values && count_values(bytes, size, most_values) > most_values) {
         return BAD_INPUT("%s is over the limit of %" PRId64 " JSON values", name, most_values);
     }
-    json_error_t error;
-    if (!load(bytes, size, flags, &error, value)) {
-        return FAILED("out of memory while parsing %s", name);
+    if (!has_room_to_parse(bytes, size)) {
+        return FAILED("out of memory for parsing %s", name);
     }
+    json_error_t error;
+    errno = 0;
+    *value = json_loadb(bytes, size, flags, &error);
     if (*value != NULL) {
         return STATUS_OK;
+    }
+    if (errno == ENOMEM) { // Jansson would call it a fault of syntax
+        return FAILED("out of memory while parsing %s", name);
     }
     if (json_error_code(&error) == json_error_stack_overflow) {
         return BAD_INPUT("%s is over the limit of %d levels of nesting", name,

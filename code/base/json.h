@@ -35,7 +35,7 @@ json_t *json_of_number(double number);
 // Any bytes as a string, with U+FFFD for those that are not UTF-8.
 json_t *json_of_bytes(const char *bytes, size_t size);
 
-// A parsed value takes up to 250 bytes, so values are counted before any is built.
+// A parsed value takes hundreds of bytes, so values are counted before any is built.
 enum { JSON_MOST_VALUES = 1000000, JSON_MOST_DATA_VALUES = 8000000 };
 
 // Parses an object or an array, with Jansson's `flags`. `name` is what an error calls the text.

@@ -6,7 +6,12 @@
 #include "settings/settings.h"
 
 #include <ctype.h>
+#include <getopt.h>
 #include <string.h>
+
+// What an argument turns out to be. A command's own flags are FIRST_FLAG plus their index.
+enum { OPERAND = 1, NO_VALUE = ':', NEEDLESS_VALUE = '=', REFUSED = '?' };
+enum { JSON_FLAG = 256, HELP_FLAG, FIRST_FLAG };
 
 const Flag COMMON_FLAGS[] = {
     {.name = "json", .help = "print one JSON object on standard output"},
@@ -20,18 +25,6 @@ static int flag_count(const Command *command) {
         count++;
     }
     return count;
-}
-
-// The index of the flag that `argument`, "--name" or "--name=VALUE", stands for; else -1.
-static int find_flag(const Command *command, const char *argument) {
-    for (int i = 0; strncmp(argument, "--", 2) == 0 && i < flag_count(command); i++) {
-        const char *name = command->flags[i].name;
-        if (strcspn(argument + 2, "=") == strlen(name) &&
-            strncmp(argument + 2, name, strlen(name)) == 0) {
-            return i;
-        }
-    }
-    return -1;
 }
 
 static Status unknown_flag(const Command *command, const char *argument) {
@@ -68,16 +61,8 @@ static Status set_flag(const Flag *flag, const char *text, FlagValue *value) {
     return status;
 }
 
-// Reads the flag at argv[*next], and moves `*next` on to its value if that is a separate argument.
-static Status read_flag(const Command *command, int argc, char **argv, int *next,
-                        Invocation *call) {
-    const int index = find_flag(command, argv[*next]);
-    if (index < 0) {
-        return unknown_flag(command, argv[*next]);
-    }
-    const Flag *flag = &command->flags[index];
-    FlagValue *value = &call->flags[index];
-    const char *equals = strchr(argv[*next], '=');
+// `text` is the flag's value, or NULL if it came with none.
+static Status read_flag(const Flag *flag, const char *text, FlagValue *value) {
     if (value->given && !flag->repeats) {
         return BAD_INPUT("--%s is given twice", flag->name);
     }
@@ -86,14 +71,30 @@ static Status read_flag(const Command *command, int argc, char **argv, int *next
     }
     value->given = true;
     if (flag->kind == FLAG_SWITCH) {
-        return equals == NULL ? STATUS_OK : BAD_INPUT("--%s takes no value", flag->name);
+        return STATUS_OK;
     }
-    if (equals == NULL && *next + 1 == argc) {
+    if (text == NULL) {
         return BAD_INPUT("--%s needs a value: --%s %s", flag->name, flag->name, flag->placeholder);
     }
-    const char *text = equals != NULL ? equals + 1 : argv[++*next];
     value->texts[value->text_count++] = text;
     return set_flag(flag, text, value);
+}
+
+// getopt_long, but it takes no abbreviations: a new flag would change what they mean. Gives -1 at
+// the end or after "--", and leaves a flag's value, or NULL, in optarg.
+static int next_argument(int argc, char **argv, const struct option *options) {
+    const int place = optind;
+    const int found = getopt_long(argc, argv, "-:", options, NULL);
+    const int code = found == NO_VALUE || found == REFUSED ? optopt : found;
+    const char *name = code >= JSON_FLAG ? options[code - JSON_FLAG].name : NULL;
+    if (name == NULL) {
+        return found;
+    }
+    if (strcspn(argv[place] + 2, "=") != strlen(name)) {
+        optind = place + 1; // what follows is not its value
+        return REFUSED;
+    }
+    return found == REFUSED ? NEEDLESS_VALUE : code;
 }
 
 // "name=value" is a setting, even a misspelt one; a file of such a name can be given as ./name.
@@ -136,22 +137,36 @@ Status command_parse(const Command *command, int argc, char **argv, Invocation *
     TRY(ALLOCATE(&call->operands, argc + 1));
     TRY(ALLOCATE(&call->overrides, argc + 1));
     const char **override = call->overrides;
-    bool only_operands = false; // after "--"
-    for (int next = 0; next < argc; next++) {
-        const char *argument = argv[next];
-        if (only_operands || argument[0] != '-' || argument[1] == '\0') {
-            const bool setting =
-                !only_operands && command->takes_overrides && is_override(argument);
-            *(setting ? override++ : &call->operands[call->operand_count++]) = argument;
-        } else if (strcmp(argument, "--") == 0) {
-            only_operands = true;
-        } else if (strcmp(argument, "--json") == 0) {
+    struct option options[MOST_FLAGS + 3] = {{"json", .val = JSON_FLAG},
+                                             {"help", .val = HELP_FLAG}};
+    for (int i = 0; i < flag_count(command); i++) {
+        const Flag *flag = &command->flags[i];
+        options[2 + i] =
+            (struct option){flag->name, flag->kind != FLAG_SWITCH, .val = FIRST_FLAG + i};
+    }
+    Status status = STATUS_OK; // the first fault, after which only a wish for help counts
+    const char *argument = argv[optind];
+    for (int found; (found = next_argument(argc, argv, options)) != -1; argument = argv[optind]) {
+        if (found == HELP_FLAG || strcmp(argument, "-h") == 0) {
+            call->help = true;
+        } else if (found == JSON_FLAG) {
             call->json = true;
-        } else {
-            TRY(read_flag(command, argc, argv, &next, call));
+        } else if (found == OPERAND) {
+            const bool setting = command->takes_overrides && is_override(argument);
+            *(setting ? override++ : &call->operands[call->operand_count++]) = argument;
+        } else if (status == STATUS_OK && found >= FIRST_FLAG) {
+            const int index = found - FIRST_FLAG;
+            status = read_flag(&command->flags[index], optarg, &call->flags[index]);
+        } else if (status == STATUS_OK && found == NEEDLESS_VALUE) {
+            status = BAD_INPUT("%.*s takes no value", (int)strcspn(argument, "="), argument);
+        } else if (status == STATUS_OK) {
+            status = unknown_flag(command, argument);
         }
     }
-    return check_complete(command, call);
+    while (optind < argc) {
+        call->operands[call->operand_count++] = argv[optind++];
+    }
+    return status == STATUS_OK ? check_complete(command, call) : status;
 }
 
 void invocation_release(Invocation *call) {
@@ -159,20 +174,6 @@ void invocation_release(Invocation *call) {
     free(call->overrides);
     json_decref(call->result);
     *call = (Invocation){0};
-}
-
-bool command_wants_help(const Command *command, int argc, char **argv) {
-    for (int i = 0; i < argc && strcmp(argv[i], "--") != 0; i++) {
-        if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0) {
-            return true;
-        }
-        const int index = find_flag(command, argv[i]);
-        if (index >= 0 && command->flags[index].kind != FLAG_SWITCH &&
-            strchr(argv[i], '=') == NULL) {
-            i++; // its value
-        }
-    }
-    return false;
 }
 
 // Adds nothing for an empty `text`. What `help` has yet to use is zeros.

@@ -42,6 +42,7 @@ typedef struct {
     int64_t operand_count;
     const char **overrides;      // each "section.key=value"; NULL after the last
     FlagValue flags[MOST_FLAGS]; // in the order of Command.flags
+    bool help;                   // was asked for, whatever else is wrong with the arguments
     bool json;                   // standard output is for `result` alone
     json_t *result; // an object to fill in; under --json it is printed unless empty, failure or not
 } Invocation;
@@ -60,12 +61,10 @@ typedef struct {
 extern const Command *const commands[]; // NULL after the last
 extern const Flag COMMON_FLAGS[];       // of every command; the last has no name
 
-// Reads the arguments after the command's name. Release `call` even if this fails.
+// Reads what follows argv[0], the command's name, once in a process. Release `call` in any case.
 Status command_parse(const Command *command, int argc, char **argv, Invocation *call);
 void invocation_release(Invocation *call);
 
-// Whether the arguments ask for --help, whatever else is wrong with them.
-bool command_wants_help(const Command *command, int argc, char **argv);
 void command_print_help(const Command *command, FILE *stream);
 
 // The pieces of that help.

@@ -11,6 +11,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -86,27 +87,24 @@ static Status run_as_rank(const Command *command, Invocation *call, Status parse
     return status;
 }
 
-static Status run_command(const Command *command, int argc, char **argv) {
+static Status run_command(const Command *command, Invocation *call, Status status) {
     const Launcher launcher = launcher_find();
     if (launcher.name != NULL && strcmp(command->name, "train") != 0) {
         return BAD_INPUT("%s started %d ranks, and only `octet train` can share its work among "
                          "them; start one, or set OCTET_ALONE=1 if each has work of its own",
                          launcher.name, launcher.place.ranks);
     }
-    Invocation call;
-    Status status = command_parse(command, argc, argv, &call);
     if (launcher.name != NULL) {
-        status = run_as_rank(command, &call, status, launcher.place);
+        status = run_as_rank(command, call, status, launcher.place);
     } else if (status == STATUS_OK) {
-        status = command->run(&call);
+        status = command->run(call);
     }
-    if (call.json && json_object_size(call.result) > 0) {
-        if (json_dumpf(call.result, stdout, JSON_REAL_PRECISION(10)) != 0 && !ferror(stdout)) {
+    if (call->json && json_object_size(call->result) > 0) {
+        if (json_dumpf(call->result, stdout, JSON_REAL_PRECISION(10)) != 0 && !ferror(stdout)) {
             status = FAILED("out of memory");
         }
         putchar('\n');
     }
-    invocation_release(&call);
     return status;
 }
 
@@ -132,14 +130,32 @@ static Status dispatch(int argc, char **argv) {
     }
     const Command *command;
     TRY(find_command(argv[help ? 1 : 0], &command));
-    if (help || command_wants_help(command, argc - 1, argv + 1)) {
+    Invocation call;
+    Status status = command_parse(command, argc, argv, &call);
+    if (help || call.help) {
         command_print_help(command, stdout);
-        return STATUS_OK;
+        status = STATUS_OK;
+    } else {
+        status = run_command(command, &call, status);
     }
-    return run_command(command, argc - 1, argv + 1);
+    invocation_release(&call);
+    return status;
+}
+
+// Jansson's scanner cannot survive a failed allocation, and among threads no check beforehand can
+// rule one out. To a run's folder this end is like a kill, which loses no checkpoint.
+static void *allocate_or_exit(size_t size) {
+    void *memory = malloc(size);
+    if (memory == NULL) {
+        log_progress_end();
+        fputs("octet: out of memory for JSON\n", stderr);
+        _exit(STATUS_FAILED);
+    }
+    return memory;
 }
 
 int main(int argc, char **argv) {
+    json_set_alloc_funcs(allocate_or_exit, free);
     signal(SIGXFSZ, SIG_IGN); // a write past `ulimit -f` then fails, and is cleaned up after
     Status status = dispatch(argc - 1, argv + 1);
     if ((fflush(stdout) != 0 || ferror(stdout)) && status == STATUS_OK) {

@@ -32,11 +32,9 @@ def faulty(octet_faulty, tiny):
     Path("text.txt").write_text("the map of Rome " * 8)
 
     def run(fault, *changes):
-        # A parse that runs out of memory loses what it has built.
-        leaks = {"ASAN_OPTIONS": "detect_leaks=0"} if fault.startswith("allocation") else {}
         return subprocess.run(
             octet_faulty.command(*TRAIN, *changes),
-            env=os.environ | leaks | {"OCTET_FAULT": fault},
+            env=os.environ | {"OCTET_FAULT": fault},
             capture_output=True,
             text=True,
             timeout=900,
@@ -249,7 +247,7 @@ def test_no_failed_allocation_changes_the_tokens_of_a_chat(octet):
     command = faulty.command("tokenize", "chat.jsonl", "--tokenizer=bytes", "--threads=1", "--json")
 
     def run(place):
-        fault = {"OCTET_FAULT": f"allocation {place}", "ASAN_OPTIONS": "detect_leaks=0"}
+        fault = {"OCTET_FAULT": f"allocation {place}"}
         return subprocess.run(command, env=os.environ | fault, capture_output=True, text=True)
 
     whole = run(0)

@@ -16,6 +16,18 @@ def test_every_command_has_help(octet):
         assert text == octet.run("help", command).stdout
 
 
+@pytest.mark.parametrize(
+    "arguments", [["m", "-h"], ["--token", "--help"], ["-xy", "--seed=x", "-h", "--seed"]]
+)
+def test_help_is_given_whatever_else_is_wrong(octet, arguments):
+    assert octet.run("generate", *arguments).stdout.startswith("usage: octet generate")
+
+
+def test_flags_may_follow_operands_even_under_posix_rules(octet, monkeypatch):
+    monkeypatch.setenv("POSIXLY_CORRECT", "1")
+    assert "--tokens needs a value" in octet.refuses("generate", "m", "--tokens")
+
+
 def test_version(octet):
     assert re.fullmatch(r"octet \d+\.\d+\.\d+\n", octet.run("--version").stdout)
 
@@ -37,6 +49,20 @@ def test_the_list_of_settings_is_a_config(octet, tiny):
         (["train", "a", "--dryrun"], "did you mean --dry-run?"),
         (["train", "a", "--train.steps=5"], "a setting has no dashes"),
         (["train", "a", "--resume=yes"], "--resume takes no value"),
+        (["train", "a", "--json=1"], "--json takes no value"),
+        (["train", "a", "--dry"], "unknown option --dry;"),
+        (["train", "a", "--resum=yes"], "did you mean --resume?"),
+        (["train", "a", "--hel"], "did you mean --help?"),
+        (["train", "a", "-resume"], "unknown option -resume; did you mean --resume?"),
+        (["train", "a", "-xh"], "unknown option -xh"),
+        (["train", "a", "--=1"], "unknown option --=1"),
+        (["train", "a", "--", "--help"], 'unexpected argument "--help"'),
+        (["train", "a", "--", "train.steps=5"], 'unexpected argument "train.steps=5"'),
+        (["train", "a", "-"], 'unexpected argument "-"'),
+        (["generate", "m", "--token", "5"], "did you mean --tokens?"),
+        (["generate", "m", "--token"], "did you mean --tokens?"),
+        (["generate", "m", "--top=1"], "unknown option --top=1"),
+        (["generate", "m", "--prompt", "--", "--seed=x", "--nonsense"], '--seed: "x" is not'),
         (["eval", "m"], "eval needs --data FILE"),
         (["generate", "m", "--tokens"], "--tokens needs a value"),
         (["generate", "m", "--top-p=2"], "--top-p: 2 is not from 0 to 1"),

@@ -3,8 +3,10 @@
 #include "base/file.h"
 #include "support/harness.h"
 
+#include <jansson.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 enum { VOCAB = 256, STEPS = 30 };
 
@@ -184,7 +186,18 @@ START_TEST(bad_input_is_an_error_with_a_message) {
 }
 END_TEST
 
+START_TEST(the_allocator_of_the_hosts_jansson_is_left_alone) {
+    OctetModel *model = trained_model();
+    json_malloc_t allocate;
+    json_free_t release;
+    json_get_alloc_funcs(&allocate, &release);
+    ck_assert(allocate == malloc && release == free);
+    octet_close(model);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
+    tcase_add_test(tests, the_allocator_of_the_hosts_jansson_is_left_alone);
     tcase_add_test(tests, the_callback_stops_a_run_that_can_then_resume);
     tcase_add_test(tests, generation_streams_whole_characters_until_told_to_stop);
     tcase_add_test(tests, tokens_go_both_ways);
