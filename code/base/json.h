@@ -1,7 +1,7 @@
 // Jansson, with failures reported as a Status.
 #pragma once
 
-#include "base/error.h"
+#include "base/text.h"
 
 #include <jansson.h>
 #include <stdbool.h>
@@ -53,6 +53,13 @@ Status json_read_object(const char *path, size_t most_bytes, json_t **object);
 // large real, and NaN becomes [], which is neither a number nor absent.
 Status json_parse_python_object(const char *bytes, size_t size, const char *name, json_t **object);
 Status json_read_python_object(const char *path, size_t most_bytes, json_t **object);
+
+typedef struct {
+    const char *nan, *infinity, *minus_infinity;
+} NonFiniteSpelling;
+
+// Appends Python's JSON as Jansson takes it. An integer of more than 64 bits becomes a real.
+Status json_respell_python(Text text, NonFiniteSpelling spelling, Buffer *respelt);
 
 // The text of a value and a newline, which the caller frees. `flags` are Jansson's.
 Status json_line(const json_t *value, size_t flags, char **text);

@@ -2,70 +2,68 @@
 #include "base/file.h"
 #include "base/json.h"
 #include "base/memory.h"
-#include "base/utf8.h"
 
 #include <ctype.h>
-#include <string.h>
-
-enum { MOST_INTEGER_DIGITS = 18 };
 
 static bool is_in_word(char letter) {
     return isalnum((uint8_t)letter) || letter == '+' || letter == '-' || letter == '.';
 }
 
-static bool is_word(const char *word, size_t size, const char *name) {
-    return size == strlen(name) && memcmp(word, name, size) == 0;
+// A whole string, a whole number or word, or else one character.
+static Text first_token(Text text) {
+    size_t size = 1;
+    if (text.bytes[0] == '"') {
+        while (size < text.size && text.bytes[size] != '"') {
+            size += text.bytes[size] == '\\' ? 2 : 1;
+        }
+        return text_head(text, size + 1);
+    }
+    while (is_in_word(text.bytes[0]) && size < text.size && is_in_word(text.bytes[size])) {
+        size++;
+    }
+    return text_head(text, size);
 }
 
-// Writes a number or a name in a way that Jansson takes, in at most twice its size.
-static size_t write_word(const char *word, size_t size, char *out) {
-    if (is_word(word, size, "NaN")) {
-        return (size_t)(stpcpy(out, "[]") - out);
+static bool is_huge_integer(Text token) {
+    const bool is_negative = token.bytes[0] == '-';
+    const Text digits = text_slice(token, is_negative, token.size);
+    const Text most = text_of(is_negative ? "9223372036854775808" : "9223372036854775807");
+    for (size_t i = 0; i < digits.size; i++) {
+        if (!isdigit((uint8_t)digits.bytes[i])) {
+            return false;
+        }
     }
-    const size_t sign = word[0] == '-';
-    if (is_word(word + sign, size - sign, "Infinity")) {
-        return (size_t)(stpcpy(out, sign ? "-1e308" : "1e308") - out);
-    }
-    size_t end = sign;
-    while (end < size && isdigit((uint8_t)word[end])) {
-        end++;
-    }
-    memcpy(out, word, size);
-    const bool too_long = end == size && size - sign > MOST_INTEGER_DIGITS;
-    return too_long ? (size_t)(stpcpy(out + size, ".0") - out) : size;
+    return digits.size > most.size ||
+           (digits.size == most.size && memcmp(digits.bytes, most.bytes, most.size) > 0);
 }
 
-static size_t make_standard(const char *bytes, size_t size, char *out) {
-    size_t written = 0;
-    bool in_string = false;
-    for (size_t i = 0; i < size;) {
-        size_t end = i;
-        while (!in_string && end < size && is_in_word(bytes[end])) {
-            end++;
+Status json_respell_python(Text text, NonFiniteSpelling spelling, Buffer *respelt) {
+    while (text.size > 0) {
+        const Text token = first_token(text);
+        Text standard = token;
+        if (text_equal(token, text_of("NaN"))) {
+            standard = text_of(spelling.nan);
+        } else if (text_equal(token, text_of("Infinity"))) {
+            standard = text_of(spelling.infinity);
+        } else if (text_equal(token, text_of("-Infinity"))) {
+            standard = text_of(spelling.minus_infinity);
         }
-        if (end > i) {
-            written += write_word(bytes + i, end - i, out + written);
-            i = end;
-            continue;
-        }
-        if (in_string && bytes[i] == '\\' && i + 1 < size) {
-            out[written++] = bytes[i++];
-        } else {
-            in_string ^= bytes[i] == '"';
-        }
-        out[written++] = bytes[i++];
+        TRY(buffer_append(respelt, standard));
+        TRY(is_huge_integer(token) ? buffer_append(respelt, text_of(".0")) : STATUS_OK);
+        text = text_slice(text, token.size, text.size);
     }
-    return written;
+    return STATUS_OK;
 }
 
 Status json_parse_python_object(const char *bytes, size_t size, const char *name, json_t **object) {
-    const size_t mark = utf8_mark_size(bytes, size);
-    char *standard;
     *object = NULL;
-    TRY(ALLOCATE(&standard, 2 * (int64_t)size + 1));
-    const Status status = json_parse_object(
-        standard, make_standard(bytes + mark, size - mark, standard), name, object);
-    free(standard);
+    Buffer respelt = {0};
+    Status status = json_respell_python(text_without_byte_order_mark((Text){bytes, size}),
+                                        (NonFiniteSpelling){"[]", "1e308", "-1e308"}, &respelt);
+    if (status == STATUS_OK) {
+        status = json_parse_object(buffer_text(&respelt).bytes, respelt.size, name, object);
+    }
+    free(respelt.bytes);
     return status;
 }
 

@@ -2,55 +2,11 @@
 
 #include "base/json.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 
 void origin_blame(Origin origin) {
     error_prefix(origin.container == CONTAINER_JSONL ? "%s:%lld" : "%s: row %lld", origin.name,
                  (long long)origin.line);
-}
-
-// A whole string, a whole number or word, or else one character.
-static Text first_token(Text text) {
-    size_t size = 1;
-    if (text.bytes[0] == '"') {
-        while (size < text.size && text.bytes[size] != '"') {
-            size += text.bytes[size] == '\\' ? 2 : 1;
-        }
-        return text_head(text, size + 1);
-    }
-    const bool is_word = isalnum((uint8_t)text.bytes[0]) || text.bytes[0] == '-';
-    while (is_word && size < text.size && strchr(",]} \t\r", text.bytes[size]) == NULL) {
-        size++;
-    }
-    return text_head(text, size);
-}
-
-static bool is_huge_integer(Text token) {
-    const bool is_negative = token.bytes[0] == '-';
-    const Text digits = text_slice(token, is_negative, token.size);
-    const Text most = text_of(is_negative ? "9223372036854775808" : "9223372036854775807");
-    for (size_t i = 0; i < digits.size; i++) {
-        if (!isdigit((uint8_t)digits.bytes[i])) {
-            return false;
-        }
-    }
-    return digits.size > most.size ||
-           (digits.size == most.size && memcmp(digits.bytes, most.bytes, most.size) > 0);
-}
-
-// Spells the numbers that Python writes and Jansson refuses in ways that it takes.
-static Status respell_numbers(Text line, Buffer *respelt) {
-    while (line.size > 0) {
-        const Text token = first_token(line);
-        const bool is_null = text_equal(token, text_of("NaN")) ||
-                             text_equal(token, text_of("Infinity")) ||
-                             text_equal(token, text_of("-Infinity"));
-        TRY(buffer_append(respelt, is_null ? text_of("null") : token));
-        TRY(is_huge_integer(token) ? buffer_append(respelt, text_of(".0")) : STATUS_OK);
-        line = text_slice(line, token.size, line.size);
-    }
-    return STATUS_OK;
 }
 
 static Status parse_strictly(Text line, const char *name, json_t **value) {
@@ -63,7 +19,8 @@ static Status parse(Text line, const char *name, json_t **value) {
         return strict;
     }
     Buffer respelt = {0};
-    Status status = respell_numbers(line, &respelt);
+    Status status =
+        json_respell_python(line, (NonFiniteSpelling){"null", "null", "null"}, &respelt);
     if (status == STATUS_OK) {
         const Text text = buffer_text(&respelt);
         status = text_equal(text, line) ? strict : parse_strictly(text, name, value);
