@@ -72,8 +72,13 @@ static Status take_step(Side *sides, const int32_t *token, Drift *drift) {
     const ModelShape *shape = &sides[WIDE].loaded.saved.shape;
     for (int index = 0; index < SIDES; index++) {
         Side *side = &sides[index];
-        TRY(model_extend(side->loaded.model, token, 1, side->logits));
-        TRY(model_read_states(side->loaded.model, side->states));
+        TRY(executor_extend(side->loaded.model->executor, &side->loaded.model->cache, token, 1,
+                            side->logits));
+        const Model *model = side->loaded.model;
+        for (int64_t layer = 0; layer < shape->layers; layer++) {
+            TRY(executor_read(model->executor, model->cache.blocks[layer].tensors[0],
+                              side->states + layer * shape->inner));
+        }
         drift->losses[index] += loss_of(side->logits, shape->vocab, token[1]) / PASSAGES;
     }
     Deviation own = {0};
@@ -107,8 +112,8 @@ static Status measure(char **arguments, Study *study) {
     TRY(read_text(arguments[1], study));
     const int32_t *token = study->text.ids + study->text.count - 1 - (int64_t)PASSAGES * STEPS;
     for (int passage = 0; passage < PASSAGES; passage++) {
-        model_rewind(study->sides[WIDE].loaded.model);
-        model_rewind(study->sides[NARROW].loaded.model);
+        cache_rewind(&study->sides[WIDE].loaded.model->cache);
+        cache_rewind(&study->sides[NARROW].loaded.model->cache);
         for (int step = 0; step < STEPS; step++) {
             TRY(take_step(study->sides, token++, &study->steps[step]));
         }

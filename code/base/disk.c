@@ -1,5 +1,8 @@
 #include "base/disk.h"
 
+#include "base/hash.h"
+#include "base/size.h"
+
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -28,4 +31,23 @@ Status disk_read_path(const char *path, int64_t offset, size_t size, void *bytes
     const Status status = disk_read(descriptor, path, offset, size, bytes);
     close(descriptor);
     return status;
+}
+
+Status disk_hash(const HeldFile *file, int64_t offset, size_t size, uint64_t seed, uint64_t *hash) {
+    const int64_t end =
+        size == WHOLE_FILE ? lseek(file->descriptor, 0, SEEK_END) : offset + (int64_t)size;
+    if (end < 0) {
+        return path_unreadable(file->path);
+    }
+    XXH3_state_t state;
+    XXH3_INITSTATE(&state);
+    XXH3_64bits_reset_withSeed(&state, seed);
+    char piece[1 << 16];
+    for (; offset < end; offset += (int64_t)sizeof piece) {
+        const size_t count = (size_t)min_i64(sizeof piece, end - offset);
+        TRY(disk_read(file->descriptor, file->path, offset, count, piece));
+        XXH3_64bits_update(&state, piece, count);
+    }
+    *hash = XXH3_64bits_digest(&state);
+    return STATUS_OK;
 }

@@ -11,3 +11,7 @@
 // Both read exactly `size` bytes.
 Status disk_read(int descriptor, const char *path, int64_t offset, size_t size, void *bytes);
 Status disk_read_path(const char *path, int64_t offset, size_t size, void *bytes);
+
+// hash_bytes of so many bytes, or with WHOLE_FILE of all.
+#define WHOLE_FILE SIZE_MAX
+Status disk_hash(const HeldFile *file, int64_t offset, size_t size, uint64_t seed, uint64_t *hash);

@@ -72,8 +72,8 @@ static Status create_trainer(Bench *bench) {
              settings->train.length);
     TRY(trainer_create(bench->backend, &bench->plan, (BatchSource){fill_random, &bench->plan},
                        &bench->trainer));
-    return blueprint_set_weights(&bench->blueprint, bench->plan.seed, bench->backend,
-                                 trainer_lend_model(bench->trainer));
+    return blueprint_load(&bench->blueprint, bench->plan.seed,
+                          &trainer_lend_model(bench->trainer)->weights);
 }
 
 // Takes at least so many steps and so many seconds.

@@ -262,6 +262,7 @@ static const BackendOps OPS = {
     .silu_backward = cuda_silu_backward,
     .cross_entropy = cuda_cross_entropy,
     .pack_weight = cuda_pack_weight,
+    .pack_rows = cuda_pack_rows,
     .linear_forward = cuda_linear_forward,
     .linear_backward = cuda_linear_backward,
     .expect_gradient = cuda_expect_gradient,

@@ -99,24 +99,33 @@ static void pack_columns(Backend *backend, const Weight *weight, Tensor to) {
     cuda_quantize_columns(backend, &op);
 }
 
-void cuda_pack_weight(Backend *backend, const Weight *weight) {
+// The last part takes the padding with it.
+void cuda_pack_rows(Backend *backend, const Weight *weight, int64_t first, const Tensor *part) {
     const Packed packed = cuda_packed_of(weight);
-    const Quantizers quantizers = quantizers_of(&weight->recipe);
-    if (!format_is_scaled(quantizers.y.w.format)) {
-        cuda_copy(backend, &weight->master, &packed.by_row);
+    const Quantizer quantizer = quantizers_of(&weight->recipe).y.w;
+    const int64_t count =
+        first + part->rows < weight->master.rows ? part->rows : packed.by_row.rows - first;
+    const Tensor to = tensor_rows(packed.by_row, first, count);
+    if (!format_is_scaled(quantizer.format)) {
+        cuda_copy(backend, part, &to);
         return;
     }
     const QuantizeRows rows = {
-        .from = weight->master,
-        .to = packed.by_row,
-        .rotates = quantizers.y.w.rotates,
-        .apart = packed.outliers,
+        .from = *part,
+        .to = to,
+        .rotates = quantizer.rotates,
+        .apart =
+            quantizer.keeps_outliers ? tensor_rows(packed.outliers, first, count) : (Tensor){0},
         .outliers = weight->outliers,
         .alpha = weight->alpha,
     };
     cuda_quantize_rows(backend, &rows);
-    if (weight->backward) {
-        pack_columns(backend, weight, packed.by_column);
+}
+
+void cuda_pack_weight(Backend *backend, const Weight *weight) {
+    cuda_pack_rows(backend, weight, 0, &weight->master);
+    if (weight->backward && format_is_scaled(quantizers_of(&weight->recipe).y.w.format)) {
+        pack_columns(backend, weight, cuda_packed_of(weight).by_column);
     }
 }
 

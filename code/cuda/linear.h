@@ -33,6 +33,7 @@ LinearScratch cuda_linear_scratch(Arena *arena, const Workload *workload);
 
 size_t cuda_packed_bytes(const Backend *backend, const Weight *weight);
 void cuda_pack_weight(Backend *backend, const Weight *weight);
+void cuda_pack_rows(Backend *backend, const Weight *weight, int64_t first, const Tensor *part);
 Tensor cuda_linear_forward(Backend *backend, const LinearForward *op);
 Tensor cuda_linear_backward(Backend *backend, const LinearBackward *op);
 Peaks cuda_expect_gradient(Backend *backend, const Weight *weight, const Tensor *x);

@@ -4,8 +4,8 @@
 #include "base/hash.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "base/spool.h"
 #include "data/files/bin.h"
-#include "data/files/spool.h"
 #include "data/tokenize.h"
 
 // A token file, or a run of document files.

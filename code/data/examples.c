@@ -3,7 +3,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "data/files/spool.h"
+#include "base/spool.h"
 #include "data/text/chunks.h"
 
 struct Examples {

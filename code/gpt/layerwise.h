@@ -4,12 +4,6 @@
 
 #include "gpt/model.h"
 
-// Puts the values of the parameter with this index at `place`, in the back end's memory.
-typedef struct {
-    Status (*load)(const void *context, int64_t index, Backend *backend, float *place);
-    const void *context;
-} ParameterSource;
-
 // Everything is borrowed. The back end serves no other model meanwhile.
 typedef struct {
     Backend *backend;

@@ -1,47 +1,22 @@
-// The forward and backward passes of any architecture, a micro-batch at a time.
-#include "gpt/internal.h"
+// The forward and backward passes of any family, a micro-batch at a time.
+#include "gpt/pass.h"
 
 #include "base/size.h"
-
-Tensor take_activations(const Pass *pass, Arena *arena, int64_t cols) {
-    return tensor_take(arena, pass->model->plan.precision.activations, pass->tokens, cols);
-}
-
-Tensor take_state(const Pass *pass, Arena *arena, int64_t cols) {
-    const Precision *precision = &pass->model->plan.precision;
-    return tensor_take(arena, input_format(&precision->linear, precision->activations),
-                       pass->tokens, cols);
-}
 
 Tensor input_of(const Linear *linear, Tensor x) {
     x.tally = linear->weight->recipe.rotated ? NULL : linear->tallies;
     return x;
 }
 
-// A layer's norm that has no gain of its own takes channel dropout's mask as one.
-static Norm norm_before(const Pass *pass, const Linear *linear) {
-    const Model *model = pass->model;
-    const bool masked = pass->training && linear != head_linear(model);
-    const float *mask = masked ? model->channel_mask : NULL;
-    return (Norm){
-        .group = model->family->group_norms ? GROUP_WIDTH : model->plan.shape.width,
-        .epsilon = (float)model->plan.shape.norm_epsilon,
-        .gain = linear->gain != NULL ? model->weights + linear->gain->offset : mask,
-        .narrow = model->plan.precision.narrow,
-        .bias = linear->bias != NULL ? model->weights + linear->bias->offset : NULL,
-    };
-}
-
-void apply_norm(const Pass *pass, const Linear *linear, Residual residual, Tensor sum,
-                Tensor normed) {
-    const NormForward op = {norm_before(pass, linear), residual.x, residual.addend, sum,
-                            input_of(linear, normed)};
-    (linear->bias != NULL ? pass->ops->layer_norm_forward : pass->ops->norm_forward)(pass->backend,
-                                                                                     &op);
-}
-
-static float *gradient_if_any(const Model *model, const Parameter *parameter) {
-    return parameter != NULL ? parameter_gradient(model, parameter).data : NULL;
+Tensor apply_linear(const Pass *pass, Applied matmul, Tensor y) {
+    const InputWatcher *watcher = &pass->executor->input_watcher;
+    if (watcher->before_matmul != NULL) {
+        executor_note(pass->executor,
+                      watcher->before_matmul(watcher->context,
+                                             matmul.linear - pass->weights->linears, matmul.x));
+    }
+    const LinearForward op = {matmul.linear->weight, matmul.x, y, matmul.linear->tallies};
+    return pass->ops->linear_forward(pass->backend, &op);
 }
 
 Peaks expect_gradient(const Pass *pass, Applied matmul) {
@@ -51,36 +26,9 @@ Peaks expect_gradient(const Pass *pass, Applied matmul) {
                   : (Peaks){0};
 }
 
-Peaks differentiate_norm(const Pass *pass, const Linear *linear, Tensor sum, Tensor d_normed,
-                         Applied next) {
-    const NormBackward op = {
-        .norm = norm_before(pass, linear),
-        .x = sum,
-        .product = d_normed,
-        .dx = pass->d_x,
-        .accumulate = linear != head_linear(pass->model),
-        .d_gain = gradient_if_any(pass->model, linear->gain),
-        .d_bias = gradient_if_any(pass->model, linear->bias),
-        .peaks = linear->bias == NULL ? expect_gradient(pass, next) : (Peaks){0},
-    };
-    (linear->bias != NULL ? pass->ops->layer_norm_backward
-                          : pass->ops->norm_backward)(pass->backend, &op);
-    return op.peaks;
-}
-
-Tensor apply_linear(const Pass *pass, const Linear *linear, Tensor x, Tensor y) {
-    const ForwardWatcher *watcher = &pass->model->forward_watcher;
-    if (watcher->before_matmul != NULL) {
-        watcher->before_matmul(watcher->context, linear, x);
-    }
-    const LinearForward op = {linear->weight, x, y, linear->tallies};
-    return pass->ops->linear_forward(pass->backend, &op);
-}
-
 Tensor differentiate_linear(const Pass *pass, Applied matmul, int64_t first_row, Gradient dy,
                             Tensor dx) {
     const Linear *linear = matmul.linear;
-    const Model *model = pass->model;
     const int64_t first_token = pass->first_token + first_row;
     const LinearBackward op = {
         .weight = linear->weight,
@@ -90,137 +38,210 @@ Tensor differentiate_linear(const Pass *pass, Applied matmul, int64_t first_row,
         .dx = dx,
         .dw = linear->gradient,
         .accumulate = first_token > 0,
-        .dither = {model->step, (uint32_t)(linear - model->linears),
-                   model->first_token + first_token},
+        .dither = {pass->executor->step, (uint32_t)(linear - pass->weights->linears),
+                   pass->executor->first_token + first_token},
         .tally = linear->tallies != NULL ? linear->tallies + 1 : NULL,
     };
     return pass->ops->linear_backward(pass->backend, &op);
 }
 
-Tensor open_block(const Pass *pass, const Linear *linear, Residual residual, Tensor sum,
-                  Tensor normed, Tensor out) {
-    apply_norm(pass, linear, residual, sum, normed);
-    return apply_linear(pass, linear, normed, out);
+static bool is_last_norm(const Pass *pass, const NormSpec *spec) {
+    return spec == &pass->weights->structure.last_norm;
 }
 
-Peaks open_block_backward(const Pass *pass, Applied matmul, Tensor sum, Gradient d_out,
-                          Tensor d_normed, Applied next) {
-    return differentiate_norm(pass, matmul.linear, sum,
-                              differentiate_linear(pass, matmul, 0, d_out, d_normed), next);
+// A block's norm that has no gain of its own takes channel dropout's mask as one.
+static Norm norm_of(const Pass *pass, const NormSpec *spec) {
+    const bool masked = pass->training && spec->gain == NULL && !is_last_norm(pass, spec);
+    return (Norm){
+        .group = spec->kind == NORM_GROUPS ? GROUP_WIDTH : pass->plan->shape.width,
+        .epsilon = (float)pass->plan->shape.norm_epsilon,
+        .gain = masked ? pass->executor->channel_mask : values_of(pass, spec->gain),
+        .narrow = pass->plan->precision.narrow,
+        .bias = values_of(pass, spec->bias),
+    };
 }
 
-// Layers share whatever the backward pass will not need, or will compute again.
-static void take_layers(Pass *pass, Arena *arena) {
-    const ModelPlan *plan = &pass->model->plan;
-    const LayerKind *kind = pass->model->family->layers;
-    for (int64_t layer = 0; layer < plan->shape.layers; layer++) {
-        char *kept = pass->kept + (size_t)layer * kind->kept_bytes;
-        pass->inputs[layer] = layer == 0 || pass->training
-                                  ? tensor_take(arena, FORMAT_FP32, pass->tokens, plan->shape.width)
-                                  : pass->inputs[0];
-        if (layer == 0 || (pass->training && !plan->recompute)) {
-            kind->take_kept(pass, arena, kept);
-        } else {
-            memcpy(kept, pass->kept, kind->kept_bytes);
-        }
-    }
-    kind->take_shared(pass, arena, pass->shared);
+// Adds up `residual` into `sum`, and writes the input of the matmul `next`.
+static void apply_norm(const Pass *pass, const NormSpec *spec, Residual residual, Tensor sum,
+                       Applied next) {
+    const NormForward op = {norm_of(pass, spec), residual.x, residual.addend, sum,
+                            input_of(next.linear, next.x)};
+    (spec->kind == NORM_LAYER ? pass->ops->layer_norm_forward
+                              : pass->ops->norm_forward)(pass->backend, &op);
 }
 
-const Pass *pass_begin(Model *model, int64_t first_sequence, int64_t sequences, int64_t length,
-                       bool training) {
-    Pass *pass = &model->pass;
-    pass->model = model;
-    pass->backend = model->backend;
-    pass->ops = model->backend->ops;
-    pass->sequences = sequences;
-    pass->length = length;
-    pass->tokens = sequences * length;
-    pass->first_token = first_sequence * length;
-    pass->training = training;
+// Gives pass->d_x its gradient: the last norm sets it, and any other adds to it. Returns its peaks
+// for the matmul that will read it next.
+static Peaks differentiate_norm(const Pass *pass, const NormSpec *spec, Tensor sum, Tensor d_normed,
+                                Applied next) {
+    const NormBackward op = {
+        .norm = norm_of(pass, spec),
+        .x = sum,
+        .product = d_normed,
+        .dx = pass->d_x,
+        .accumulate = !is_last_norm(pass, spec),
+        .d_gain = gradient_of(pass, spec->gain),
+        .d_bias = gradient_of(pass, spec->bias),
+        .peaks = spec->kind != NORM_LAYER ? expect_gradient(pass, next) : (Peaks){0},
+    };
+    (spec->kind == NORM_LAYER ? pass->ops->layer_norm_backward
+                              : pass->ops->norm_backward)(pass->backend, &op);
+    return op.peaks;
+}
 
-    Arena *arena = &model->activations;
-    arena_reset(arena);
-    take_layers(pass, arena);
-    output_take(pass, arena, &pass->output);
-    if (training) {
-        pass->d_x = tensor_take(arena, FORMAT_FP32, pass->tokens, model->plan.shape.width);
+static Applied closing_of(const Stage *stage) {
+    return (Applied){&stage->pass->weights->linears[stage->block->last_matmul], stage->closing};
+}
+
+// All of a block but its closing matmul.
+static void open_block(const Stage *stage, Residual residual) {
+    const Pass *pass = stage->pass;
+    apply_norm(pass, &stage->block->norm, residual, stage->input, opening_of(stage));
+    const Tensor product = apply_linear(pass, opening_of(stage), stage->opened);
+    stage->block->kind->forward(stage, product, input_of(closing_of(stage).linear, stage->closing));
+}
+
+static Residual close_block(const Stage *stage) {
+    return (Residual){stage->input,
+                      apply_linear(stage->pass, closing_of(stage), stage->pass->branch)};
+}
+
+// Turns pass->d_x from the gradient of the block's output into that of its input, and likewise its
+// peaks, which are for the matmul `next`.
+static Peaks differentiate_block(const Stage *stage, Peaks peaks, Applied next) {
+    const Pass *pass = stage->pass;
+    if (stage->remakes_closing) {
+        stage->block->kind->remake(stage, stage->closing);
     }
-    // A GPU may run this pass after the next is carved, so a sanitizer's guards would be misplaced.
-    if (model->backend->traits.is_asynchronous) {
-        arena_reset(&(Arena){arena->base, arena->used});
+    const Tensor d_closing = differentiate_linear(pass, closing_of(stage), 0,
+                                                  (Gradient){pass->d_x, peaks}, stage->d_closing);
+    const Gradient d_opened = stage->block->kind->backward(stage, d_closing);
+    Tensor offered = pass->branch;
+    offered.format = pass->plan->precision.activations;
+    const Tensor d_normed = differentiate_linear(pass, opening_of(stage), 0, d_opened, offered);
+    return differentiate_norm(pass, &stage->block->norm, stage->input, d_normed, next);
+}
+
+// A layer's stages.
+typedef struct {
+    const Stage *first, *last;
+} Layer;
+
+static const Stage *last_stage(const Pass *pass) {
+    return pass->stages + pass->weights->structure.block_count - 1;
+}
+
+// The layer that has this stage, with its weights ready.
+static Layer acquire_layer(const Stage *stage) {
+    const Pass *pass = stage->pass;
+    const int64_t index = stage->block->layer;
+    executor_note(pass->executor, weights_acquire(pass->weights, index));
+    Layer layer = {stage, stage};
+    while (layer.first > pass->stages && layer.first[-1].block->layer == index) {
+        layer.first--;
     }
-    return pass;
+    while (layer.last < last_stage(pass) && layer.last[1].block->layer == index) {
+        layer.last++;
+    }
+    return layer;
+}
+
+// All of it but its last matmul, which recomputation has no need of.
+static void open_layer(Layer layer, Residual residual) {
+    for (const Stage *stage = layer.first; stage < layer.last; stage++) {
+        open_block(stage, residual);
+        residual = close_block(stage);
+    }
+    open_block(layer.last, residual);
+}
+
+// A product would not outlast weights that the next layer's replace, so it moves to a tensor that
+// is free until the last norm.
+static Residual release_forward(const Pass *pass, Residual residual) {
+    if (pass->plan->holding == HOLD_ONE_LAYER) {
+        pass->ops->copy(pass->backend, &residual.addend, &pass->output.x);
+        residual.addend = pass->output.x;
+    }
+    return residual;
 }
 
 void pass_forward(const Pass *pass) {
-    const Model *model = pass->model;
     const Gather embed = {
-        .table = parameter_tensor(model->parameters.embedding, model->weights),
-        .ids = model->batch.tokens + pass->first_token,
+        .table = pass->executor->embedding,
+        .ids = pass->executor->batch.tokens + pass->first_token,
         .alpha = 1,
-        .out = pass->inputs[0],
+        .out = pass->stages[0].input,
     };
     pass->ops->gather(pass->backend, &embed);
     Residual residual = {.x = embed.out};
-    for (int64_t layer = 0; layer < model->plan.shape.layers; layer++) {
-        if (model->forward_watcher.before_layer != NULL) {
-            model->forward_watcher.before_layer(model->forward_watcher.context, layer, &residual);
-        }
-        residual = model->family->layers->forward(pass, layer, residual, false);
+    for (const Stage *stage = pass->stages; stage <= last_stage(pass);) {
+        const Layer layer = acquire_layer(stage);
+        open_layer(layer, residual);
+        residual = close_block(layer.last);
+        stage = layer.last + 1;
+        residual = stage <= last_stage(pass) ? release_forward(pass, residual) : residual;
     }
-    apply_norm(pass, head_linear(model), residual, pass->output.x, pass->output.normed);
-}
-
-// Parameters are listed from the embedding up, so the backward pass can stop at the first trained
-// one.
-static int64_t lowest_trained_layer(const Model *model) {
-    const ParameterList *list = &model->parameters;
-    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
-        if (item->trained && (item == list->embedding || item->layer != NO_LAYER)) {
-            return max_i64(item->layer, 0);
-        }
-    }
-    return model->plan.shape.layers;
+    apply_norm(pass, &pass->weights->structure.last_norm, residual, pass->output.x,
+               (Applied){head_linear(pass->weights), pass->output.normed});
 }
 
 // In a batch's last pass, the gradients of `layer` and of all that comes after it are finished.
-static void announce_finished(const Pass *pass, int64_t layer) {
-    const Model *model = pass->model;
-    const bool last_pass =
-        pass->first_token + pass->tokens == model->batch.sequences * model->batch.length;
-    if (model->watcher.finished == NULL || !last_pass) {
+static void release_backward(const Pass *pass, int64_t layer) {
+    const Executor *executor = pass->executor;
+    const GradientWatcher *watcher = &executor->gradient_watcher;
+    const ParameterList *list = pass->weights->parameters;
+    if (watcher->finished == NULL ||
+        pass->first_token + pass->tokens < executor->batch.sequences * executor->batch.length) {
         return;
     }
-    const Parameter *first = model->parameters.items + model->parameters.count;
-    while (first - 1 != model->parameters.embedding &&
-           (first[-1].layer == NO_LAYER || first[-1].layer >= layer)) {
-        first--;
+    int64_t first = list->trained_floats;
+    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
+        if (item->trained && item != list->embedding &&
+            (item->layer == NO_LAYER || item->layer >= layer)) {
+            first = min_i64(first, item->trained_offset);
+        }
     }
-    model->watcher.finished(model->watcher.context, first->offset);
+    watcher->finished(watcher->context, first);
+}
+
+// The backward pass can stop there.
+static int64_t lowest_trained_layer(const ParameterList *list) {
+    int64_t lowest = list->embedding->trained ? 0 : list->layers;
+    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
+        lowest = item->trained && item->layer != NO_LAYER ? min_i64(lowest, item->layer) : lowest;
+    }
+    return lowest;
+}
+
+// The matmul that reads the gradient of a stage's output, if its X is already there to balance that
+// against. One that will be recomputed is not.
+static Applied waiting_at(const Stage *stage, bool is_recomputed) {
+    return is_recomputed || stage->remakes_closing ? (Applied){0} : closing_of(stage);
 }
 
 static void pass_backward(const Pass *pass) {
-    const Model *model = pass->model;
-    const int64_t last = model->plan.shape.layers - 1;
-    const int64_t lowest = lowest_trained_layer(model);
-    const LayerKind *layers = model->family->layers;
-    Peaks peaks = differentiate_norm(pass, head_linear(model), pass->output.x,
-                                     pass->output.d_normed, layers->closing(pass, last));
-    announce_finished(pass, last + 1);
-    for (int64_t layer = last; layer >= lowest; layer--) {
-        if (model->plan.recompute && layer < last) {
-            layers->forward(pass, layer, (Residual){.x = pass->inputs[layer]}, true);
+    const ParameterList *list = pass->weights->parameters;
+    const int64_t lowest = lowest_trained_layer(list);
+    Peaks peaks = differentiate_norm(pass, &pass->weights->structure.last_norm, pass->output.x,
+                                     pass->output.d_normed, waiting_at(last_stage(pass), false));
+    release_backward(pass, list->layers);
+    const Stage *end = last_stage(pass) + 1;
+    for (int64_t index = list->layers - 1; index >= lowest; index--) {
+        const Layer layer = acquire_layer(end - 1);
+        if (pass->plan->recompute && layer.last != last_stage(pass)) {
+            open_layer(layer, (Residual){.x = layer.first->input});
         }
-        // A layer that will be recomputed has no X yet, against which its dY could be balanced.
-        const bool has_below = layer > lowest && !model->plan.recompute;
-        peaks = layers->backward(pass, layer, peaks,
-                                 has_below ? layers->closing(pass, layer - 1) : (Applied){0});
-        announce_finished(pass, layer);
+        for (end = layer.last; end > layer.first; end--) {
+            peaks = differentiate_block(end, peaks, waiting_at(end - 1, false));
+        }
+        const Applied below =
+            index > lowest ? waiting_at(end - 1, pass->plan->recompute) : (Applied){0};
+        peaks = differentiate_block(end, peaks, below);
+        release_backward(pass, index);
     }
     const Scatter embed = {
-        .table = parameter_gradient(model, model->parameters.embedding),
-        .ids = model->batch.tokens + pass->first_token,
+        .table = stored_of(pass->weights, list->embedding)->gradient,
+        .ids = pass->executor->batch.tokens + pass->first_token,
         .alpha = 1,
         .rows = pass->d_x,
     };
@@ -229,11 +250,12 @@ static void pass_backward(const Pass *pass) {
     }
 }
 
-static void run_micro_batches(Model *model, bool training) {
-    const Batch *batch = &model->batch;
-    for (int64_t first = 0; first < batch->sequences; first += model->plan.micro_batch) {
-        const int64_t sequences = min_i64(model->plan.micro_batch, batch->sequences - first);
-        const Pass *pass = pass_begin(model, first, sequences, batch->length, training);
+static void run_micro_batches(Executor *executor, bool training) {
+    const Batch *batch = &executor->batch;
+    const int64_t most = pass_sequences(&executor->weights->plan);
+    for (int64_t first = 0; first < batch->sequences; first += most) {
+        const int64_t sequences = min_i64(most, batch->sequences - first);
+        const Pass *pass = pass_begin(executor, first, sequences, batch->length, training, NULL);
         pass_forward(pass);
         output_losses(pass);
         if (training) {
@@ -242,25 +264,23 @@ static void run_micro_batches(Model *model, bool training) {
     }
 }
 
-void model_forward(Model *model) {
-    run_micro_batches(model, false);
+void executor_forward(Executor *executor) {
+    run_micro_batches(executor, false);
 }
 
-// A matmul's gradient is overwritten by the batch's first tokens. The others are only added to.
-void model_backward(Model *model) {
-    const ParameterList *list = &model->parameters;
+// A matmul's gradient is overwritten by the batch's first tokens. All others are only added to.
+void executor_backward(Executor *executor) {
+    const Weights *weights = executor->weights;
+    const ParameterList *list = weights->parameters;
     for (const Parameter *item = list->items; item < list->items + list->count; item++) {
-        if (item->trained && (item->is_vector || (item == list->embedding && item != list->head))) {
-            model->backend->ops->zero(model->backend, model->gradients + item->offset,
-                                      (size_t)(item->rows * item->cols) * sizeof(float));
+        const Stored *stored = stored_of(weights, item);
+        if (item->trained && !stored->is_multiplied) {
+            weights->backend->ops->zero(weights->backend, stored->gradient.data,
+                                        (size_t)tensor_bytes(stored->gradient));
         }
     }
-    run_micro_batches(model, true);
-    if (model->watcher.finished != NULL) {
-        model->watcher.finished(model->watcher.context, 0);
+    run_micro_batches(executor, true);
+    if (executor->gradient_watcher.finished != NULL) {
+        executor->gradient_watcher.finished(executor->gradient_watcher.context, 0);
     }
-}
-
-void model_watch_gradients(Model *model, GradientWatcher watcher) {
-    model->watcher = watcher;
 }

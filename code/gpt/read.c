@@ -1,83 +1,98 @@
-// Bringing a model's results to the host.
-#include "gpt/internal.h"
+// Bringing an executor's results to the host.
+#include "gpt/pass.h"
 
 #include "base/memory.h"
 #include "base/size.h"
 
-Status download_tensor(Backend *backend, float *host, Tensor tensor) {
+Status executor_read(Executor *executor, Tensor tensor, float *values) {
+    Backend *backend = executor->weights->backend;
+    if (executor->status != STATUS_OK) {
+        error_set("%s", executor->error.message);
+        return executor->status;
+    }
     const int64_t rows_at_once = tensor.stride == tensor.cols ? tensor.rows : 1;
     for (int64_t row = 0; row < tensor.rows; row += rows_at_once) {
-        TRY(backend->ops->download(backend, host + row * tensor.cols, tensor_row_data(&tensor, row),
-                                   (size_t)(rows_at_once * tensor.cols) * sizeof *host));
+        TRY(backend->ops->download(backend, values + row * tensor.cols,
+                                   tensor_row_data(&tensor, row),
+                                   (size_t)(rows_at_once * tensor.cols) * sizeof *values));
     }
     return STATUS_OK;
 }
 
-Status model_read_losses(Model *model, float *losses) {
-    const Batch *batch = &model->batch;
-    return download_tensor(model->backend, losses,
-                           tensor_of_floats(model->losses, batch->sequences, batch->length));
+Status executor_read_losses(Executor *executor, float *losses) {
+    const Batch *batch = &executor->batch;
+    return executor_read(
+        executor, tensor_of_floats(executor->losses, batch->sequences, batch->length), losses);
 }
 
-Status model_read_logits(Model *model, int64_t first, int64_t count, float *logits) {
-    const Batch *batch = &model->batch;
+static Status read_logits(Executor *executor, Cache *cache, int64_t first, int64_t count,
+                          float *logits) {
+    const ModelPlan *plan = &executor->weights->plan;
+    const Batch *batch = &executor->batch;
     const int64_t end = first + count;
     for (int64_t token = first; token < end;) {
         const int64_t sequence = token / batch->length;
         const int64_t sequences =
-            min_i64(model->plan.micro_batch, ceil_div(end, batch->length) - sequence);
-        const Pass *pass = pass_begin(model, sequence, sequences, batch->length, false);
+            min_i64(pass_sequences(plan), ceil_div(end, batch->length) - sequence);
+        const Pass *pass = pass_begin(executor, sequence, sequences, batch->length, false, cache);
         pass_forward(pass);
         const int64_t pass_end = min_i64(end, pass->first_token + pass->tokens);
         while (token < pass_end) {
             const int64_t rows = min_i64(pass->output.logits.rows, pass_end - token);
-            TRY(download_tensor(model->backend, logits + (token - first) * model->plan.shape.vocab,
-                                output_logits(pass, token - pass->first_token, rows).tensor));
+            TRY(executor_read(executor, output_logits(pass, token - pass->first_token, rows).tensor,
+                              logits + (token - first) * plan->shape.vocab));
             token += rows;
         }
     }
     return STATUS_OK;
 }
 
-void model_rewind(Model *model) {
-    model->position = 0;
+Status executor_read_logits(Executor *executor, int64_t first, int64_t count, float *logits) {
+    return read_logits(executor, NULL, first, count, logits);
 }
 
-Status model_extend(Model *model, const int32_t *tokens, int64_t count, float *logits) {
-    for (int64_t first = 0;; first += model->plan.length) {
-        const int64_t length = min_i64(model->plan.length, count - first);
-        model_set_batch(model, &(Batch){1, length, .tokens = (int32_t *)tokens + first}, 0);
-        TRY(model->family->layers->seek(model, model->position, length));
-        model->position += length;
+Status executor_extend(Executor *executor, Cache *cache, const int32_t *tokens, int64_t count,
+                       float *logits) {
+    const int64_t most = executor->weights->plan.length;
+    for (int64_t first = 0;; first += most) {
+        const int64_t length = min_i64(most, count - first);
+        executor_set_batch(executor, &(Batch){1, length, .tokens = (int32_t *)tokens + first}, 0);
+        TRY(executor_upload_rope(executor, cache->position, length));
+        cache->position += length;
         if (first + length == count) {
-            return model_read_logits(model, length - 1, 1, logits);
+            return read_logits(executor, cache, length - 1, 1, logits);
         }
-        pass_forward(pass_begin(model, 0, 1, length, false));
+        pass_forward(pass_begin(executor, 0, 1, length, false, cache));
     }
 }
 
-Status model_read_layer_output(Model *model, int64_t layer, float *output) {
-    const bool last = layer == model->plan.shape.layers - 1;
-    return download_tensor(model->backend, output,
-                           last ? model->pass.output.x : model->pass.inputs[layer + 1]);
+Status executor_read_layer_output(Executor *executor, int64_t layer, float *output) {
+    const Pass *pass = &executor->pass;
+    for (int64_t index = 0; index < pass->weights->structure.block_count; index++) {
+        if (pass->stages[index].block->layer > layer) {
+            return executor_read(executor, pass->stages[index].input, output);
+        }
+    }
+    return executor_read(executor, pass->output.x, output);
 }
 
-Status model_read_tallies(Model *model, MatmulTally **tallies, int64_t *count) {
-    TRY(ALLOCATE(tallies, model->linear_count));
-    *count = model->linear_count;
+Status executor_read_tallies(Executor *executor, MatmulTally **tallies, int64_t *count) {
+    const Weights *weights = executor->weights;
+    *count = weights->parameters->matmul_count;
+    TRY(ALLOCATE(tallies, *count));
     for (int64_t index = 0; index < *count; index++) {
-        const Linear *linear = &model->linears[index];
+        const Linear *linear = &weights->linears[index];
         Tally both[2];
         const Status status =
-            model->backend->ops->download(model->backend, both, linear->tallies, sizeof both);
+            weights->backend->ops->download(weights->backend, both, linear->tallies, sizeof both);
         if (status != STATUS_OK) {
             free(*tallies);
             *tallies = NULL;
             return status;
         }
         (*tallies)[index] = (MatmulTally){
-            .first = linear->first,
-            .parameter_count = linear->parameter_count,
+            .first = linear->stack->first,
+            .parameter_count = linear->stack->parameter_count,
             .quantizer = quantizers_of(&linear->weight->recipe).y.w,
             .outliers = linear->weight->outliers,
             .inputs = both[0],

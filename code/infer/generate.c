@@ -81,14 +81,15 @@ static Status read_tokens(Generator *generator, const TokenList *tokens, int64_t
     const int64_t most = generator->generation->reread;
     const int32_t *end = tokens->ids + tokens->count;
     if (most == 0) {
-        return model_extend(generator->model, end - fresh, fresh, generator->logits);
+        return executor_extend(generator->model->executor, &generator->model->cache, end - fresh,
+                               fresh, generator->logits);
     }
     const int64_t count = min_i64(tokens->count, most);
     memcpy(generator->window, end - count, (size_t)count * sizeof *end);
     const Batch batch = {1, min_i64(round_up(count, LENGTH_STEP), most),
                          .tokens = generator->window};
-    model_set_batch(generator->model, &batch, 0);
-    return model_read_logits(generator->model, count - 1, 1, generator->logits);
+    executor_set_batch(generator->model->executor, &batch, 0);
+    return executor_read_logits(generator->model->executor, count - 1, 1, generator->logits);
 }
 
 // Starts with the prompt's logits at hand, and counts the model's passes.
@@ -115,7 +116,7 @@ static Status continue_text(Generator *generator, TokenList *tokens, GenerationS
     TRY(ALLOCATE(&generator->candidates, generator->generation->vocab));
     TRY(ALLOCATE(&generator->window, generator->generation->reread));
     const double start = clock_seconds();
-    model_rewind(generator->model);
+    cache_rewind(&generator->model->cache);
     TRY(read_tokens(generator, tokens, tokens->count));
     const double prompt_read = clock_seconds();
     speed->prompt = (double)tokens->count / (prompt_read - start);

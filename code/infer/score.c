@@ -28,9 +28,9 @@ static Status score_batch(Scorer *scorer, int64_t step, Span sequences) {
     host->batch.sequences = own.count;
     TRY(step == VALIDATION ? dataset_val_batch(scorer->dataset, first, &host->batch)
                            : dataset_train_batch(scorer->dataset, step, first, &host->batch));
-    model_set_batch(scorer->model, &host->batch, 0);
-    model_forward(scorer->model);
-    TRY(model_read_losses(scorer->model, host->losses));
+    executor_set_batch(scorer->model->executor, &host->batch, 0);
+    executor_forward(scorer->model->executor);
+    TRY(executor_read_losses(scorer->model->executor, host->losses));
     scorer->sums[LOSS] += host_batch_loss(host);
     scorer->sums[WEIGHT] += host_batch_weight(host);
     return STATUS_OK;

@@ -124,10 +124,11 @@ static Status read_logits(OctetModel *model, const int32_t *ids, size_t count, f
                          memcmp(read->ids, ids, (size_t)read->count * sizeof *ids) == 0;
     const int64_t known = goes_on ? read->count : 0;
     if (!goes_on) {
-        model_rewind(model->loaded.model);
+        cache_rewind(&model->loaded.model->cache);
     }
     read->count = 0; // unless all goes well
-    TRY(model_extend(model->loaded.model, ids + known, (int64_t)count - known, logits));
+    TRY(executor_extend(model->loaded.model->executor, &model->loaded.model->cache, ids + known,
+                        (int64_t)count - known, logits));
     return tokens_append(read, ids, (int64_t)count);
 }
 

@@ -70,22 +70,18 @@ Status blueprint_open_data(Blueprint *blueprint, const Settings *settings) {
     return STATUS_OK;
 }
 
-Status blueprint_set_weights(const Blueprint *blueprint, uint64_t seed, Backend *backend,
-                             Model *model) {
-    const Dataset *dataset = blueprint->dataset;
+Status blueprint_load(const Blueprint *blueprint, uint64_t seed, Weights *weights) {
+    const DataFacts *data = blueprint->dataset != NULL ? dataset_facts(blueprint->dataset) : NULL;
     if (blueprint->has_origin) {
-        TRY(saved_model_upload(&blueprint->origin, backend, model));
-        const DataFacts *data = dataset != NULL ? dataset_facts(dataset) : NULL;
         return data != NULL && is_example(data->examples.kind) && !blueprint->is_resumed
-                   ? end_token_revive(&blueprint->origin, data->tokenizer, backend, model)
-                   : STATUS_OK;
+                   ? load_with_end_token(&blueprint->origin, data->tokenizer, weights)
+                   : weights_load(weights, saved_model_source(&blueprint->origin));
     }
-    const ParameterList *parameters = model_parameters(model);
-    float *weights;
-    TRY(ALLOCATE(&weights, parameters->floats));
-    parameters_initialize(parameters, seed,
-                          dataset != NULL ? dataset_facts(dataset)->token_counts : NULL, weights);
-    model_set_weights(model, weights);
-    free(weights);
-    return STATUS_OK;
+    float *fresh;
+    TRY(ALLOCATE(&fresh, weights->parameters->floats));
+    parameters_initialize(weights->parameters, seed, data != NULL ? data->token_counts : NULL,
+                          fresh);
+    const Status status = weights_load(weights, flat_source(fresh));
+    free(fresh);
+    return status;
 }

@@ -24,6 +24,5 @@ Status blueprint_open_verified(const Settings *settings, const char *checkpoint,
 
 Status blueprint_open_data(Blueprint *blueprint, const Settings *settings);
 
-// Gives a model of this shape the origin's weights, or else fresh ones.
-Status blueprint_set_weights(const Blueprint *blueprint, uint64_t seed, Backend *backend,
-                             Model *model);
+// Loads the origin's weights, or else fresh ones, for training.
+Status blueprint_load(const Blueprint *blueprint, uint64_t seed, Weights *weights);

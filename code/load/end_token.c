@@ -29,39 +29,44 @@ static bool is_untrained(const Parameter *head, const float *values, int32_t id,
     return false;
 }
 
-// The head decides, so it comes first.
-static Status copy_row(const SavedModel *saved, const Parameter *table, int32_t id, int32_t donor,
-                       Backend *backend, Model *model, bool *copies) {
+typedef struct {
+    ParameterSource saved;
+    int32_t id, donor;
+} Revival;
+
+static Status read_revived(const void *context, const Parameter *parameter, int64_t first_row,
+                           int64_t rows, float *values) {
+    const Revival *revival = context;
+    const ParameterSource *saved = &revival->saved;
+    TRY(saved->read(saved->context, parameter, first_row, rows, values));
+    const int64_t row = revival->id - first_row;
+    return parameter->row_per_token && row >= 0 && row < rows
+               ? saved->read(saved->context, parameter, revival->donor, 1,
+                             values + row * parameter->cols)
+               : STATUS_OK;
+}
+
+static Status needs_revival(const Revival *revival, const Parameter *head, bool *needs) {
     float *values;
-    TRY(ALLOCATE(&values, table->rows * table->cols));
-    const Status status =
-        saved_model_load_parameter(saved, table - saved->parameters.items, NULL, values);
-    *copies = status == STATUS_OK && (*copies || is_untrained(table, values, id, donor));
-    if (*copies) {
-        backend->ops->upload(backend, model_weights(model) + table->offset + id * table->cols,
-                             values + donor * table->cols, (size_t)table->cols * sizeof *values);
-    }
+    TRY(ALLOCATE(&values, parameter_values(head)));
+    const Status status = revival->saved.read(revival->saved.context, head, 0, head->rows, values);
+    *needs = status == STATUS_OK && is_untrained(head, values, revival->id, revival->donor);
     free(values);
     return status;
 }
 
-Status end_token_revive(const SavedModel *saved, const Tokenizer *tokenizer, Backend *backend,
-                        Model *model) {
-    const ParameterList *parameters = &saved->parameters;
-    const int32_t id = tokenizer_usage(tokenizer)->end;
-    const int32_t donor = tokenizer_end_of_text(tokenizer);
-    bool copies = false;
-    if (id != donor && id != NO_TOKEN) {
-        TRY(copy_row(saved, parameters->head, id, donor, backend, model, &copies));
+Status load_with_end_token(const SavedModel *saved, const Tokenizer *tokenizer, Weights *weights) {
+    const Revival revival = {saved_model_source(saved), tokenizer_usage(tokenizer)->end,
+                             tokenizer_end_of_text(tokenizer)};
+    bool needs = false;
+    if (revival.id != revival.donor && revival.id != NO_TOKEN) {
+        TRY(needs_revival(&revival, saved->parameters.head, &needs));
     }
-    if (copies && parameters->embedding != parameters->head) {
-        TRY(copy_row(saved, parameters->embedding, id, donor, backend, model, &copies));
+    if (!needs) {
+        return weights_load(weights, revival.saved);
     }
-    if (copies) {
-        const Text name = tokenizer_token(tokenizer, id);
-        log_line("note    %.*s was never trained, so it starts with the weights of the end of text",
-                 (int)name.size, name.bytes);
-        model_pack_weights(model);
-    }
-    return STATUS_OK;
+    const Text name = tokenizer_token(tokenizer, revival.id);
+    log_line("note    %.*s was never trained, so it starts with the weights of the end of text",
+             (int)name.size, name.bytes);
+    return weights_load(weights, (ParameterSource){read_revived, &revival});
 }

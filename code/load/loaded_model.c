@@ -4,7 +4,6 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "load/safe_formats.h"
-#include "train/plan.h"
 
 #include <inttypes.h>
 
@@ -31,24 +30,24 @@ static Status start_plan(LoadedModel *loaded, int64_t sequences, int64_t length,
     loaded->model = NULL;
     TRY(safe_formats_choose(saved, loaded->backend, &loaded->page, choice));
     *plan = (ModelPlan){saved->shape, .outliers = saved->outliers, .sequences = sequences,
-                        .length = length};
+                        .length = length, .holding = HOLD_MATMULS};
     return model_resolve_precision(loaded->backend, plan->shape.family, choice, &plan->precision);
 }
 
 static Status place(LoadedModel *loaded, const ModelPlan *plan) {
     Backend *backend = loaded->backend;
-    size_t bytes;
-    TRY(model_bytes(backend, plan, &bytes));
+    ModelNeeds needs;
+    TRY(model_needs(backend, plan, &needs));
     const size_t free_bytes = backend->ops->free_bytes(backend);
-    if (bytes > free_bytes) {
+    if (needs.bytes > free_bytes) {
         return BAD_INPUT("the model needs %s of memory for %" PRId64
                          " tokens, and %s has %s free; choose fewer tokens or another run.device",
-                         readable_bytes(bytes).text, max_i64(plan->length, plan->context),
+                         readable_bytes(needs.bytes).text, max_i64(plan->length, plan->context),
                          backend->description, readable_bytes(free_bytes).text);
     }
     log_model(backend, plan, loaded->saved.parameters.trained);
     TRY(model_create(backend, plan, &loaded->model));
-    return saved_model_upload(&loaded->saved, backend, loaded->model);
+    return weights_load(&loaded->model->weights, saved_model_source(&loaded->saved));
 }
 
 Status loaded_model_place(LoadedModel *loaded, int64_t sequences, int64_t length) {

@@ -46,17 +46,13 @@ static Status page_key(Rehearsal *rehearsal, const Page *page, uint64_t *key) {
     return STATUS_OK;
 }
 
-static Status load_parameter(const void *saved, int64_t index, Backend *backend, float *place) {
-    return saved_model_load_parameter(saved, index, backend, place);
-}
-
 static Layerwise layerwise_of(const Rehearsal *rehearsal, const Page *page) {
     const SavedModel *saved = rehearsal->saved;
     const int64_t length = sequence_length(saved);
     return (Layerwise){
         .backend = rehearsal->backend,
         .shape = saved->shape,
-        .source = {load_parameter, saved},
+        .source = saved_model_source(saved),
         .batch = {PAGE_TOKENS / length, length, .tokens = (int32_t *)page->ids},
     };
 }
@@ -69,7 +65,7 @@ static Status measure_outliers(Rehearsal *rehearsal, Outliers *outliers) {
     uint64_t key;
     TRY(page_key(rehearsal, &page, &key));
     json_t *memo = memo_recall("outliers", key);
-    const Status recalled = outliers_from_json(&saved->shape, &saved->parameters, memo, outliers);
+    const Status recalled = outliers_from_json(&saved->parameters, memo, outliers);
     json_decref(memo);
     if (recalled == STATUS_OK) {
         return STATUS_OK;
@@ -77,7 +73,7 @@ static Status measure_outliers(Rehearsal *rehearsal, Outliers *outliers) {
     log_progress("finding the model's outlier channels");
     const Layerwise run = layerwise_of(rehearsal, &page);
     TRY(layerwise_outliers(&run, outliers));
-    if (outliers_to_json(&saved->shape, &saved->parameters, outliers, &memo) == STATUS_OK) {
+    if (outliers_to_json(&saved->parameters, outliers, &memo) == STATUS_OK) {
         memo_keep("outliers", key, memo);
     }
     json_decref(memo);
@@ -90,7 +86,7 @@ Status rehearsal_find_outliers(Rehearsal *rehearsal) {
         return STATUS_OK;
     }
     Outliers *outliers;
-    TRY(ALLOCATE(&outliers, matmul_count(&saved->shape)));
+    TRY(ALLOCATE(&outliers, saved->parameters.matmul_count));
     const Status status = measure_outliers(rehearsal, outliers);
     if (status != STATUS_OK) {
         free(outliers);
@@ -139,7 +135,7 @@ Status rehearsal_kl(Rehearsal *rehearsal, Passage *passage, const PrecisionChoic
     TRY(mix_section(&key, &(Settings){.precision = *choice}, "precision."));
     if (choice->rotate == true) {
         TRY(rehearsal_find_outliers(rehearsal));
-        const size_t bytes = (size_t)matmul_count(&saved->shape) * sizeof *saved->outliers;
+        const size_t bytes = (size_t)saved->parameters.matmul_count * sizeof *saved->outliers;
         key = XXH3_64bits_withSeed(saved->outliers, bytes, key);
     }
     json_t *memo = memo_recall("kl", key);

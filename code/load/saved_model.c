@@ -1,6 +1,6 @@
 #include "load/saved_model.h"
 
-#include "base/file.h"
+#include "base/disk.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -76,6 +76,7 @@ static Status read_checkpoint(SavedModel *saved) {
         saved->settings.data.edges = EDGES_TOKEN; // the only rule before version 0.3
     }
     TRY(settings_shape(&saved->settings, state->vocab, &saved->shape));
+    TRY(safetensors_open_held(&saved->checkpoint.weights, &saved->tensors));
     return open_tokenizer(state->tokenizer, saved);
 }
 
@@ -148,9 +149,8 @@ static Status read_outliers(SavedModel *saved) {
     if (stored == NULL) {
         return STATUS_OK;
     }
-    TRY(ALLOCATE(&saved->outliers, matmul_count(&saved->shape)));
-    const Status status =
-        outliers_from_json(&saved->shape, &saved->parameters, stored, saved->outliers);
+    TRY(ALLOCATE(&saved->outliers, saved->parameters.matmul_count));
+    const Status status = outliers_from_json(&saved->parameters, stored, saved->outliers);
     if (status != STATUS_OK) {
         error_prefix("%s/" CHECKPOINT_STATE, saved->folder);
     }
@@ -212,6 +212,7 @@ void saved_model_close(SavedModel *saved) {
     tokenizer_destroy(saved->tokenizer);
     parameters_destroy(&saved->parameters);
     settings_destroy(&saved->settings);
+    safetensors_close(saved->tensors);
     checkpoint_close(&saved->checkpoint);
     hf_folder_close(saved->hf);
     free(saved->outliers);
@@ -308,68 +309,45 @@ Status saved_model_need_tokenizer(const SavedModel *saved) {
     return STATUS_OK;
 }
 
-static NamedTensor name_weight(const Parameter *parameter, float *values) {
-    NamedTensor named = {.tensor = tensor_of_floats(values, parameter->rows, parameter->cols),
-                         .is_vector = parameter->is_vector};
-    snprintf(named.name, sizeof named.name, "%s", parameter->name);
-    return named;
-}
-
-Status name_weights(const ParameterList *parameters, float *weights, NamedTensors *tensors) {
-    TRY(ALLOCATE(&tensors->items, parameters->count));
-    tensors->count = parameters->count;
-    for (int64_t i = 0; i < parameters->count; i++) {
-        const Parameter *parameter = &parameters->items[i];
-        tensors->items[i] = name_weight(parameter, weights + parameter->offset);
-    }
-    return STATUS_OK;
-}
-
-Status saved_model_load_parameter(const SavedModel *saved, int64_t index, Backend *backend,
-                                  float *place) {
+static Status read_rows(const void *context, const Parameter *parameter, int64_t first_row,
+                        int64_t rows, float *values) {
+    const SavedModel *saved = context;
     if (saved->hf != NULL) {
-        return hf_folder_load(saved->hf, index, backend, place);
+        return hf_folder_read(saved->hf, parameter->index, first_row, rows, values);
     }
-    NamedTensor named = name_weight(&saved->parameters.items[index], place);
-    return checkpoint_load(&saved->checkpoint, CHECKPOINT_MODEL, backend,
-                           (NamedTensors){&named, 1});
+    const StoredTensor *stored;
+    TRY(safetensors_find_shaped(saved->tensors, parameter->name,
+                                parameter->is_vector ? 0 : parameter->rows, parameter->cols,
+                                &stored));
+    return stored_tensor_read_finite(stored, first_row * parameter->cols, rows * parameter->cols,
+                                     values);
+}
+
+ParameterSource saved_model_source(const SavedModel *saved) {
+    return (ParameterSource){read_rows, saved};
+}
+
+void saved_model_let_go(SavedModel *saved) {
+    safetensors_close(saved->tensors);
+    saved->tensors = NULL;
+    held_file_close(&saved->checkpoint.weights);
 }
 
 Status saved_model_fingerprint(const SavedModel *saved, uint64_t *hash) {
-    if (saved->hf == NULL) {
-        return checkpoint_fingerprint(&saved->checkpoint, hash);
-    }
-    *hash = hf_folder_fingerprint(saved->hf);
-    return STATUS_OK;
-}
-
-// A checkpoint's file is opened once for all its tensors.
-static Status load_weights(const SavedModel *saved, Backend *backend, float *weights) {
-    if (saved->hf != NULL) {
-        for (int64_t i = 0; i < saved->parameters.count; i++) {
-            TRY(hf_folder_load(saved->hf, i, backend, weights + saved->parameters.items[i].offset));
-        }
-        return STATUS_OK;
-    }
-    NamedTensors tensors;
-    TRY(name_weights(&saved->parameters, weights, &tensors));
-    const Status status = checkpoint_load(&saved->checkpoint, CHECKPOINT_MODEL, backend, tensors);
-    free(tensors.items);
-    return status;
+    return saved->hf != NULL ? hf_folder_fingerprint(saved->hf, hash)
+                             : disk_hash(&saved->checkpoint.weights, 0, WHOLE_FILE, 0, hash);
 }
 
 Status saved_model_read_weights(const SavedModel *saved, float **weights) {
-    TRY(ALLOCATE(weights, saved->parameters.floats));
-    const Status status = load_weights(saved, NULL, *weights);
-    if (status != STATUS_OK) {
-        free(*weights);
-        *weights = NULL;
+    const ParameterList *list = &saved->parameters;
+    TRY(ALLOCATE(weights, list->floats));
+    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
+        const Status status = read_rows(saved, item, 0, item->rows, *weights + item->offset);
+        if (status != STATUS_OK) {
+            free(*weights);
+            *weights = NULL;
+            return status;
+        }
     }
-    return status;
-}
-
-Status saved_model_upload(const SavedModel *saved, Backend *backend, Model *model) {
-    TRY(load_weights(saved, backend, model_weights(model)));
-    model_pack_weights(model);
     return STATUS_OK;
 }

@@ -8,6 +8,7 @@
 typedef struct {
     char *folder;
     Checkpoint checkpoint; // zeros for a Hugging Face folder
+    Safetensors *tensors;  // the checkpoint's weights
     HfFolder *hf;          // NULL for a checkpoint
     Settings settings;     // as it was trained, but for [run] and the overrides
     ModelShape shape;
@@ -32,15 +33,14 @@ void saved_model_close(SavedModel *saved); // accepts a zeroed one
 // The weights as a flat array in host memory, which the caller frees.
 Status saved_model_read_weights(const SavedModel *saved, float **weights);
 
-// Puts one parameter's values at `place`: in the back end's memory, or the host's if that is NULL.
-Status saved_model_load_parameter(const SavedModel *saved, int64_t index, Backend *backend,
-                                  float *place);
+// The weights, for as long as the model is open, or until its files are let go.
+ParameterSource saved_model_source(const SavedModel *saved);
+
+// An open file would keep its room on the disk after it is pruned.
+void saved_model_let_go(SavedModel *saved);
 
 // A hash of the weights.
 Status saved_model_fingerprint(const SavedModel *saved, uint64_t *hash);
-
-// Puts the weights straight into a model of the same shape, and packs them.
-Status saved_model_upload(const SavedModel *saved, Backend *backend, Model *model);
 
 // Refuses settings that ask for another shape, vocabulary or tokenizer than the model has. If it
 // has no tokenizer, it takes the one that they name.
@@ -59,6 +59,3 @@ EndTokens saved_model_ends(const SavedModel *saved);
 
 // Refuses a model that has no tokenizer, and says how to give it one.
 Status saved_model_need_tokenizer(const SavedModel *saved);
-
-// A flat array of weights under the parameters' names. The caller frees the items.
-Status name_weights(const ParameterList *parameters, float *weights, NamedTensors *tensors);

@@ -175,10 +175,10 @@ static Status draw_gradients(const Meter *meter, Backend *backend, Model *model,
     const int64_t count = meter->plan.parameters->floats;
     const StepInput step = {
         .dither_key = random_bits(random_bits(meter->sample.seed, RANDOM_DITHER), (uint64_t)draw)};
-    backend->ops->upload(backend, model_step_input(model), &step, sizeof step);
-    model_backward(model);
-    TRY(backend->ops->download(backend, gradients, model_gradients(model),
-                               (size_t)count * sizeof *gradients));
+    backend->ops->upload(backend, executor_step_input(model->executor), &step, sizeof step);
+    executor_backward(model->executor);
+    memset(gradients, 0, (size_t)count * sizeof *gradients);
+    TRY(weights_read_gradients(&model->weights, gradients));
     const double factor = 1 / (LOSS_SCALE * total_weight(meter));
     for (int64_t i = 0; i < count; i++) {
         gradients[i] = (float)(gradients[i] * factor);
@@ -187,7 +187,7 @@ static Status draw_gradients(const Meter *meter, Backend *backend, Model *model,
 }
 
 static Status read_loss(Meter *meter, Model *model) {
-    TRY(model_read_losses(model, meter->losses));
+    TRY(executor_read_losses(model->executor, meter->losses));
     double sum = 0;
     for (int64_t t = 0; t < meter->plan.tokens; t++) {
         sum += (double)meter->sample.batch->weights[t] * meter->losses[t];
@@ -226,11 +226,11 @@ static void tally_weights(const Meter *meter, const MatmulTally *matmul, const P
 static Status add_tallies(const Meter *meter, Model *model, ParameterDetail *details) {
     MatmulTally *matmuls;
     int64_t count;
-    TRY(model_read_tallies(model, &matmuls, &count));
+    TRY(executor_read_tallies(model->executor, &matmuls, &count));
     for (const MatmulTally *matmul = matmuls; matmul < matmuls + count; matmul++) {
         for (int64_t i = 0; i < matmul->parameter_count; i++) {
             const Parameter *item = matmul->first + i;
-            ParameterDetail *detail = &details[item - model_parameters(model)->items];
+            ParameterDetail *detail = &details[item->index];
             add_tally(&detail->inputs, matmul->inputs);
             add_tally(&detail->gradients, matmul->gradients);
             tally_weights(meter, matmul, item, &detail->weights);
@@ -244,7 +244,7 @@ static Status add_breakdown(const Meter *meter, Model *model, const Breakdown *b
     const int64_t count = meter->plan.tokens * meter->plan.shape.width;
     for (int64_t layer = 0; layer < meter->plan.shape.layers; layer++) {
         float *output = meter->device.layer_outputs + layer * count;
-        TRY(model_read_layer_output(model, layer, output));
+        TRY(executor_read_layer_output(model->executor, layer, output));
         deviation_add(&breakdown->layer_outputs[layer], output,
                       meter->reference.layer_outputs + layer * count, count);
     }
@@ -261,7 +261,7 @@ static Status add_breakdown(const Meter *meter, Model *model, const Breakdown *b
 static Status average_draws(const Meter *meter, Backend *backend, Model *model) {
     float *mean = meter->device.gradients;
     if (meter->plan.draws > 1) {
-        model_set_weights(model, meter->sample.weights);
+        TRY(weights_load(&model->weights, flat_source(meter->sample.weights)));
     }
     for (int64_t draw = 1; draw < meter->plan.draws; draw++) {
         TRY(draw_gradients(meter, backend, model, draw, meter->flat));
@@ -286,20 +286,20 @@ static Status compare(Meter *meter, Backend *backend, Model *model, double *figu
                       const Breakdown *breakdown) {
     const Side *device = &meter->device;
     const Side *reference = &meter->reference;
-    model_set_weights(model, meter->sample.weights);
-    model_set_batch(model, meter->sample.batch, 0);
+    TRY(weights_load(&model->weights, flat_source(meter->sample.weights)));
+    executor_set_batch(model->executor, meter->sample.batch, 0);
     TRY(draw_gradients(meter, backend, model, 0, device->gradients));
     TRY(read_loss(meter, model));
     if (breakdown != NULL) {
         TRY(add_breakdown(meter, model, breakdown));
     }
     const MeterPlan *plan = &meter->plan;
-    TRY(model_read_logits(model, 0, plan->tokens, device->probabilities));
+    TRY(executor_read_logits(model->executor, 0, plan->tokens, device->probabilities));
     figures[FIGURE_KL] =
         mean_kl(meter->logits, device->probabilities, plan->tokens, plan->shape.vocab);
     softmax_rows(plan, device->probabilities);
-    model_set_weights(model, stepped_weights(meter, device->gradients));
-    TRY(model_read_logits(model, 0, plan->tokens, device->stepped_probabilities));
+    TRY(weights_load(&model->weights, flat_source(stepped_weights(meter, device->gradients))));
+    TRY(executor_read_logits(model->executor, 0, plan->tokens, device->stepped_probabilities));
     softmax_rows(plan, device->stepped_probabilities);
 
     figures[FIGURE_FORWARD] =

@@ -121,8 +121,9 @@ static Status prepare(ProbeRun *run) {
     // Matrices that start as zeros would leave most gradients zero, and the figures meaningless.
     for (int64_t i = 0; i < table->parameters.count; i++) {
         Parameter *item = &table->parameters.items[i];
-        if (!item->is_vector && item->initial_scale == 0) {
-            item->initial_scale = 0.5F;
+        if (!item->is_vector && item->spec.scale == 0) {
+            item->spec.initial = INITIAL_NORMAL;
+            item->spec.scale = 0.5F;
         }
     }
     const MeterPlan plan = {probe->shape, &table->parameters, probe->outliers, tokens,

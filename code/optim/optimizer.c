@@ -94,7 +94,7 @@ size_t optimizer_bytes(const OptimizerSettings *settings, const ParameterList *p
 }
 
 static void find_memory(const OptimizerTarget *target, const Parameter *parameter, Update *update) {
-    const int64_t offset = parameter->offset;
+    const int64_t offset = parameter->trained_offset;
     update->weight = tensor_of_floats(target->weights + offset, parameter->rows, parameter->cols);
     update->gradient =
         tensor_of_floats(target->gradients + offset, parameter->rows, parameter->cols);

@@ -11,7 +11,7 @@
 // What is optimized. All of it must outlive the optimizer.
 typedef struct {
     const ParameterList *parameters;
-    float *weights, *gradients; // flat arrays in the back end's memory
+    float *weights, *gradients; // trained arrays in the back end's memory
     const StepInput *step;      // likewise there
     RankPlace shard;            // only the parameters that this rank owns get moments and updates
 } OptimizerTarget;

@@ -78,14 +78,15 @@ Status ranks_check_plans(const Run *run) {
         team, json_pack("{s:o}", "the checksum of the data", json_sprintf("%016" PRIx64, data)));
 }
 
-// `weights` are in the back end's memory.
+// `weights` are a trained array in the back end's memory.
 static Status checksum_weights(const Run *run, const float *weights, uint64_t *checksum) {
     Backend *backend = run->backend;
-    const int64_t floats = model_parameters(trainer_lend_model(run->trainer))->floats;
+    const Weights *store = &trainer_lend_model(run->trainer)->weights;
+    const int64_t floats = store->parameters->trained_floats;
     float *chunk;
     TRY(ALLOCATE(&chunk, CHUNK_FLOATS));
     Status status = STATUS_OK;
-    *checksum = 0;
+    *checksum = store->untrained_hash;
     for (int64_t first = 0; first < floats && status == STATUS_OK; first += CHUNK_FLOATS) {
         const size_t bytes = (size_t)min_i64(CHUNK_FLOATS, floats - first) * sizeof(float);
         status = backend->ops->download(backend, chunk, weights + first, bytes);

@@ -17,8 +17,12 @@ static size_t weight_bytes(const Run *run) {
     return (size_t)run->parameters->floats * sizeof(float);
 }
 
+static size_t copy_bytes(const Run *run) {
+    return (size_t)run->parameters->trained_floats * sizeof(float);
+}
+
 static float *live_weights(Run *run) {
-    return model_weights(trainer_lend_model(run->trainer));
+    return trainer_lend_model(run->trainer)->weights.trained;
 }
 
 static Status save(Run *run, CheckpointContents *contents) {
@@ -53,8 +57,8 @@ static Status write_from_memory(Run *run) {
     CheckpointContents contents = run_describe(run);
     contents.state = run->best.state;
     contents.backend = is_live ? run->backend : NULL;
-    Status status = name_weights(run->parameters, is_live ? live_weights(run) : run->best.copy,
-                                 &contents.weights);
+    Status status = name_weights(&trainer_lend_model(run->trainer)->weights,
+                                 is_live ? live_weights(run) : run->best.copy, &contents.weights);
     if (status == STATUS_OK) {
         status = config_to_json(run->settings, &contents.state.settings);
     }
@@ -111,18 +115,18 @@ static bool is_affordable(const Run *run) {
 // A container's limit is reported without what is in use, so a CPU's model is counted against it.
 static bool has_room_for_copy(const Run *run) {
     const size_t in_use = run->backend->traits.has_own_memory ? 0 : run->plan.bytes;
-    return size_add(size_mul(weight_bytes(run), 2), in_use) <= device_host_free_bytes();
+    return size_add(size_mul(copy_bytes(run), 2), in_use) <= device_host_free_bytes();
 }
 
 static Status hold(Run *run) {
     Best *best = &run->best;
     const double start = clock_seconds();
     if (best->copy == NULL &&
-        (!has_room_for_copy(run) || ALLOCATE(&best->copy, run->parameters->floats) != STATUS_OK)) {
+        (!has_room_for_copy(run) ||
+         ALLOCATE(&best->copy, run->parameters->trained_floats) != STATUS_OK)) {
         return best_write(run);
     }
-    TRY(run->backend->ops->download(run->backend, best->copy, live_weights(run),
-                                    weight_bytes(run)));
+    TRY(run->backend->ops->download(run->backend, best->copy, live_weights(run), copy_bytes(run)));
     best->place = BEST_IN_MEMORY;
     best->spent_seconds += clock_seconds() - start;
     return STATUS_OK;

@@ -19,8 +19,8 @@ typedef struct {
     // The rest is rank 0's.
     bool is_displaced; // what the folder has as its best is not this run's, and is to be set aside
     BestPlace place;
-    CheckpointState state; // without its settings
-    float *copy;
+    CheckpointState state;               // without its settings
+    float *copy;                         // of the trained array
     double spent_seconds, write_seconds; // of this sitting, and of its slowest write
 } Best;
 

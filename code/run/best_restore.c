@@ -95,7 +95,8 @@ static Status score_again(Run *run, int place, Candidate *candidate) {
     SavedModel saved;
     Status status = saved_model_open(path, NULL, &saved);
     if (status == STATUS_OK) {
-        status = saved_model_upload(&saved, run->backend, trainer_lend_model(run->trainer));
+        status =
+            weights_load(&trainer_lend_model(run->trainer)->weights, saved_model_source(&saved));
     }
     saved_model_close(&saved);
     free(path);

@@ -53,7 +53,8 @@ Status divergence_probe(Run *run, double *loss) {
 // Leaves the first tensor that went wrong in the error message: a weight, or else a gradient.
 static Status blame(Run *run) {
     NamedTensors weights;
-    TRY(name_weights(run->parameters, model_weights(trainer_lend_model(run->trainer)), &weights));
+    const Weights *store = &trainer_lend_model(run->trainer)->weights;
+    TRY(name_weights(store, store->trained, &weights));
     const Status status = tensors_check_finite(run->backend, weights);
     free(weights.items);
     TRY(status);

@@ -24,9 +24,9 @@ static Status follow(Run *run) {
     if (!precision_has_int8(&first) || first.rotate != true) {
         return STATUS_OK;
     }
-    int64_t count = matmul_count(&origin->shape);
+    int64_t count = origin->parameters.matmul_count;
     TRY(team_broadcast(team, &count, sizeof count));
-    if (count != matmul_count(&origin->shape)) {
+    if (count != origin->parameters.matmul_count) {
         return BAD_INPUT("model.init must be the same model on every machine");
     }
     if (origin->outliers == NULL) {

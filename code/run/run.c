@@ -210,7 +210,7 @@ static Status fill_batch(void *context, int64_t step, const Batch *batch) {
 
 static Status join_ranks(Run *run) {
     int strays;
-    TRY(ranks_compare_weights(run, model_weights(trainer_lend_model(run->trainer)), &strays));
+    TRY(ranks_compare_weights(run, trainer_lend_model(run->trainer)->weights.trained, &strays));
     if (strays > 0) {
         return BAD_INPUT("%d of the ranks start from other weights than rank 0; model.init must "
                          "be the same model on every machine",
@@ -221,16 +221,15 @@ static Status join_ranks(Run *run) {
 
 static Status create_trainer(Run *run) {
     TRY(trainer_create(run->backend, &run->plan, (BatchSource){fill_batch, run}, &run->trainer));
-    run->parameters = model_parameters(trainer_lend_model(run->trainer));
+    run->parameters = trainer_lend_model(run->trainer)->weights.parameters;
     const ModelPlan *plan = &run->plan.model;
     if (precision_rotates(&plan->precision)) {
-        TRY(outliers_to_json(&plan->shape, run->parameters, plan->outliers, &run->outliers));
+        TRY(outliers_to_json(run->parameters, plan->outliers, &run->outliers));
     }
     TRY(best_restore(run));
-    TRY(blueprint_set_weights(&run->blueprint, run->plan.seed, run->backend,
-                              trainer_lend_model(run->trainer)));
-    // An open file would keep its room on the disk after it is pruned.
-    held_file_close(&run->blueprint.origin.checkpoint.weights);
+    TRY(blueprint_load(&run->blueprint, run->plan.seed,
+                       &trainer_lend_model(run->trainer)->weights));
+    saved_model_let_go(&run->blueprint.origin);
     if (run->options.team != NULL) {
         TRY(join_ranks(run));
     }

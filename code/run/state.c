@@ -100,8 +100,7 @@ static Status fill_and_save(Run *run, const char *path, CheckpointContents *cont
                  strays);
         TRY(trainer_follow_leader(run->trainer));
     }
-    TRY(name_weights(model_parameters(trainer_lend_model(run->trainer)), weights,
-                     &contents->weights));
+    TRY(name_weights(&trainer_lend_model(run->trainer)->weights, weights, &contents->weights));
     if (run_has_rank_files(run)) {
         TRY(name_own_state(run, &contents->own));
     }
@@ -148,7 +147,7 @@ static Status restore_replica(Run *run, bool *has_error_feedback) {
         replica_set_apart(replica);
     }
     TRY(checkpoint_load_state(checkpoint, plan->place.rank, run->backend, replica_state(replica)));
-    model_pack_weights(trainer_lend_model(run->trainer));
+    weights_pack(&trainer_lend_model(run->trainer)->weights);
     *has_error_feedback = plan->distributed.compress == COMPRESS_SIGN;
     return STATUS_OK;
 }

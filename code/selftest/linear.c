@@ -1,4 +1,4 @@
-// The cases of pack_weight, linear_forward and linear_backward. The plain loops rotate, scale,
+// The cases of packing weights, linear_forward and linear_backward. The plain loops rotate, scale,
 // balance and dither for themselves, so a back end that rounds otherwise, or draws other noise,
 // fails.
 #include "selftest/cases.h"
@@ -353,7 +353,14 @@ static void try_linear(Trial *trial, const void *parameters) {
                               shape->tallied && recipe.rotated ? new_tally(trial) : NULL};
     trial_bind(trial,
                (Workload){&weight, 1, .tokens = weight.max_tokens, .backward = weight.backward});
-    trial->ops->pack_weight(trial->backend, &weight);
+    if (weight.backward) {
+        trial->ops->pack_weight(trial->backend, &weight);
+    }
+    for (int64_t first = 0; !weight.backward && first < shape->out; first += PACKED_ROWS) {
+        const Tensor part = tensor_rows(w.tensor, first, min_i64(PACKED_ROWS, shape->out - first));
+        weight.master.data = NULL;
+        trial->ops->pack_rows(trial->backend, &weight, first, &part);
+    }
 
     const Tensor y = trial->ops->linear_forward(trial->backend, &op);
     expect_product(trial, "y", op.y, y, expected_output(trial, &op, x.values, w.values));

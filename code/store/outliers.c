@@ -5,13 +5,13 @@
 
 #include <inttypes.h>
 
-Status outliers_to_json(const ModelShape *shape, const ParameterList *parameters,
-                        const Outliers *outliers, json_t **object) {
+Status outliers_to_json(const ParameterList *parameters, const Outliers *outliers,
+                        json_t **object) {
     *object = json_object();
-    for (int64_t index = 0; index < matmul_count(shape); index++) {
+    for (int64_t index = 0; index < parameters->matmul_count; index++) {
         const Outliers own = outliers != NULL ? outliers[index] : outliers_unmeasured();
         json_t *channels = json_array();
-        TRY(json_put(*object, matmul_weight(shape, parameters, index)->name, channels));
+        TRY(json_put(*object, parameters->matmuls[index].first->name, channels));
         for (int i = 0; i < OUTLIER_CHANNELS; i++) {
             if (json_array_append_new(channels, json_integer(own.channels[i])) != 0) {
                 return FAILED("out of memory");
@@ -35,10 +35,10 @@ static bool read_channels(const json_t *channels, int64_t inputs, Outliers *outl
     return sound;
 }
 
-Status outliers_from_json(const ModelShape *shape, const ParameterList *parameters,
-                          const json_t *object, Outliers *outliers) {
-    for (int64_t index = 0; index < matmul_count(shape); index++) {
-        const Parameter *weight = matmul_weight(shape, parameters, index);
+Status outliers_from_json(const ParameterList *parameters, const json_t *object,
+                          Outliers *outliers) {
+    for (int64_t index = 0; index < parameters->matmul_count; index++) {
+        const Parameter *weight = parameters->matmuls[index].first;
         if (!read_channels(json_object_get(object, weight->name), weight->cols, &outliers[index])) {
             return BAD_INPUT("the outliers of %s are not %d different channels below %" PRId64,
                              weight->name, OUTLIER_CHANNELS, weight->cols);

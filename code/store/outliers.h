@@ -2,14 +2,13 @@
 // list of its channels.
 #pragma once
 
-#include "gpt/model.h"
+#include "gpt/plan.h"
 
 #include <jansson.h>
 
 // `outliers` is as in a ModelPlan. The caller releases the object even if this fails.
-Status outliers_to_json(const ModelShape *shape, const ParameterList *parameters,
-                        const Outliers *outliers, json_t **object);
+Status outliers_to_json(const ParameterList *parameters, const Outliers *outliers, json_t **object);
 
 // Refuses a missing matmul, and channels that repeat or that the matmul lacks.
-Status outliers_from_json(const ModelShape *shape, const ParameterList *parameters,
-                          const json_t *object, Outliers *outliers);
+Status outliers_from_json(const ParameterList *parameters, const json_t *object,
+                          Outliers *outliers);

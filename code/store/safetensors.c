@@ -1,10 +1,13 @@
 #include "store/safetensors.h"
 
+#include "base/disk.h"
 #include "base/json.h"
 #include "base/memory.h"
 #include "base/size.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
+#include <sys/stat.h>
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the format is little-endian");
 
@@ -17,8 +20,8 @@ static const char *const DTYPES[] = {
 };
 
 struct Safetensors {
-    char *path;
-    MappedFile mapped;
+    HeldFile held;
+    struct stat opened;
     json_t *header;        // owns the names
     StoredTensor *tensors; // sorted by name
     int64_t count;
@@ -51,7 +54,7 @@ static Status read_shape(const json_t *shape, StoredTensor *tensor) {
     return STATUS_OK;
 }
 
-static size_t tensor_bytes(const StoredTensor *tensor) {
+static size_t stored_bytes(const StoredTensor *tensor) {
     size_t bytes = (size_t)format_bytes(tensor->format);
     for (int axis = 0; axis < tensor->rank; axis++) {
         bytes = size_mul(bytes, (size_t)tensor->shape[axis]);
@@ -59,8 +62,8 @@ static size_t tensor_bytes(const StoredTensor *tensor) {
     return bytes;
 }
 
-// `body` is the part of the file after the header.
-static Status read_entry(json_t *entry, MappedFile body, StoredTensor *tensor) {
+// `start` is where the header ends.
+static Status read_entry(json_t *entry, int64_t start, StoredTensor *tensor) {
     const char *dtype = json_text_at(entry, "dtype");
     json_t *shape = json_object_get(entry, "shape");
     const json_t *offsets = json_object_get(entry, "data_offsets");
@@ -73,13 +76,13 @@ static Status read_entry(json_t *entry, MappedFile body, StoredTensor *tensor) {
     const json_int_t end = json_integer_value(json_array_get(offsets, 1));
     TRY(read_format(dtype, tensor));
     TRY(read_shape(shape, tensor));
-    if (begin < 0 || end < begin || (size_t)(end - begin) != tensor_bytes(tensor)) {
+    if (begin < 0 || end < begin || (size_t)(end - begin) != stored_bytes(tensor)) {
         return BAD_INPUT("its data_offsets do not match its shape");
     }
-    if ((size_t)end > body.size) {
+    if (end > tensor->file->opened.st_size - start) {
         return BAD_INPUT("it lies past the end of the file, which is cut short");
     }
-    tensor->data = body.bytes + begin;
+    tensor->offset = start + begin;
     return STATUS_OK;
 }
 
@@ -87,7 +90,7 @@ static int by_name(const void *a, const void *b) {
     return strcmp(((const StoredTensor *)a)->name, ((const StoredTensor *)b)->name);
 }
 
-static Status read_entries(Safetensors *file, MappedFile body) {
+static Status read_entries(Safetensors *file, int64_t start) {
     json_object_del(file->header, "__metadata__");
     if (json_object_size(file->header) > SAFETENSORS_MOST_TENSORS) {
         return BAD_INPUT("it has more than %d tensors", SAFETENSORS_MOST_TENSORS);
@@ -97,8 +100,8 @@ static Status read_entries(Safetensors *file, MappedFile body) {
     json_t *entry;
     json_object_foreach(file->header, name, entry) {
         StoredTensor *tensor = &file->tensors[file->count++];
-        tensor->name = name;
-        const Status status = read_entry(entry, body, tensor);
+        *tensor = (StoredTensor){.name = name, .file = file};
+        const Status status = read_entry(entry, start, tensor);
         if (status != STATUS_OK) {
             error_prefix("tensor %s", name);
             return status;
@@ -108,8 +111,7 @@ static Status read_entries(Safetensors *file, MappedFile body) {
     return STATUS_OK;
 }
 
-static Status read_header(Safetensors *file) {
-    const MappedFile mapped = file->mapped;
+static Status read_header(Safetensors *file, MappedFile mapped) {
     uint64_t length = UINT64_MAX;
     if (mapped.size >= LENGTH_BYTES) {
         memcpy(&length, mapped.bytes, LENGTH_BYTES);
@@ -122,14 +124,19 @@ static Status read_header(Safetensors *file) {
                          SAFETENSORS_MOST_HEADER_BYTES >> 20);
     }
     TRY(json_parse_object(mapped.bytes + LENGTH_BYTES, length, "its header", &file->header));
-    const size_t start = LENGTH_BYTES + length;
-    return read_entries(file, (MappedFile){mapped.bytes + start, mapped.size - start});
+    return read_entries(file, LENGTH_BYTES + (int64_t)length);
 }
 
 static Status open_file(const HeldFile *held, Safetensors *file) {
-    TRY(text_format(&file->path, "%s", held->path));
-    TRY(held_file_map(held, &file->mapped));
-    const Status status = read_header(file);
+    TRY(text_format(&file->held.path, "%s", held->path));
+    file->held.descriptor = fcntl(held->descriptor, F_DUPFD_CLOEXEC, 0);
+    if (file->held.descriptor < 0 || fstat(held->descriptor, &file->opened) != 0) {
+        return path_unreadable(held->path);
+    }
+    MappedFile mapped;
+    TRY(held_file_map(held, &mapped));
+    const Status status = read_header(file, mapped);
+    file_unmap(&mapped);
     if (status != STATUS_OK) {
         error_prefix("%s", held->path);
     }
@@ -159,16 +166,19 @@ void safetensors_close(Safetensors *file) {
     if (file != NULL) {
         free(file->tensors);
         json_decref(file->header);
-        file_unmap(&file->mapped);
-        free(file->path);
+        held_file_close(&file->held);
         free(file);
     }
+}
+
+const char *safetensors_path(const Safetensors *file) {
+    return file->held.path;
 }
 
 Status safetensors_find(const Safetensors *file, const char *name, const StoredTensor **tensor) {
     const StoredTensor wanted = {.name = name};
     *tensor = bsearch(&wanted, file->tensors, (size_t)file->count, sizeof wanted, by_name);
-    return *tensor != NULL ? STATUS_OK : BAD_INPUT("%s has no tensor %s", file->path, name);
+    return *tensor != NULL ? STATUS_OK : BAD_INPUT("%s has no tensor %s", file->held.path, name);
 }
 
 Status safetensors_find_shaped(const Safetensors *file, const char *name, int64_t rows,
@@ -176,12 +186,12 @@ Status safetensors_find_shaped(const Safetensors *file, const char *name, int64_
     TRY(safetensors_find(file, name, tensor));
     const int64_t *shape = (*tensor)->shape;
     if (rows == 0 && ((*tensor)->rank != 1 || shape[0] != cols)) {
-        return BAD_INPUT("%s: tensor %s does not have the shape [%" PRId64 "]", file->path, name,
-                         cols);
+        return BAD_INPUT("%s: tensor %s does not have the shape [%" PRId64 "]", file->held.path,
+                         name, cols);
     }
     if (rows != 0 && ((*tensor)->rank != 2 || shape[0] != rows || shape[1] != cols)) {
         return BAD_INPUT("%s: tensor %s does not have the shape [%" PRId64 ", %" PRId64 "]",
-                         file->path, name, rows, cols);
+                         file->held.path, name, rows, cols);
     }
     return STATUS_OK;
 }
@@ -196,18 +206,44 @@ static inline void decode_values(Format format, const char *bytes, int64_t count
     }
 }
 
-void stored_tensor_read(const StoredTensor *tensor, int64_t first, int64_t count, float *values) {
-    const size_t width = (size_t)format_bytes(tensor->format);
-    const char *bytes = (const char *)tensor->data + (size_t)first * width;
-    if (tensor->format == FORMAT_FP32) {
-        memcpy(values, bytes, (size_t)count * width);
-        return;
+// A model reads some weights long after it was opened, and must not mix two versions of them.
+static Status check_unchanged(const Safetensors *file) {
+    struct stat now;
+    if (fstat(file->held.descriptor, &now) != 0) {
+        return path_unreadable(file->held.path);
     }
-    if (tensor->format == FORMAT_BF16) { // as most models are; with a constant the loop vectorises
-        decode_values(FORMAT_BF16, bytes, count, values);
-    } else {
-        decode_values(tensor->format, bytes, count, values);
+    const bool same = now.st_size == file->opened.st_size &&
+                      memcmp(&now.st_mtim, &file->opened.st_mtim, sizeof now.st_mtim) == 0;
+    return same ? STATUS_OK : BAD_INPUT("%s was changed while it was in use", file->held.path);
+}
+
+Status stored_tensor_read(const StoredTensor *tensor, int64_t first, int64_t count, float *values) {
+    const HeldFile *held = &tensor->file->held;
+    const int64_t width = format_bytes(tensor->format);
+    char codes[1 << 16];
+    const int64_t most = tensor->format == FORMAT_FP32 ? count : (int64_t)sizeof codes / width;
+    Status status = STATUS_OK;
+    for (int64_t done = 0; done < count; done += most) {
+        const int64_t some = min_i64(most, count - done);
+        status = disk_read(held->descriptor, held->path, tensor->offset + (first + done) * width,
+                           (size_t)(some * width),
+                           tensor->format == FORMAT_FP32 ? (void *)values : codes);
+        if (status != STATUS_OK || tensor->format == FORMAT_FP32) {
+            break;
+        }
+        if (tensor->format == FORMAT_BF16) { // as most models are; with a constant it vectorises
+            decode_values(FORMAT_BF16, codes, some, values + done);
+        } else {
+            decode_values(tensor->format, codes, some, values + done);
+        }
     }
+    TRY(check_unchanged(tensor->file));
+    return status;
+}
+
+Status stored_tensor_hash(const StoredTensor *tensor, uint64_t *hash) {
+    return disk_hash(&tensor->file->held, tensor->offset, stored_bytes(tensor),
+                     *hash + tensor->format, hash);
 }
 
 static json_t *describe(const StoredTensor *tensor, size_t begin) {
@@ -220,7 +256,7 @@ static json_t *describe(const StoredTensor *tensor, size_t begin) {
     }
     return json_pack("{s:s, s:o, s:[II]}", "dtype", DTYPES[tensor->format], "shape", shape,
                      "data_offsets", (json_int_t)begin,
-                     (json_int_t)begin + (json_int_t)tensor_bytes(tensor));
+                     (json_int_t)begin + (json_int_t)stored_bytes(tensor));
 }
 
 // Spaces pad the header, so that the tensors start aligned.
@@ -240,7 +276,7 @@ Status safetensors_write_header(AtomicFile *file, const StoredTensor *tensors, i
     size_t begin = 0;
     for (int64_t i = 0; i < count && status == STATUS_OK; i++) {
         status = json_put(header, tensors[i].name, describe(&tensors[i], begin));
-        begin += tensor_bytes(&tensors[i]);
+        begin += stored_bytes(&tensors[i]);
     }
     char *text = NULL;
     if (status == STATUS_OK) {

@@ -2,7 +2,8 @@
 
 #include "base/memory.h"
 #include "base/size.h"
-#include "store/safetensors.h"
+
+#include <stdio.h>
 
 enum { CHUNK_VALUES = 1 << 20 };
 
@@ -20,27 +21,82 @@ static bool all_finite(const void *values, Format format, int64_t count) {
     return is_finite(peak);
 }
 
+Status name_weights(const Weights *store, float *trained, NamedTensors *tensors) {
+    TRY(ALLOCATE(&tensors->items, store->parameters->count));
+    tensors->count = store->parameters->count;
+    for (int64_t i = 0; i < tensors->count; i++) {
+        const Parameter *item = &store->parameters->items[i];
+        NamedTensor *named = &tensors->items[i];
+        *named = (NamedTensor){.tensor = tensor_of_floats(trained, item->rows, item->cols),
+                               .is_vector = item->is_vector,
+                               .store = store,
+                               .flat_offset = item->offset};
+        snprintf(named->name, sizeof named->name, "%s", item->name);
+    }
+    return STATUS_OK;
+}
+
+// Some of a tensor's values that lie side by side.
+typedef struct {
+    int64_t count;
+    void *place;                // NULL for a gap, and for those of a parameter that is untrained:
+    const Parameter *untrained; // this one, from its value `first` on
+    int64_t first;
+} Piece;
+
+static Piece piece_at(const NamedTensor *named, int64_t first) {
+    const Tensor *tensor = &named->tensor;
+    const int64_t most = min_i64(CHUNK_VALUES, tensor->rows * tensor->cols - first);
+    if (named->store == NULL) {
+        return (Piece){most, .place = (char *)tensor->data + first * format_bytes(tensor->format)};
+    }
+    const ParameterList *list = named->store->parameters;
+    const int64_t offset = named->flat_offset + first;
+    const Parameter *item = list->items + list->count - 1;
+    int64_t next = list->floats;
+    for (; item->offset > offset; item--) {
+        next = item->offset;
+    }
+    const int64_t within = offset - item->offset;
+    if (within >= parameter_values(item)) {
+        return (Piece){.count = min_i64(most, next - offset)};
+    }
+    const int64_t count = min_i64(most, parameter_values(item) - within);
+    return item->trained
+               ? (Piece){count, .place = (float *)tensor->data + item->trained_offset + within}
+               : (Piece){count, NULL, item, within};
+}
+
+static Status read_piece(Backend *backend, const NamedTensor *named, Piece piece, void *chunk) {
+    const size_t bytes = (size_t)(piece.count * format_bytes(named->tensor.format));
+    if (piece.untrained != NULL) {
+        return weights_read(named->store, piece.untrained, piece.first, piece.count, chunk);
+    }
+    if (piece.place == NULL) {
+        memset(chunk, 0, bytes);
+    } else if (backend == NULL) {
+        memcpy(chunk, piece.place, bytes);
+    } else {
+        return backend->ops->download(backend, chunk, piece.place, bytes);
+    }
+    return STATUS_OK;
+}
+
 // Checks a tensor, and appends it to `file` unless that is NULL.
 static Status drain_tensor(Backend *backend, const NamedTensor *named, void *chunk,
                            AtomicFile *file) {
     const Tensor *tensor = &named->tensor;
-    const int64_t total = tensor->rows * tensor->cols;
-    const int64_t width = format_bytes(tensor->format);
-    for (int64_t first = 0; first < total; first += CHUNK_VALUES) {
-        const int64_t count = min_i64(CHUNK_VALUES, total - first);
-        const size_t bytes = (size_t)(count * width);
-        const void *place = (char *)tensor->data + first * width;
-        if (backend != NULL) {
-            TRY(backend->ops->download(backend, chunk, place, bytes));
-        } else {
-            memcpy(chunk, place, bytes);
-        }
-        if (!all_finite(chunk, tensor->format, count)) {
+    for (int64_t first = 0; first < tensor->rows * tensor->cols;) {
+        const Piece piece = piece_at(named, first);
+        TRY(read_piece(backend, named, piece, chunk));
+        if (!all_finite(chunk, tensor->format, piece.count)) {
             return FAILED("%s holds values that are not finite", named->name);
         }
         if (file != NULL) {
-            TRY(atomic_file_write(file, chunk, bytes));
+            TRY(atomic_file_write(file, chunk,
+                                  (size_t)(piece.count * format_bytes(tensor->format))));
         }
+        first += piece.count;
     }
     return STATUS_OK;
 }
@@ -97,39 +153,40 @@ static void narrow_to_bf16(float *values, int64_t count) {
     }
 }
 
-static Status fill_tensor(Backend *backend, const StoredTensor *stored, const Tensor *tensor,
+Status stored_tensor_read_finite(const StoredTensor *stored, int64_t first, int64_t count,
+                                 float *values) {
+    TRY(stored_tensor_read(stored, first, count, values));
+    return all_finite(values, FORMAT_FP32, count)
+               ? STATUS_OK
+               : BAD_INPUT("%s: tensor %s holds values that are not finite",
+                           safetensors_path(stored->file), stored->name);
+}
+
+static Status fill_tensor(Backend *backend, const StoredTensor *stored, const NamedTensor *named,
                           float *chunk) {
-    const int64_t width = format_bytes(tensor->format);
-    for (int64_t first = 0; first < stored->count; first += CHUNK_VALUES) {
-        const int64_t count = min_i64(CHUNK_VALUES, stored->count - first);
-        stored_tensor_read(stored, first, count, chunk);
-        if (!all_finite(chunk, FORMAT_FP32, count)) {
-            return BAD_INPUT("tensor %s holds values that are not finite", stored->name);
+    for (int64_t first = 0; first < stored->count;) {
+        const Piece piece = piece_at(named, first);
+        const size_t bytes = (size_t)(piece.count * format_bytes(named->tensor.format));
+        TRY(stored_tensor_read_finite(stored, first, piece.count, chunk));
+        if (named->tensor.format == FORMAT_BF16) {
+            narrow_to_bf16(chunk, piece.count);
         }
-        if (tensor->format == FORMAT_BF16) {
-            narrow_to_bf16(chunk, count);
+        if (piece.place != NULL && backend != NULL) {
+            backend->ops->upload(backend, piece.place, chunk, bytes);
+        } else if (piece.place != NULL) {
+            memcpy(piece.place, chunk, bytes);
         }
-        void *place = (char *)tensor->data + first * width;
-        if (backend != NULL) {
-            backend->ops->upload(backend, place, chunk, (size_t)(count * width));
-        } else {
-            memcpy(place, chunk, (size_t)(count * width));
-        }
+        first += piece.count;
     }
     return STATUS_OK;
 }
 
-static Status fill(Backend *backend, NamedTensors tensors, const Safetensors *file,
-                   const char *path, float *chunk) {
+static Status fill(Backend *backend, NamedTensors tensors, const Safetensors *file, float *chunk) {
     for (const NamedTensor *named = tensors.items; named < tensors.items + tensors.count; named++) {
         const StoredTensor *stored;
         TRY(safetensors_find_shaped(file, named->name, named->is_vector ? 0 : named->tensor.rows,
                                     named->tensor.cols, &stored));
-        const Status status = fill_tensor(backend, stored, &named->tensor, chunk);
-        if (status != STATUS_OK) {
-            error_prefix("%s", path);
-            return status;
-        }
+        TRY(fill_tensor(backend, stored, named, chunk));
     }
     return STATUS_OK;
 }
@@ -140,7 +197,7 @@ Status tensors_load(Backend *backend, NamedTensors tensors, const HeldFile *held
     float *chunk;
     Status status = ALLOCATE(&chunk, CHUNK_VALUES);
     if (status == STATUS_OK) {
-        status = fill(backend, tensors, file, held->path, chunk);
+        status = fill(backend, tensors, file, chunk);
     }
     free(chunk);
     safetensors_close(file);

@@ -82,15 +82,11 @@ static int64_t rank_sequences(const TrainingPlan *plan) {
 
 // Libraries may count a tensor's values in 32 bits. Logits come in chunks, whatever the pass.
 static Status longest_pass(const TrainingPlan *plan, int64_t *sequences) {
-    const ModelShape *shape = &plan->model.shape;
-    const Family *family = shape->family;
     ParameterList list;
-    TRY(parameters_create(shape, &list));
+    TRY(parameters_create(&plan->model.shape, &list));
     int64_t tokens = MOST_PASS_TOKENS;
-    for (int64_t i = 0; i < family->linear_count; i++) {
-        const Parameter *first = matmul_weight(shape, &list, i); // the tallest of its stack
-        const int64_t rows = first->rows * family->linears[i].parameter_count;
-        tokens = min_i64(tokens, INT32_MAX / max_i64(rows, first->cols));
+    for (const Stack *stack = list.matmuls; stack < list.matmuls + list.matmul_count - 1; stack++) {
+        tokens = min_i64(tokens, INT32_MAX / max_i64(stack->rows, stack->first->cols));
     }
     parameters_destroy(&list);
     *sequences = min_i64(max_i64(tokens / plan->model.length, 1), rank_sequences(plan));

@@ -8,7 +8,9 @@
 #include <stdio.h>
 
 Status plan_measure(const Backend *backend, TrainingPlan *plan) {
-    TRY(model_bytes(backend, &plan->model, &plan->bytes));
+    ModelNeeds needs;
+    TRY(model_needs(backend, &plan->model, &needs));
+    plan->attention = needs.attention;
     ParameterList list;
     TRY(parameters_create(&plan->model.shape, &list));
     const Parameter *embedding = list.embedding;
@@ -18,7 +20,7 @@ Status plan_measure(const Backend *backend, TrainingPlan *plan) {
     Status status = parameters_freeze(&list, plan->model.frozen);
     plan->trained_parameters = list.trained;
     plan->bytes =
-        size_add(plan->bytes, optimizer_bytes(&plan->optimizer, &list, plan_optimizer_shard(plan)));
+        size_add(needs.bytes, optimizer_bytes(&plan->optimizer, &list, plan_optimizer_shard(plan)));
     if (status == STATUS_OK && plan->is_shared) {
         status = replica_measure(&list, plan);
     }
@@ -94,15 +96,11 @@ Status plan_for_rank(const Backend *backend, Team *team, const DistributedOption
     return plan_measure(backend, plan);
 }
 
-static int64_t sequences_at_once(const TrainingPlan *plan) {
-    return plan->model.micro_batch > 0 ? plan->model.micro_batch : plan->model.sequences;
-}
-
 // Halves the micro-batch until the plan fits or it is 1.
 static Status shrink_to_fit(const Backend *backend, size_t free_bytes, TrainingPlan *plan) {
     TRY(plan_measure(backend, plan));
-    while (plan->bytes > free_bytes && sequences_at_once(plan) > 1) {
-        plan->model.micro_batch = ceil_div(sequences_at_once(plan), 2);
+    while (plan->bytes > free_bytes && pass_sequences(&plan->model) > 1) {
+        plan->model.micro_batch = ceil_div(pass_sequences(&plan->model), 2);
         TRY(plan_measure(backend, plan));
     }
     return STATUS_OK;
@@ -133,7 +131,7 @@ Status plan_check_fit(const Backend *backend, const TrainingPlan *plan) {
     TRY(economize(backend, free_bytes, plan, &lean));
     if (lean.bytes <= free_bytes) {
         error_set("it would take %s with train.micro_batch=%" PRId64 "%s%s",
-                  readable_bytes(lean.bytes).text, sequences_at_once(&lean),
+                  readable_bytes(lean.bytes).text, pass_sequences(&lean.model),
                   lean.model.recompute ? " train.recompute=true" : "",
                   lean.optimizer.moments == FORMAT_BF16 ? " optimizer.moments=bf16" : "");
     } else {
@@ -144,25 +142,4 @@ Status plan_check_fit(const Backend *backend, const TrainingPlan *plan) {
     return BAD_INPUT("training needs %s of memory, and %s has %s free; %s",
                      readable_bytes(plan->bytes).text, backend->description,
                      readable_bytes(free_bytes).text, error_message());
-}
-
-void log_model(const Backend *backend, const ModelPlan *plan, int64_t parameters) {
-    const Precision *precision = &plan->precision;
-    const Recipe *linear = &precision->linear;
-    const Mixing mixing = model_mixing(plan->shape.family, precision);
-    char operands[48] = "";
-    char head[32] = "";
-    if (linear->params != linear->matmul || linear->state != linear->matmul) {
-        snprintf(operands, sizeof operands, " of %s params and %s state",
-                 format_name(linear->params), format_name(linear->state));
-    }
-    if (precision->head.matmul != linear->matmul) {
-        snprintf(head, sizeof head, ", %s head", arithmetic_name(precision->head.matmul));
-    }
-    log_line("model   %s, vocabulary %" PRId64 ", %.2fM parameters",
-             shape_description(&plan->shape).text, plan->shape.vocab, (double)parameters * 1e-6);
-    log_line("device  %s: %s matmuls%s%s%s, %s %s, %s activations%s", backend->description,
-             arithmetic_name(linear->matmul), operands, head,
-             precision_rotates(precision) ? " (rotated)" : "", mixing.format, mixing.name,
-             format_name(precision->activations), precision->narrow ? ", bf16 element-wise" : "");
 }

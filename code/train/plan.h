@@ -17,6 +17,7 @@ typedef struct {
     int64_t parameters; // frozen ones included
     int64_t trained_parameters;
     int64_t matmul_parameters; // those beside the input embedding
+    AttentionShape attention;  // as in ModelNeeds
     size_t bytes;              // of the device's memory
     size_t sent_bytes;         // by a rank in a step, on average
 } TrainingPlan;
@@ -44,6 +45,3 @@ static inline RankPlace plan_optimizer_shard(const TrainingPlan *plan) {
 
 // Refuses a plan that needs more memory than is free, and names settings with which it would fit.
 Status plan_check_fit(const Backend *backend, const TrainingPlan *plan);
-
-// Says which model runs on which device, and in which formats.
-void log_model(const Backend *backend, const ModelPlan *plan, int64_t parameters);

@@ -4,8 +4,6 @@
 #include "dist/exchange.h"
 #include "ops/arena_block.h"
 
-#include <stdio.h>
-
 // The trained floats, in runs that each have one owner.
 typedef struct {
     Span *items;
@@ -47,11 +45,11 @@ static Status find_runs(const ParameterList *parameters, int owners, Runs *runs)
         }
         const int owner = optimizer_owner(parameters, i, owners);
         if (i == 0 || !parameter[-1].trained || runs->owners[runs->count - 1] != owner) {
-            runs->items[runs->count].first = parameter->offset;
+            runs->items[runs->count].first = parameter->trained_offset;
             runs->owners[runs->count++] = owner;
         }
         Span *run = &runs->items[runs->count - 1];
-        run->count = parameter->offset + parameter->rows * parameter->cols - run->first;
+        run->count = parameter->trained_offset + parameter_values(parameter) - run->first;
     }
     return STATUS_OK;
 }
@@ -62,7 +60,7 @@ static ExchangePlan plan_exchange(const TrainingPlan *plan, const Runs *trained)
 }
 
 static float *take_average(Arena *arena, const TrainingPlan *plan, const ParameterList *list) {
-    return plan->distributed.sync_every > 1 ? ARENA_TAKE(arena, float, list->floats) : NULL;
+    return plan->distributed.sync_every > 1 ? ARENA_TAKE(arena, float, list->trained_floats) : NULL;
 }
 
 static size_t average_bytes(const TrainingPlan *plan, const ParameterList *parameters) {
@@ -89,7 +87,7 @@ Status replica_measure(const ParameterList *parameters, TrainingPlan *plan) {
 
 static void blend(const Replica *replica, float *out, float x_factor, const float *x,
                   float y_factor, const float *y) {
-    Blend op = {NULL, x, y, x_factor, y_factor, model_parameters(replica->model)->floats};
+    Blend op = {NULL, x, y, x_factor, y_factor, replica->model->weights.parameters->trained_floats};
     op.out = out;
     replica->link->ops->blend(replica->link, &op);
 }
@@ -109,7 +107,7 @@ Status replica_await(Replica *replica) {
 static Status remember_weights(void *context, int64_t unused) {
     const Replica *replica = context;
     (void)unused;
-    copy(replica, replica->last_average, model_weights(replica->model));
+    copy(replica, replica->last_average, replica->model->weights.trained);
     return STATUS_OK;
 }
 
@@ -119,18 +117,18 @@ static void release_buckets(void *exchange, int64_t first) {
 
 static Status create_exchange(Replica *replica, const TrainingPlan *plan) {
     Runs trained;
-    Status status = find_runs(model_parameters(replica->model), 1, &trained);
+    Status status = find_runs(replica->model->weights.parameters, 1, &trained);
     if (status == STATUS_OK) {
         const ExchangePlan exchange = plan_exchange(plan, &trained);
         status = exchange_create(replica->backend, replica->link, &exchange,
-                                 model_gradients(replica->model), &replica->exchange);
+                                 replica->model->weights.gradients, &replica->exchange);
     }
     free_runs(&trained);
     return status;
 }
 
 Status replica_attach(Replica *replica, const TrainingPlan *plan, Model *model) {
-    const ParameterList *parameters = model_parameters(model);
+    const ParameterList *parameters = model->weights.parameters;
     replica->model = model;
     TRY(create_exchange(replica, plan));
     if (plan->distributed.sync_every > 1) {
@@ -139,7 +137,8 @@ Status replica_attach(Replica *replica, const TrainingPlan *plan, Model *model) 
         beside(replica, remember_weights, 0);
         return replica_await(replica);
     }
-    model_watch_gradients(replica->model, (GradientWatcher){release_buckets, replica->exchange});
+    executor_watch_gradients(replica->model->executor,
+                             (GradientWatcher){release_buckets, replica->exchange});
     return plan->distributed.shard_optimizer
                ? find_runs(parameters, plan->place.ranks, &replica->shards)
                : STATUS_OK;
@@ -215,17 +214,17 @@ void replica_destroy(Replica *replica) {
     }
 }
 
-static void enqueue_backward(void *model) {
-    model_backward(model);
+static void enqueue_backward(void *executor) {
+    executor_backward(executor);
 }
 
 // A link's work cannot be replayed, so a pass that feeds one is enqueued anew each time.
 void replica_backward(Replica *replica, uint64_t key) {
     if (replica->last_average != NULL) {
-        replica->backend->ops->repeat(replica->backend, enqueue_backward, replica->model);
+        replica->backend->ops->repeat(replica->backend, enqueue_backward, replica->model->executor);
     } else {
         exchange_begin(replica->exchange, key);
-        model_backward(replica->model);
+        executor_backward(replica->model->executor);
     }
 }
 
@@ -244,7 +243,7 @@ static Status spread(const Replica *replica, Tensor tensor, int root) {
 static Status spread_shard(void *context, int64_t index) {
     const Replica *replica = context;
     const Span run = replica->shards.items[index];
-    float *weights = model_weights(replica->model) + run.first;
+    float *weights = replica->model->weights.trained + run.first;
     return spread(replica, tensor_of_floats(weights, 1, run.count), replica->shards.owners[index]);
 }
 
@@ -256,10 +255,10 @@ typedef struct {
 static Status spread_leaders_state(void *context, int64_t unused) {
     const Following *following = context;
     const Replica *replica = following->replica;
-    const int64_t floats = model_parameters(replica->model)->floats;
+    const int64_t floats = replica->model->weights.parameters->trained_floats;
     (void)unused;
     if (!replica->apart) {
-        TRY(spread(replica, tensor_of_floats(model_weights(replica->model), 1, floats), 0));
+        TRY(spread(replica, tensor_of_floats(replica->model->weights.trained, 1, floats), 0));
     }
     if (replica->last_average != NULL) {
         TRY(spread(replica, tensor_of_floats(replica->last_average, 1, floats), 0));
@@ -306,17 +305,17 @@ static Status find_change(void *context, int64_t unused) {
     const Replica *replica = context;
     const float part = replica->part_of_batch;
     (void)unused;
-    blend(replica, model_gradients(replica->model), part, model_weights(replica->model), -part,
+    blend(replica, replica->model->weights.gradients, part, replica->model->weights.trained, -part,
           replica->last_average);
     return STATUS_OK;
 }
 
 static Status apply_change(void *context, int64_t adopt) {
     const Replica *replica = context;
-    float *average = model_gradients(replica->model);
+    float *average = replica->model->weights.gradients;
     blend(replica, average, 1, replica->last_average, 1, average);
     if (adopt) {
-        copy(replica, model_weights(replica->model), average);
+        copy(replica, replica->model->weights.trained, average);
         copy(replica, replica->last_average, average);
     }
     return STATUS_OK;
@@ -332,21 +331,19 @@ Status replica_average(Replica *replica, uint64_t key, bool adopt) {
     return replica_await(replica);
 }
 
-static void add_state(NamedTensors *state, const char *name, float *values, int64_t count) {
-    NamedTensor *named = &state->items[state->count++];
-    *named = (NamedTensor){.tensor = tensor_of_floats(values, 1, count), .is_vector = true};
-    snprintf(named->name, sizeof named->name, "%s", name);
-}
-
 NamedTensors replica_state(Replica *replica) {
-    NamedTensors state = {replica->state, 0};
+    const Weights *store = &replica->model->weights;
     const Tensor error = exchange_error(replica->exchange);
-    const int64_t floats = model_parameters(replica->model)->floats;
+    NamedTensor *state = replica->state;
     if (error.data != NULL) {
-        add_state(&state, ERROR_FEEDBACK, error.data, error.cols);
-    } else if (replica->apart) {
-        add_state(&state, OWN_WEIGHTS, model_weights(replica->model), floats);
-        add_state(&state, LAST_AVERAGE, replica->last_average, floats);
+        state[0] = (NamedTensor){ERROR_FEEDBACK, tensor_of_floats(error.data, 1, error.cols),
+                                 .is_vector = true};
+        return (NamedTensors){state, 1};
     }
-    return state;
+    const int64_t floats = store->parameters->floats;
+    state[0] = (NamedTensor){OWN_WEIGHTS, tensor_of_floats(store->trained, 1, floats), true,
+                             .store = store};
+    state[1] = (NamedTensor){LAST_AVERAGE, tensor_of_floats(replica->last_average, 1, floats), true,
+                             .store = store};
+    return (NamedTensors){state, replica->apart ? 2 : 0};
 }

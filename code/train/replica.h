@@ -24,7 +24,7 @@ void replica_destroy(Replica *replica); // accepts NULL
 // The ranks' models must have the same weights.
 Status replica_attach(Replica *replica, const TrainingPlan *plan, Model *model);
 
-// Enqueues model_backward, and the sums of the gradients as they are finished unless the ranks
+// Enqueues executor_backward, and the sums of the gradients as they are finished unless the ranks
 // step alone. `key` keys the dither. Await them before the gradients are used or the ranks meet.
 void replica_backward(Replica *replica, uint64_t key);
 Status replica_await(Replica *replica);

@@ -29,19 +29,18 @@ static Status allocate(Trainer *trainer) {
     }
     TRY(plan_check_fit(backend, &trainer->plan));
     if (backend->traits.needs_selftest) {
-        const AttentionShape attention = model_widest_attention(plan);
         TRY(model_check_libraries(backend, plan));
-        TRY(selftest_before_training(backend, &plan->precision, &attention));
+        TRY(selftest_before_training(backend, &plan->precision, &trainer->plan.attention));
     }
     TRY(host_batch_create(plan->sequences, plan->length, &trainer->batches[0]));
     TRY(host_batch_create(plan->sequences, plan->length, &trainer->batches[1]));
     TRY(ALLOCATE(&trainer->channel_mask, plan->shape.width));
     TRY(model_create(backend, plan, &trainer->model));
     const OptimizerTarget target = {
-        .parameters = model_parameters(trainer->model),
-        .weights = model_weights(trainer->model),
-        .gradients = model_gradients(trainer->model),
-        .step = model_step_input(trainer->model),
+        .parameters = trainer->model->weights.parameters,
+        .weights = trainer->model->weights.trained,
+        .gradients = trainer->model->weights.gradients,
+        .step = executor_step_input(trainer->model->executor),
         .shard = plan_optimizer_shard(&trainer->plan),
     };
     return optimizer_create(backend, &trainer->plan.optimizer, &target, &trainer->optimizer);
@@ -85,22 +84,22 @@ static Status stage(Trainer *trainer, int64_t step) {
     if (dropout->token_drop > 0) {
         dropout_tokens(dropout, step, first_token, (int32_t)shape->vocab, batch);
     }
-    model_set_batch(trainer->model, batch, first_token);
+    executor_set_batch(trainer->model->executor, batch, first_token);
     if (dropout->channel_drop > 0) {
         dropout_channels(dropout, step, shape->width, trainer->channel_mask);
-        model_set_channel_mask(trainer->model, trainer->channel_mask);
+        executor_set_channel_mask(trainer->model->executor, trainer->channel_mask);
     }
     trainer->staged = step;
     return STATUS_OK;
 }
 
 static void pack_updated(void *model, const Parameter *parameter) {
-    model_pack_after(model, parameter);
+    weights_pack_after(&((Model *)model)->weights, parameter);
 }
 
 static void enqueue_step(void *context) {
     Trainer *trainer = context;
-    model_backward(trainer->model);
+    executor_backward(trainer->model->executor);
     optimizer_enqueue(trainer->optimizer, (UpdateWatcher){pack_updated, trainer->model});
 }
 
@@ -125,8 +124,8 @@ static void upload_input(Trainer *trainer, int64_t step, double lr, double weigh
         .gradient_scale = (float)(mean_factor(weight) / LOSS_SCALE),
     };
     optimizer_rates(trainer->optimizer, lr, input.rates);
-    trainer->backend->ops->upload(trainer->backend, model_step_input(trainer->model), &input,
-                                  sizeof input);
+    trainer->backend->ops->upload(trainer->backend, executor_step_input(trainer->model->executor),
+                                  &input, sizeof input);
 }
 
 static Status step_alone(Trainer *trainer, int64_t step, double lr, StepOutcome *outcome) {
@@ -137,7 +136,7 @@ static Status step_alone(Trainer *trainer, int64_t step, double lr, StepOutcome 
     stage_ahead(trainer, step);
 
     float norm;
-    TRY(model_read_losses(trainer->model, host->losses));
+    TRY(executor_read_losses(trainer->model->executor, host->losses));
     TRY(optimizer_finish(trainer->optimizer, &norm));
     *outcome = (StepOutcome){.loss = host_batch_loss(host) * mean_factor(weight),
                              .gradient_norm = norm,
@@ -151,7 +150,7 @@ static Status measure_together(Trainer *trainer, HostBatch *host, double weight,
                                StepOutcome *outcome) {
     float norm;
     TRY(optimizer_measure(trainer->optimizer, &norm));
-    TRY(model_read_losses(trainer->model, host->losses));
+    TRY(executor_read_losses(trainer->model->executor, host->losses));
     double sums[] = {host_batch_loss(host), (double)norm * norm};
     TRY(team_sum(trainer->team, STATUS_OK, sums, COUNT_OF(sums)));
     *outcome = (StepOutcome){.loss = sums[0] * mean_factor(weight),
@@ -187,7 +186,7 @@ static Status step_together(Trainer *trainer, int64_t step, double lr, StepOutco
         TRY(replica_average(replica, trainer->last_key, true));
     }
     if (exchanged) {
-        model_pack_weights(trainer->model);
+        weights_pack(&trainer->model->weights);
     }
     return backend->ops->download(backend, NULL, NULL, 0);
 }
@@ -207,17 +206,17 @@ static bool is_apart(const Trainer *trainer) {
 Status trainer_synchronize(Trainer *trainer) {
     if (is_apart(trainer)) {
         TRY(replica_average(trainer->replica, trainer->last_key, true));
-        model_pack_weights(trainer->model);
+        weights_pack(&trainer->model->weights);
     }
     return STATUS_OK;
 }
 
 Status trainer_common_weights(Trainer *trainer, float **weights) {
     if (is_apart(trainer)) {
-        *weights = model_gradients(trainer->model);
+        *weights = trainer->model->weights.gradients;
         return replica_average(trainer->replica, trainer->last_key, false);
     }
-    *weights = model_weights(trainer->model);
+    *weights = trainer->model->weights.trained;
     return STATUS_OK;
 }
 
@@ -226,7 +225,7 @@ Status trainer_follow_leader(Trainer *trainer) {
     const bool own_moments = options->shard_optimizer || options->sync_every > 1;
     TRY(replica_follow_leader(
         trainer->replica, own_moments ? (NamedTensors){0} : optimizer_tensors(trainer->optimizer)));
-    model_pack_weights(trainer->model);
+    weights_pack(&trainer->model->weights);
     return STATUS_OK;
 }
 

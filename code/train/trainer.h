@@ -35,7 +35,7 @@ Status trainer_step(Trainer *trainer, int64_t step, double lr, StepOutcome *outc
 Status trainer_synchronize(Trainer *trainer);
 
 // The weights that trainer_synchronize would give, but without changing the course of the run: a
-// flat array in the back end's memory, valid until the next step.
+// trained array in the back end's memory, valid until the next step.
 Status trainer_common_weights(Trainer *trainer, float **weights);
 
 // For ranks that should have the same weights and do not: gives all of them those of rank 0, and

@@ -6,6 +6,7 @@ import re
 import resource
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -180,3 +181,38 @@ def test_resident_memory_is_flat_over_10000_steps(octet, tiny, sanitized):
     assert len(runs.metrics()) >= 12_000
     # The smallest allocation takes 32 bytes, so a leak in each step would add 320 kB.
     assert peaks[12_000] - peaks[2_000] < 160
+
+
+def peak_bytes(command):
+    """A child's peak includes its parent's before the exec, so the parent is a small one."""
+    parent = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "print('', resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    printed = subprocess.check_output([sys.executable, "-S", "-c", parent, *command])
+    return 1024 * int(printed.split()[-1])
+
+
+def test_inference_in_int8_holds_little_over_a_byte_for_each_parameter(octet, sanitized):
+    if sanitized:
+        pytest.skip("AddressSanitizer holds freed memory back")
+    Path("text.txt").write_text("to be, or not to be " * 3)
+    counts = []
+    for layers, vocab in ((1, 259), (9, 4000)):
+        tensors = model_files.write_random_llama(
+            f"model{layers}",
+            hidden_size=512,
+            intermediate_size=1024,
+            num_hidden_layers=layers,
+            vocab_size=vocab,
+        )
+        counts.append(sum(tensor.size for tensor in tensors.values()))
+    settings = ["precision.matmul=int8", "data.tokenizer=bytes", "run.device=cpu"]
+    for model in ("model1", "model9"):  # finding the outliers would set the small one's peak
+        octet.run("generate", model, "--tokens", 1, *settings)
+    for command in (["generate", "--tokens", 2], ["eval", "--data", "text.txt", "--length", 64]):
+        small, large = (
+            peak_bytes(octet.command(command[0], model, *command[1:], *settings))
+            for model in ("model1", "model9")
+        )
+        assert 0.7 < (large - small) / (counts[1] - counts[0]) < 1.5

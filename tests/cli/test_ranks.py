@@ -82,7 +82,14 @@ def test_any_number_of_ranks_reaches_the_same_weights(mpi, tiny, model):
 
 
 @pytest.mark.parametrize(
-    "mode", [SIGN, SHARDED, ALONE, pytest.param("distributed.compress=int8", marks=slow)]
+    "mode",
+    [
+        SIGN,
+        SHARDED,
+        ALONE,
+        f"{ALONE} train.freeze=0",
+        pytest.param("distributed.compress=int8", marks=slow),
+    ],
 )
 def test_a_run_resumes_exactly(mpi, tiny, mode):
     """Step 3 lies between two averages."""

@@ -416,9 +416,9 @@ static Trained train(const char *const *overrides) {
         small_trainer(backend, NULL, overrides, VOCAB, (BatchSource){fill, NULL}, &lr);
     Model *model = trainer_lend_model(trainer);
     float *weights;
-    ASSERT_OK(ALLOCATE(&weights, model_parameters(model)->floats));
-    parameters_initialize(model_parameters(model), 1, NULL, weights);
-    model_set_weights(model, weights);
+    ASSERT_OK(ALLOCATE(&weights, model->weights.parameters->floats));
+    parameters_initialize(model->weights.parameters, 1, NULL, weights);
+    ASSERT_OK(weights_load(&model->weights, flat_source(weights)));
     free(weights);
     Trained trained;
     double_counts.attended_queries = double_counts.graph_launches = 0;

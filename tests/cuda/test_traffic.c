@@ -36,22 +36,22 @@ static Backend *open_idle_card(BackendOps *ops) {
 }
 
 static void pack_updated(void *model, const Parameter *parameter) {
-    model_pack_after(model, parameter);
+    weights_pack_after(&((Model *)model)->weights, parameter);
 }
 
 static Traffic traffic_of_step(Backend *backend, const TrainingPlan *plan) {
     Model *model;
     Optimizer *optimizer;
     ASSERT_OK(model_create(backend, &plan->model, &model));
-    const OptimizerTarget target = {model_parameters(model), model_weights(model),
-                                    model_gradients(model), model_step_input(model),
+    const OptimizerTarget target = {model->weights.parameters, model->weights.trained,
+                                    model->weights.gradients, executor_step_input(model->executor),
                                     plan_optimizer_shard(plan)};
     ASSERT_OK(optimizer_create(backend, &plan->optimizer, &target, &optimizer));
-    model_set_batch(model, &(Batch){plan->model.sequences, plan->model.length}, 0);
+    executor_set_batch(model->executor, &(Batch){plan->model.sequences, plan->model.length}, 0);
 
     const Traffic before = backend->ops->traffic(backend);
     double_counts.submissions = double_counts.fills = 0;
-    model_backward(model);
+    executor_backward(model->executor);
     optimizer_enqueue(optimizer, (UpdateWatcher){pack_updated, model});
     ASSERT_OK(backend->ops->download(backend, NULL, NULL, 0));
     const Traffic after = backend->ops->traffic(backend);

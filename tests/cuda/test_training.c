@@ -60,11 +60,11 @@ static Trained train(const char *device, const char *model_words, const char *ot
     Trainer *trainer = create_trainer(backend, words, &lr);
     Model *model = trainer_lend_model(trainer);
 
-    Trained trained = {.floats = model_parameters(model)->floats};
-    ASSERT_OK(ALLOCATE(&trained.before, trained.floats));
+    Trained trained = {.floats = model->weights.parameters->trained_floats}; // which come first
+    ASSERT_OK(ALLOCATE(&trained.before, model->weights.parameters->floats));
     ASSERT_OK(ALLOCATE(&trained.after, trained.floats));
-    parameters_initialize(model_parameters(model), 1, NULL, trained.before);
-    model_set_weights(model, trained.before);
+    parameters_initialize(model->weights.parameters, 1, NULL, trained.before);
+    ASSERT_OK(weights_load(&model->weights, flat_source(trained.before)));
     for (int step = 0; step < STEPS; step++) {
         const DoubleCounts counts = double_counts;
         StepOutcome outcome;
@@ -76,7 +76,7 @@ static Trained train(const char *device, const char *model_words, const char *ot
             ck_assert_int_eq(double_counts.graph_launches, counts.graph_launches + 1);
         }
     }
-    ASSERT_OK(backend->ops->download(backend, trained.after, model_weights(model),
+    ASSERT_OK(backend->ops->download(backend, trained.after, model->weights.trained,
                                      (size_t)trained.floats * sizeof(float)));
     trainer_destroy(trainer);
     backend_close(backend);

@@ -1,4 +1,4 @@
-#include "data/files/spool.h"
+#include "base/spool.h"
 #include "data/fixtures.h"
 #include "data/order.h"
 

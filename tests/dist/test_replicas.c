@@ -42,8 +42,11 @@ static Trainer *join(Backend *backend, Team *team, const char *const *mode, doub
     Trainer *trainer =
         small_trainer(backend, team, overrides, VOCAB, (BatchSource){fill, team}, lr);
     Model *model = trainer_lend_model(trainer);
-    parameters_initialize(model_parameters(model), 1, NULL, model_weights(model));
-    model_pack_weights(model);
+    float *fresh;
+    ASSERT_OK(ALLOCATE(&fresh, model->weights.parameters->floats));
+    parameters_initialize(model->weights.parameters, 1, NULL, fresh);
+    ASSERT_OK(weights_load(&model->weights, flat_source(fresh)));
+    free(fresh);
     ASSERT_OK(trainer_join(trainer, team));
     return trainer;
 }
@@ -52,8 +55,8 @@ static Trainer *join(Backend *backend, Team *team, const char *const *mode, doub
 static void spoil_and_mend(Trainer *trainer, int rank, bool own_moments) {
     Model *model = trainer_lend_model(trainer);
     if (rank == 1) {
-        model_weights(model)[model_parameters(model)->head->offset] += 1;
-        model_pack_weights(model);
+        model->weights.trained[model->weights.parameters->head->trained_offset] += 1;
+        weights_pack(&model->weights);
         const Tensor moment = optimizer_tensors(trainer_optimizer(trainer)).items[0].tensor;
         memset(moment.data, 0, own_moments ? 0 : 64);
     }
@@ -68,14 +71,14 @@ static void take_steps(Team *team, void *context) {
     double lr;
     Trainer *trainer = join(backend, team, job->mode, &lr);
     const Model *model = trainer_lend_model(trainer);
-    const int64_t floats = model_parameters(model)->floats;
+    const int64_t floats = model->weights.parameters->trained_floats;
     for (int step = 0; step < STEPS; step++) {
         ASSERT_OK(trainer_step(trainer, step, lr, &job->outcomes[rank][step]));
         if (job->has_stray && step == 1) {
             spoil_and_mend(trainer, rank, strstr(job->mode[0], "compress") == NULL);
         }
         ASSERT_OK(ALLOCATE(&job->weights[rank][step], floats));
-        memcpy(job->weights[rank][step], model_weights(model), (size_t)floats * sizeof(float));
+        memcpy(job->weights[rank][step], model->weights.trained, (size_t)floats * sizeof(float));
     }
     if (rank == 0) {
         job->floats = floats;

@@ -19,7 +19,7 @@ static void read_tensor(const Safetensors *file, const char *name, size_t body_b
             (size_t)tensor->count <= body_bytes / (size_t)format_bytes(tensor->format));
     float *values;
     REQUIRE(ALLOCATE(&values, tensor->count) == STATUS_OK);
-    stored_tensor_read(tensor, 0, tensor->count, values);
+    accepted(stored_tensor_read(tensor, 0, tensor->count, values));
     free(values);
     accepted(safetensors_find_shaped(file, name, 0, 2, &tensor));
     accepted(safetensors_find_shaped(file, name, 2, 2, &tensor));

@@ -51,7 +51,7 @@ static ModelPlan plan_for(const Case *test) {
 static Model *random_model(Backend *backend, const ModelPlan *plan) {
     Model *model;
     ASSERT_OK(model_create(backend, plan, &model));
-    const ParameterList *list = model_parameters(model);
+    const ParameterList *list = model->weights.parameters;
     float *weights;
     ASSERT_OK(ALLOCATE(&weights, list->floats));
     for (const Parameter *item = list->items; item < list->items + list->count; item++) {
@@ -61,7 +61,7 @@ static Model *random_model(Backend *backend, const ModelPlan *plan) {
             weights[i] = random_normal(1, i) * (unit ? 0.7F : 1 / sqrtf((float)item->cols));
         }
     }
-    model_set_weights(model, weights);
+    ASSERT_OK(weights_load(&model->weights, flat_source(weights)));
     free(weights);
     return model;
 }
@@ -86,8 +86,8 @@ START_TEST(pieces_give_the_logits_of_a_whole_pass) {
     ASSERT_OK(device_open(&(DeviceChoice){.device = "cpu", .threads = 2}, &backend));
     ModelPlan plan = plan_for(&CASES[_i]);
     Model *model = random_model(backend, &plan);
-    model_set_batch(model, &(Batch){1, TOKENS, .tokens = tokens}, 0);
-    ASSERT_OK(model_read_logits(model, 0, TOKENS, whole[0]));
+    executor_set_batch(model->executor, &(Batch){1, TOKENS, .tokens = tokens}, 0);
+    ASSERT_OK(executor_read_logits(model->executor, 0, TOKENS, whole[0]));
     model_destroy(model);
 
     // tscale's window is passed many times over, and a piece of 19 takes three passes.
@@ -96,14 +96,19 @@ START_TEST(pieces_give_the_logits_of_a_whole_pass) {
     plan.cache = CASES[_i].cache;
     model = random_model(backend, &plan);
     float logits[VOCAB];
-    ASSERT_OK(model_extend(model, tokens + 40, 30, logits));
-    model_rewind(model);
+    ASSERT_OK(executor_extend(model->executor, &model->cache, tokens + 40, 30, logits));
+    cache_rewind(&model->cache);
+    Cache other; // takes turns with the first, on another text
+    ASSERT_OK(cache_plan(&model->weights, &other));
+    ASSERT_OK(cache_allocate(&other));
     for (int64_t done = 0, piece = 0; done < TOKENS; piece++) {
         const int64_t count = min_i64(piece % 16 == 2 ? 19 : 1, TOKENS - done);
-        ASSERT_OK(model_extend(model, tokens + done, count, logits));
+        ASSERT_OK(executor_extend(model->executor, &other, tokens + piece, 2, logits));
+        ASSERT_OK(executor_extend(model->executor, &model->cache, tokens + done, count, logits));
         done += count;
         ck_assert_double_lt(relative_error(logits, whole[done - 1]), CASES[_i].tolerance);
     }
+    cache_destroy(&other);
     model_destroy(model);
     backend_close(backend);
 }
@@ -113,12 +118,12 @@ START_TEST(memory_follows_the_windows_or_the_state_and_not_the_context) {
     Backend *backend;
     ASSERT_OK(device_open(&(DeviceChoice){.device = "cpu"}, &backend));
     ModelPlan plan = plan_for(&(Case){.family = _i == 0 ? &tscale_family : &elman_family});
-    size_t bytes[2];
+    ModelNeeds needs[2];
     plan.context = 100;
-    ASSERT_OK(model_bytes(backend, &plan, &bytes[0]));
+    ASSERT_OK(model_needs(backend, &plan, &needs[0]));
     plan.context = 100000;
-    ASSERT_OK(model_bytes(backend, &plan, &bytes[1]));
-    ck_assert_uint_eq(bytes[0], bytes[1]);
+    ASSERT_OK(model_needs(backend, &plan, &needs[1]));
+    ck_assert_uint_eq(needs[0].bytes, needs[1].bytes);
     backend_close(backend);
 }
 END_TEST

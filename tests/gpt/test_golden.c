@@ -23,7 +23,7 @@ static void read_golden(const Safetensors *file, const char *prefix, const char 
     ASSERT_OK(safetensors_find(file, key, &tensor));
     free(golden->values);
     *golden = (Golden){new_zeros(tensor->count), tensor->count};
-    stored_tensor_read(tensor, 0, tensor->count, golden->values);
+    ASSERT_OK(stored_tensor_read(tensor, 0, tensor->count, golden->values));
 }
 
 // A weight is stored as 32 times its values, which repeat if they are too few. A row of tokens

@@ -13,9 +13,14 @@ static const float GRADIENT_SCALE = 0.125F;
 
 static Parameter items[] = {
     {.name = "table", .rows = 3, .cols = COLS, .trained = true, .row_per_token = true},
-    {.name = "matrix", .rows = 4, .cols = COLS, .offset = 192, .trained = true},
-    {.name = "gain", .rows = 1, .cols = COLS, .offset = 448, .trained = true, .is_vector = true},
-    {.name = "fixed", .rows = 1, .cols = COLS, .offset = 512},
+    {.name = "matrix", .rows = 4, .cols = COLS, .trained_offset = 192, .trained = true},
+    {.name = "gain",
+     .rows = 1,
+     .cols = COLS,
+     .trained_offset = 448,
+     .trained = true,
+     .is_vector = true},
+    {.name = "fixed", .rows = 1, .cols = COLS, .trained_offset = NOT_TRAINED},
 };
 static const ParameterList PARAMETERS = {.items = items, .count = 4, .floats = FLOATS};
 enum { TRAINED_FLOATS = 512 };
@@ -96,7 +101,7 @@ static void formula_tscale(Formula *f, const OptimizerSettings *settings, const 
                            double beta) {
     const int64_t group = item->row_per_token ? COLS : item->rows * COLS;
     for (int64_t at = 0; at < item->rows * COLS; at++) {
-        const int64_t i = item->offset + at;
+        const int64_t i = item->trained_offset + at;
         f->s[i] = beta * f->s[i] + sum_of_squares(f->g + i - at % group, group) / (double)group;
         const double normalized = f->g[i] / sqrt(f->s[i] / f->n + 1e-30);
         f->m[i] = beta * f->m[i] + (1 - beta) * normalized;
@@ -107,7 +112,7 @@ static void formula_tscale(Formula *f, const OptimizerSettings *settings, const 
 
 static void formula_adamw(Formula *f, const OptimizerSettings *settings, const Parameter *item,
                           int step) {
-    for (int64_t i = item->offset; i < item->offset + item->rows * COLS; i++) {
+    for (int64_t i = item->trained_offset; i < item->trained_offset + item->rows * COLS; i++) {
         f->m[i] = settings->beta1 * f->m[i] + (1 - settings->beta1) * f->g[i];
         f->s[i] = settings->beta2 * f->s[i] + (1 - settings->beta2) * f->g[i] * f->g[i];
         const double mean = f->m[i] / (1 - pow(settings->beta1, step + 1));

@@ -2,6 +2,10 @@
 #include "store/safetensors.h"
 #include "support/harness.h"
 
+#include <fcntl.h>
+#include <unistd.h>
+#include <utime.h>
+
 static const char PATH[] = "file.safetensors";
 
 static void write_file(const char *header, const void *body, size_t body_bytes) {
@@ -29,7 +33,7 @@ START_TEST(narrow_formats_are_read_from_any_alignment) {
     for (int i = 0; i < COUNT_OF(cases); i++) {
         float value;
         ASSERT_OK(safetensors_find(file, cases[i].name, &tensor));
-        stored_tensor_read(tensor, cases[i].index, 1, &value);
+        ASSERT_OK(stored_tensor_read(tensor, cases[i].index, 1, &value));
         ck_assert_float_eq(value, cases[i].value);
     }
     ASSERT_ERROR(safetensors_find(file, "x", &tensor), STATUS_BAD_INPUT, "has no tensor x");
@@ -78,10 +82,10 @@ START_TEST(a_written_file_opens_whole_and_never_in_part) {
     const StoredTensor *tensor;
     ASSERT_OK(safetensors_open("whole", &file));
     ASSERT_OK(safetensors_find_shaped(file, "w", 2, 3, &tensor));
-    for (int i = 0; i < COUNT_OF(values); i++) {
-        ck_assert_float_eq(((const float *)tensor->data)[i], values[i]);
-    }
-    ck_assert_uint_eq((uintptr_t)tensor->data % 8, 0);
+    float read[COUNT_OF(values)];
+    ASSERT_OK(stored_tensor_read(tensor, 0, tensor->count, read));
+    ck_assert_mem_eq(read, values, sizeof values);
+    ck_assert_int_eq(tensor->offset % 8, 0);
     safetensors_close(file);
 
     MappedFile whole;
@@ -94,7 +98,36 @@ START_TEST(a_written_file_opens_whole_and_never_in_part) {
 }
 END_TEST
 
+static void write_one(const char *path, float value) {
+    AtomicFile out;
+    ASSERT_OK(atomic_file_open(path, &out));
+    ASSERT_OK(safetensors_write_header(&out, &(StoredTensor){"w", .rank = 1, .shape = {1}}, 1));
+    ASSERT_OK(atomic_file_close(&out, atomic_file_write(&out, &value, sizeof value)));
+}
+
+START_TEST(an_open_file_outlasts_its_replacement_but_refuses_a_change_in_place) {
+    Safetensors *file;
+    const StoredTensor *tensor;
+    float value;
+    write_one(PATH, 1);
+    ck_assert_int_eq(utime(PATH, &(struct utimbuf){1000, 1000}), 0);
+    ck_assert_int_eq(link(PATH, "same"), 0);
+    ASSERT_OK(safetensors_open(PATH, &file));
+    ASSERT_OK(safetensors_find(file, "w", &tensor));
+    write_one(PATH, 2);
+    ASSERT_OK(stored_tensor_read(tensor, 0, 1, &value));
+    ck_assert_float_eq(value, 1);
+
+    const int descriptor = open("same", O_WRONLY);
+    ck_assert_int_eq(pwrite(descriptor, &(float){3}, sizeof value, tensor->offset), sizeof value);
+    close(descriptor);
+    ASSERT_ERROR(stored_tensor_read(tensor, 0, 1, &value), STATUS_BAD_INPUT, "was changed while");
+    safetensors_close(file);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
+    tcase_add_test(tests, an_open_file_outlasts_its_replacement_but_refuses_a_change_in_place);
     tcase_add_test(tests, narrow_formats_are_read_from_any_alignment);
     tcase_add_loop_test(tests, a_bad_header_is_refused, 0, COUNT_OF(BAD_HEADERS));
     tcase_add_test(tests, a_written_file_opens_whole_and_never_in_part);

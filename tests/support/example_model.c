@@ -75,7 +75,10 @@ Example example_of_shape(ModelShape shape, int64_t sequences, int64_t length) {
             shape.family->unit_weights || item->is_vector ? 1 : 1 / sqrt((double)item->cols);
         for (int64_t i = 0; i < item->rows * item->cols; i++) {
             example.weights[item->offset + i] =
-                (float)(item->initial_mean + size * (2 * random_uniform(index, i) - 1));
+                (float)((item->is_vector && item->spec.initial == INITIAL_CONSTANT
+                             ? item->spec.scale
+                             : 0) +
+                        size * (2 * random_uniform(index, i) - 1));
         }
     }
     example.batch = (Batch){sequences,
@@ -147,7 +150,7 @@ ReferenceOutput example_run_reference(const Example *example) {
 
 static void read_gradients(const Example *example, Backend *backend, Model *model, float *out) {
     const int64_t count = example->parameters.floats;
-    ASSERT_OK(backend->ops->download(backend, out, model_gradients(model), count * sizeof *out));
+    ASSERT_OK(weights_read_gradients(&model->weights, out));
     double total = 0;
     for (int64_t t = 0; t < example->tokens; t++) {
         total += example->batch.weights[t];
@@ -164,22 +167,23 @@ ReferenceOutput example_run_model(const Example *example, Backend *backend, Mode
     plan.training = true;
     Model *model;
     ASSERT_OK(model_create(backend, &plan, &model));
-    model_set_weights(model, example->weights);
-    model_set_batch(model, &example->batch, 0);
+    ASSERT_OK(weights_load(&model->weights, flat_source(example->weights)));
+    executor_set_batch(model->executor, &example->batch, 0);
     if (example->channel_mask != NULL) {
-        model_set_channel_mask(model, example->channel_mask);
+        executor_set_channel_mask(model->executor, example->channel_mask);
     }
-    model_backward(model);
-    model_backward(model); // gradients are overwritten, not added to
+    executor_backward(model->executor);
+    executor_backward(model->executor); // gradients are overwritten, not added to
 
     ReferenceOutput output = new_output(example);
     read_gradients(example, backend, model, output.gradients);
-    ASSERT_OK(model_read_losses(model, output.losses));
+    ASSERT_OK(executor_read_losses(model->executor, output.losses));
     for (int64_t layer = 0; plan.micro_batch == 0 && layer < plan.shape.layers; layer++) {
-        ASSERT_OK(model_read_layer_output(
-            model, layer, output.layer_outputs + layer * example->tokens * plan.shape.width));
+        ASSERT_OK(executor_read_layer_output(model->executor, layer,
+                                             output.layer_outputs +
+                                                 layer * example->tokens * plan.shape.width));
     }
-    ASSERT_OK(model_read_logits(model, 0, example->tokens, output.logits));
+    ASSERT_OK(executor_read_logits(model->executor, 0, example->tokens, output.logits));
     model_destroy(model);
     return output;
 }

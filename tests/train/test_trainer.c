@@ -21,7 +21,7 @@ static Status fill_golden(void *file, int64_t step, const Batch *batch) {
     const StoredTensor *tokens = find(file, "", "tokens");
     for (int64_t i = 0; i < batch->sequences * batch->length; i++) {
         float pair[2];
-        stored_tensor_read(tokens, i + i / batch->length, 2, pair);
+        ASSERT_OK(stored_tensor_read(tokens, i + i / batch->length, 2, pair));
         batch->tokens[i] = (int32_t)pair[0];
         batch->targets[i] = (int32_t)pair[1];
         batch->weights[i] = 1;
@@ -36,7 +36,7 @@ static float *golden_weights(const Safetensors *file, const ParameterList *list)
     for (const Parameter *item = list->items; item < list->items + list->count; item++) {
         const StoredTensor *codes = find(file, "weight.", item->name);
         for (int64_t i = 0; i < item->rows * item->cols; i++) {
-            stored_tensor_read(codes, i % codes->count, 1, weights + item->offset + i);
+            ASSERT_OK(stored_tensor_read(codes, i % codes->count, 1, weights + item->offset + i));
         }
     }
     for (int64_t i = 0; i < list->floats; i++) {
@@ -51,7 +51,7 @@ static double stepping_error(const StoredTensor *stepped, const float *before, c
     double moved = 0;
     for (int64_t i = 0; i < stepped->count; i++) {
         float golden;
-        stored_tensor_read(stepped, i, 1, &golden);
+        ASSERT_OK(stored_tensor_read(stepped, i, 1, &golden));
         error += pow(after[i] - golden, 2);
         moved += pow(before[i] - golden, 2);
     }
@@ -86,12 +86,12 @@ START_TEST(three_steps_match_the_golden_weights) {
     ASSERT_OK(device_open(&(DeviceChoice){.device = "cpu", .threads = 1}, &backend));
     Trainer *trainer = create_golden_trainer(backend, file);
     Model *model = trainer_lend_model(trainer);
-    const ParameterList *list = model_parameters(model);
+    const ParameterList *list = model->weights.parameters;
     float *before = golden_weights(file, list);
-    model_set_weights(model, before);
+    ASSERT_OK(weights_load(&model->weights, flat_source(before)));
 
     float loss;
-    stored_tensor_read(find(file, "", "loss"), 0, 1, &loss);
+    ASSERT_OK(stored_tensor_read(find(file, "", "loss"), 0, 1, &loss));
     for (int step = 0; step < 3; step++) {
         StepOutcome outcome;
         ASSERT_OK(trainer_step(trainer, step, 0.01, &outcome));
@@ -101,7 +101,7 @@ START_TEST(three_steps_match_the_golden_weights) {
     for (const Parameter *item = list->items; item->trained; item++) {
         const double error =
             stepping_error(find(file, "stepped.", item->name), before + item->offset,
-                           model_weights(model) + item->offset);
+                           model->weights.trained + item->trained_offset);
         ck_assert_msg(error < 1e-3, "%s is off by %g of its movement", item->name, error);
     }
     free(before);

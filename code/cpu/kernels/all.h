@@ -78,6 +78,7 @@ static const BackendOps operations = {
     .download = cpu_download,
     .zero = cpu_zero,
     .packed_bytes = packed_bytes,
+    .pack_rows = pack_rows,
     .scratch_bytes = scratch_bytes,
     .bind_scratch = bind_scratch,
     .repeat = cpu_repeat,

@@ -1,16 +1,29 @@
 // The elman architecture: the gated Elman recurrent network known as E1.
-#include "gpt/internal.h"
-
 #include "base/size.h"
+#include "gpt/blocks/blocks.h"
 #include "gpt/reference/frame.h"
+#include "gpt/shape/family.h"
 
 #include <stdio.h>
 
-static const LinearName LINEARS[RECURRENT_LINEARS] = {
-    [RECURRENT_IN] = {"w_in", 1, .gain = "norm.gain", .bias = "norm.bias"},
-    [RECURRENT_DRIVE] = {"w_x", .parameter_count = 1},
-    [RECURRENT_STATE] = {"w_h", 1, .recurrent = true},
-    [RECURRENT_OUT] = {"w_out", .parameter_count = 1},
+static void add_layer(Structure *model, const ModelShape *shape, int64_t layer) {
+    (void)layer;
+    add_recurrence(model, NORM_LAYER, shape->squash, shape->inner);
+}
+
+// The name in checkpoints, and the initial values and their scale. A state shrinks by a tenth at
+// each step to begin with, in every direction alike.
+static const TensorSpec TENSORS[ROLES] = {
+    [ROLE_EMBEDDING] = {"embed", INITIAL_NORMAL, 0.02F},
+    [ROLE_MIXER_GAIN] = {"norm.gain", INITIAL_CONSTANT, 1},
+    [ROLE_MIXER_BIAS] = {"norm.bias", INITIAL_CONSTANT, 0},
+    [ROLE_RECURRENT_IN] = {"w_in", INITIAL_UNIFORM, 1},
+    [ROLE_RECURRENT_DRIVE] = {"w_x", INITIAL_UNIFORM, 1},
+    [ROLE_RECURRENT_STATE] = {"w_h", INITIAL_ORTHOGONAL, 0.9F},
+    [ROLE_RECURRENT_BIAS] = {"b", INITIAL_CONSTANT, 0},
+    [ROLE_RECURRENT_OUT] = {"w_out", INITIAL_UNIFORM, 1},
+    [ROLE_LAST_GAIN] = {"norm.gain", INITIAL_CONSTANT, 1},
+    [ROLE_LAST_BIAS] = {"norm.bias", INITIAL_CONSTANT, 0},
 };
 
 // The member, its setting, its default, and its key in config.json.
@@ -34,34 +47,6 @@ static DimsText describe_shape(const ModelShape *shape) {
     return words;
 }
 
-static Parameter projection(int64_t rows, int64_t cols) {
-    Parameter matrix = parameter_matrix(rows, cols, 1 / sqrtf((float)cols));
-    matrix.initial = INITIAL_UNIFORM;
-    return matrix;
-}
-
-static void add_norm(ParameterList *list, int64_t layer, int64_t width) {
-    parameters_add(list, layer, "norm.gain", parameter_vector(width, 1));
-    parameters_add(list, layer, "norm.bias", parameter_vector(width, 0));
-}
-
-// A state shrinks by a tenth at each step to begin with, in every direction alike.
-static void add_parameters(ParameterList *list, const ModelShape *shape) {
-    Parameter feedback = parameter_matrix(shape->inner, shape->inner, 0.9F);
-    feedback.initial = INITIAL_ORTHOGONAL;
-    list->layer_prefix = "layers.";
-    parameters_add(list, NO_LAYER, "embed", parameter_table(shape->vocab, shape->width, 0.02F));
-    for (int64_t layer = 0; layer < shape->layers; layer++) {
-        add_norm(list, layer, shape->width);
-        parameters_add(list, layer, "w_in", projection(2 * shape->inner, shape->width));
-        parameters_add(list, layer, "w_x", projection(shape->inner, shape->inner));
-        parameters_add(list, layer, "w_h", feedback);
-        parameters_add(list, layer, "b", parameter_vector(shape->inner, 0));
-        parameters_add(list, layer, "w_out", projection(shape->width, shape->inner));
-    }
-    add_norm(list, NO_LAYER, shape->width);
-}
-
 const Family elman_family = {
     .name = "elman",
     .hf = {"octet_elman", .class_name = "ElmanForCausalLM"},
@@ -70,11 +55,10 @@ const Family elman_family = {
     .shape_keys = "model.width, layers, inner and activation",
     .derive = derive,
     .describe_shape = describe_shape,
-    .add_parameters = add_parameters,
+    .tensors = TENSORS,
+    .layer_prefix = "layers.",
+    .add_layer = add_layer,
+    .last_norm = NORM_LAYER,
     .reach = REACH_ALL,
-    .layers = &recurrent_layers,
-    .linears = LINEARS,
-    .linear_count = RECURRENT_LINEARS,
-    .head = {.gain = "norm.gain", .bias = "norm.bias"},
     .reference = &elman_reference,
 };

@@ -1,18 +1,35 @@
 // The llama architecture: LlamaForCausalLM of Hugging Face transformers.
-#include "gpt/internal.h"
-
 #include "base/size.h"
+#include "gpt/blocks/blocks.h"
 #include "gpt/reference/frame.h"
+#include "gpt/shape/family.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 
-// The first takes k_proj and v_proj with it, and the third up_proj.
-static const LinearName LINEARS[DECODER_LINEARS] = {
-    [DECODER_HEADS] = {"self_attn.q_proj.weight", 3, .gain = "input_layernorm.weight"},
-    [DECODER_MIX] = {"self_attn.o_proj.weight", .parameter_count = 1},
-    [DECODER_EXPAND] = {"mlp.gate_proj.weight", 2, .gain = "post_attention_layernorm.weight"},
-    [DECODER_CONTRACT] = {"mlp.down_proj.weight", .parameter_count = 1},
+static void add_layer(Structure *model, const ModelShape *shape, int64_t layer) {
+    (void)layer;
+    add_attention(model, NORM_RMS,
+                  (AttentionOptions){shape->heads, shape->kv_heads, shape->head_width,
+                                     .sees_self = true,
+                                     .scale = 1 / sqrtf((float)shape->head_width)});
+    add_mlp(model, NORM_RMS, ACTIVATION_SWIGLU, shape->ffn);
+}
+
+// The name in checkpoints, the initial values and their scale, and the name in GGUF.
+static const TensorSpec TENSORS[ROLES] = {
+    [ROLE_EMBEDDING] = {"model.embed_tokens.weight", INITIAL_NORMAL, 0.02F, "token_embd"},
+    [ROLE_MIXER_GAIN] = {"input_layernorm.weight", INITIAL_CONSTANT, 1, "attn_norm"},
+    [ROLE_QUERY] = {"self_attn.q_proj.weight", INITIAL_NORMAL, 0.02F, "attn_q"},
+    [ROLE_KEY] = {"self_attn.k_proj.weight", INITIAL_NORMAL, 0.02F, "attn_k"},
+    [ROLE_VALUE] = {"self_attn.v_proj.weight", INITIAL_NORMAL, 0.02F, "attn_v"},
+    [ROLE_ATTENTION_OUT] = {"self_attn.o_proj.weight", INITIAL_RESIDUAL, 0.02F, "attn_output"},
+    [ROLE_MLP_GAIN] = {"post_attention_layernorm.weight", INITIAL_CONSTANT, 1, "ffn_norm"},
+    [ROLE_MLP_GATE] = {"mlp.gate_proj.weight", INITIAL_NORMAL, 0.02F, "ffn_gate"},
+    [ROLE_MLP_UP] = {"mlp.up_proj.weight", INITIAL_NORMAL, 0.02F, "ffn_up"},
+    [ROLE_MLP_DOWN] = {"mlp.down_proj.weight", INITIAL_RESIDUAL, 0.02F, "ffn_down"},
+    [ROLE_LAST_GAIN] = {"model.norm.weight", INITIAL_CONSTANT, 1, "output_norm"},
+    [ROLE_HEAD] = {"lm_head.weight", INITIAL_NORMAL, 0.02F, "output"},
 };
 
 static const char *const SILU[] = {"silu", "swish", NULL};
@@ -87,50 +104,6 @@ static DimsText describe_shape(const ModelShape *shape) {
     return words;
 }
 
-// The matrices that write to the residual stream start smaller, the more of them there are.
-static void add_parameters(ParameterList *list, const ModelShape *shape) {
-    const float scale = 0.02F;
-    const float residual_scale = scale / sqrtf(2 * (float)shape->layers);
-    const int64_t width = shape->width;
-    const int64_t queries = shape->heads * shape->head_width;
-    const int64_t keys = shape->kv_heads * shape->head_width;
-    list->layer_prefix = "model.layers.";
-    parameters_add(list, NO_LAYER, "model.embed_tokens.weight",
-                   parameter_table(shape->vocab, width, scale));
-    for (int64_t layer = 0; layer < shape->layers; layer++) {
-        parameters_add(list, layer, "input_layernorm.weight", parameter_vector(width, 1));
-        parameters_add(list, layer, "self_attn.q_proj.weight",
-                       parameter_matrix(queries, width, scale));
-        parameters_add(list, layer, "self_attn.k_proj.weight",
-                       parameter_matrix(keys, width, scale));
-        parameters_add(list, layer, "self_attn.v_proj.weight",
-                       parameter_matrix(keys, width, scale));
-        parameters_add(list, layer, "self_attn.o_proj.weight",
-                       parameter_matrix(width, queries, residual_scale));
-        parameters_add(list, layer, "post_attention_layernorm.weight", parameter_vector(width, 1));
-        parameters_add(list, layer, "mlp.gate_proj.weight",
-                       parameter_matrix(shape->ffn, width, scale));
-        parameters_add(list, layer, "mlp.up_proj.weight",
-                       parameter_matrix(shape->ffn, width, scale));
-        parameters_add(list, layer, "mlp.down_proj.weight",
-                       parameter_matrix(width, shape->ffn, residual_scale));
-    }
-    parameters_add(list, NO_LAYER, "model.norm.weight", parameter_vector(width, 1));
-    if (!shape->tied) {
-        parameters_add(list, NO_LAYER, "lm_head.weight",
-                       parameter_table(shape->vocab, width, scale));
-    }
-}
-
-static AttentionShape attention(const ModelPlan *plan, int64_t layer) {
-    (void)layer;
-    return (AttentionShape){
-        .window = max_i64(plan->length, plan->context),
-        .sees_self = true,
-        .scale = 1 / sqrtf((float)plan->shape.head_width),
-    };
-}
-
 const Family llama_family = {
     .name = "llama",
     .gguf_name = "llama",
@@ -142,14 +115,11 @@ const Family llama_family = {
     .derive = derive,
     .check = check,
     .describe_shape = describe_shape,
-    .add_parameters = add_parameters,
+    .tensors = TENSORS,
+    .layer_prefix = "model.layers.",
+    .add_layer = add_layer,
+    .last_norm = NORM_RMS,
     .reach = REACH_CONTEXT,
     .grows_outliers = true,
-    .layers = &decoder_layers,
-    .linears = LINEARS,
-    .linear_count = DECODER_LINEARS,
-    .head = {.gain = "model.norm.weight"},
     .reference = &llama_reference,
-    .activation = ACTIVATION_SWIGLU,
-    .attention = attention,
 };

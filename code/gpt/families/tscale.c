@@ -1,16 +1,41 @@
 // The tscale architecture: a decoder in which every matmul's input is normalised or bounded.
-#include "gpt/internal.h"
-
 #include "base/size.h"
+#include "gpt/blocks/blocks.h"
 #include "gpt/reference/frame.h"
+#include "gpt/shape/family.h"
 
 #include <stdio.h>
 
-static const LinearName LINEARS[DECODER_LINEARS] = {
-    [DECODER_HEADS] = {.first = "q", .parameter_count = 4}, // with k, v and gate
-    [DECODER_MIX] = {.first = "combine", .parameter_count = 1},
-    [DECODER_EXPAND] = {.first = "expand", .parameter_count = 1},
-    [DECODER_CONTRACT] = {.first = "contract", .parameter_count = 1},
+// The first sixth of the layers look only at the previous token. The rest alternate between a short
+// window that favours recent tokens and the full one.
+static void add_layer(Structure *model, const ModelShape *shape, int64_t layer) {
+    AttentionOptions attention = {shape->heads,      shape->kv_heads,
+                                  shape->head_width, shape->window,
+                                  .null_slot = true, .scale = 0.5F / sqrtf(GROUP_WIDTH)};
+    if (shape->layers == 1) {
+        attention.slope = 0.1F;
+    } else if (layer < 2 * max_i64(1, shape->layers / 12)) {
+        attention.window = 1;
+    } else if (layer % 2 == 0) {
+        attention.window = min_i64(64, shape->window);
+        attention.slope = 0.5F;
+    }
+    add_gated_attention(model, NORM_GROUPS, attention);
+    add_mlp(model, NORM_GROUPS, ACTIVATION_NORM_RELU, shape->ffn);
+}
+
+// The name in checkpoints, and the initial values and their scale.
+static const TensorSpec TENSORS[ROLES] = {
+    [ROLE_EMBEDDING] = {"embed", INITIAL_NORMAL, 1},
+    [ROLE_QUERY] = {"q", INITIAL_NORMAL, 0.5F},
+    [ROLE_KEY] = {"k", INITIAL_NORMAL, 0.5F},
+    [ROLE_VALUE] = {"v", INITIAL_NORMAL, 0.5F},
+    [ROLE_ATTENTION_GATE] = {"gate", INITIAL_NORMAL, 0.5F},
+    [ROLE_ATTENTION_OUT] = {"combine", INITIAL_CONSTANT, 0},
+    [ROLE_MLP_UP] = {"expand", INITIAL_NORMAL, 0.5F},
+    [ROLE_MLP_DOWN] = {"contract", INITIAL_CONSTANT, 0},
+    [ROLE_HEAD] = {"head", INITIAL_NORMAL, 0.5F},
+    [ROLE_HEAD_BIAS] = {"head_bias", INITIAL_LOG_FREQUENCIES, 1},
 };
 
 extern const char modeling_tscale[]; // the text of modeling_tscale.py, which the build supplies
@@ -47,46 +72,6 @@ static DimsText describe_shape(const ModelShape *shape) {
     return words;
 }
 
-static void add_parameters(ParameterList *list, const ModelShape *shape) {
-    const int64_t width = shape->width;
-    const int64_t attention = shape->heads * shape->head_width;
-    list->layer_prefix = "layers.";
-    parameters_add(list, NO_LAYER, "embed", parameter_table(shape->vocab + 1, width, 1));
-    for (int64_t layer = 0; layer < shape->layers; layer++) {
-        parameters_add(list, layer, "q", parameter_matrix(attention, width, 0.5F));
-        parameters_add(list, layer, "k", parameter_matrix(attention, width, 0.5F));
-        parameters_add(list, layer, "v", parameter_matrix(attention, width, 0.5F));
-        parameters_add(list, layer, "gate", parameter_matrix(attention, width, 0.5F));
-        parameters_add(list, layer, "combine",
-                       parameter_matrix(width, COMBINE_WAYS * attention, 0));
-        parameters_add(list, layer, "expand", parameter_matrix(shape->ffn, width, 0.5F));
-        parameters_add(list, layer, "contract", parameter_matrix(width, shape->ffn, 0));
-    }
-    parameters_add(list, NO_LAYER, "head", parameter_table(shape->vocab, width, 0.5F));
-    parameters_add(list, NO_LAYER, "head_bias",
-                   (Parameter){.rows = 1, .cols = shape->vocab, .is_vector = true});
-}
-
-// The first sixth of the layers look only at the previous token. The rest alternate between a short
-// window that favours recent tokens and the full one.
-static AttentionShape attention(const ModelPlan *plan, int64_t layer) {
-    const ModelShape *shape = &plan->shape;
-    AttentionShape options = {
-        .window = shape->window,
-        .null_slot = true,
-        .scale = 0.5F / sqrtf(GROUP_WIDTH),
-    };
-    if (shape->layers == 1) {
-        options.slope = 0.1F;
-    } else if (layer < 2 * max_i64(1, shape->layers / 12)) {
-        options.window = 1;
-    } else if (layer % 2 == 0) {
-        options.window = min_i64(64, shape->window);
-        options.slope = 0.5F;
-    }
-    return options;
-}
-
 const Family tscale_family = {
     .name = "tscale",
     .hf = {"octet_tscale", "TScaleForCausalLM", .module_file = "modeling_tscale.py",
@@ -99,16 +84,13 @@ const Family tscale_family = {
     .derive = derive,
     .check = check,
     .describe_shape = describe_shape,
-    .add_parameters = add_parameters,
+    .tensors = TENSORS,
+    .layer_prefix = "layers.",
+    .add_layer = add_layer,
+    .last_norm = NORM_GROUPS,
     .reach = REACH_WINDOW,
     .unit_weights = true,
     .takes_dropout = true,
-    .group_norms = true,
-    .layers = &decoder_layers,
-    .linears = LINEARS,
-    .linear_count = DECODER_LINEARS,
+    .even_queries = true,
     .reference = &tscale_reference,
-    .gated = true,
-    .activation = ACTIVATION_NORM_RELU,
-    .attention = attention,
 };

@@ -1,13 +1,9 @@
-// Everything that sets one architecture apart. Each has a file that fills in this table; the rest
-// of the program asks the table, and never which architecture it is.
+// Everything that sets one family of models apart. Each has a file that fills in this table; the
+// rest of the program asks the table, and never which family it is.
 #pragma once
 
-#include "gpt/shape/parameters.h"
-#include "ops/attention.h"
-#include "ops/rows.h"
+#include "gpt/shape/structure.h"
 
-typedef struct LayerKind LayerKind;           // gpt/internal.h
-typedef struct ModelPlan ModelPlan;           // gpt/model.h
 typedef struct ReferenceModel ReferenceModel; // gpt/reference/frame.h
 
 // How far back a token sees.
@@ -16,14 +12,6 @@ typedef enum {
     REACH_CONTEXT, // as far as model.context says
     REACH_ALL,     // through a state of fixed size
 } Reach;
-
-// A matmul, by the names that parameters have within their layer.
-typedef struct {
-    const char *first;
-    int64_t parameter_count; // `first` and those after it are multiplied as one
-    const char *gain, *bias; // of the norm before it; NULL for none. A bias makes it a LayerNorm.
-    bool recurrent;          // it is a recurrence's, and runs in that one's arithmetic
-} LinearName;
 
 // How Hugging Face's transformers knows a family.
 typedef struct {
@@ -49,25 +37,18 @@ struct Family {
     Status (*check)(const ModelShape *shape); // what the table cannot say; may be NULL
     DimsText (*describe_shape)(const ModelShape *shape); // for people
 
-    // Lists the parameters in order: the embedding, each layer's, and the rest.
-    void (*add_parameters)(ParameterList *list, const ModelShape *shape);
+    const TensorSpec *tensors; // [ROLES]
+    const char *layer_prefix;  // what comes before a layer's number in their names
+    void (*add_layer)(Structure *model, const ModelShape *shape, int64_t layer); // gpt/blocks/
+    NormKind last_norm;
 
     Reach reach;
     bool unit_weights;   // weights are of about unit size, and products are divided by sqrt(in)
     bool takes_dropout;  // its embedding has a row for a dropped token, and its norms have no gain
     bool grows_outliers; // training makes a few channels of its matmuls' inputs far the largest
-    bool group_norms;    // norms take GROUP_WIDTH values at a time, not the whole row
+    bool even_queries;   // they are normalised, and so fit fp8
 
-    const LayerKind *layers;
-    const LinearName *linears; // of each layer
-    int64_t linear_count;
-    LinearName head; // only its norm's names
     const ReferenceModel *reference;
-
-    // The rest describes a decoder's layers.
-    bool gated; // heads are normalised, and a fourth kind of them gates the attention's output
-    ActivationKind activation;
-    AttentionShape (*attention)(const ModelPlan *plan, int64_t layer); // only its options
 };
 
 #define EACH_FIELD(field, family)                                                                  \

@@ -56,21 +56,16 @@ static void freeze_range(ParameterList *list, int64_t layers, LayerRange range) 
         const int64_t outside = item == list->embedding ? -1 : layers;
         const bool chosen = holds(range, item->layer != NO_LAYER ? item->layer : outside) ||
                             (item == list->head && holds(range, layers));
-        if (chosen && item->trained) {
-            item->trained = false;
-            list->trained -= item->rows * item->cols;
-        }
+        item->trained &= !chosen;
     }
+    parameters_place(list);
 }
 
 Status parameters_freeze(ParameterList *list, const char *frozen) {
     if (frozen == NULL) {
         return STATUS_OK;
     }
-    int64_t layers = 0;
-    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
-        layers = item->layer != NO_LAYER ? item->layer + 1 : layers;
-    }
+    const int64_t layers = list->layers;
     const char *text = frozen;
     do {
         LayerRange range;

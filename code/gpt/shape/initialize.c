@@ -56,18 +56,19 @@ static void orthogonalize(float *matrix, int64_t width, float length) {
     }
 }
 
-static void draw(const Parameter *item, uint64_t key, float *values) {
-    const int64_t count =
-        item->initial_scale != 0 || item->initial_mean != 0 ? item->rows * item->cols : 0;
-#pragma omp parallel for if (count > 1 << 20)
-    for (int64_t i = 0; i < count; i++) {
-        const float unit = item->initial == INITIAL_UNIFORM
-                               ? (float)(2 * random_uniform(key, (uint64_t)i) - 1)
-                               : random_normal(key, (uint64_t)i);
-        values[i] = item->initial_mean + item->initial_scale * unit;
+static float scale_of(const ParameterList *list, const Parameter *item) {
+    switch (item->spec.initial) {
+    case INITIAL_RESIDUAL: return item->spec.scale / sqrtf(2 * (float)list->layers);
+    case INITIAL_UNIFORM: return item->spec.scale / sqrtf((float)item->cols);
+    default: return item->spec.scale;
     }
-    if (item->initial == INITIAL_ORTHOGONAL) {
-        orthogonalize(values, item->cols, item->initial_scale);
+}
+
+static float draw(Initial initial, uint64_t key, uint64_t index) {
+    switch (initial) {
+    case INITIAL_CONSTANT: return 1;
+    case INITIAL_UNIFORM: return (float)(2 * random_uniform(key, index) - 1);
+    default: return random_normal(key, index);
     }
 }
 
@@ -75,11 +76,20 @@ void parameters_initialize(const ParameterList *list, uint64_t seed, const int64
                            float *weights) {
     memset(weights, 0, (size_t)list->floats * sizeof *weights);
     for (int64_t index = 0; index < list->count; index++) {
+        const Parameter *item = &list->items[index];
+        const Initial initial = item->spec.initial;
         const uint64_t key = random_bits(random_bits(seed, RANDOM_WEIGHTS), (uint64_t)index);
-        draw(&list->items[index], key, weights + list->items[index].offset);
-    }
-    const Parameter *bias = parameters_find(list, NO_LAYER, "head_bias");
-    if (bias != NULL) {
-        set_log_frequencies(token_counts, bias->cols, weights + bias->offset);
+        const float scale = scale_of(list, item);
+        const int64_t count = parameter_values(item);
+        float *values = weights + item->offset;
+#pragma omp parallel for if (count > 1 << 20)
+        for (int64_t i = 0; i < count; i++) {
+            values[i] += scale * draw(initial, key, (uint64_t)i);
+        }
+        if (initial == INITIAL_ORTHOGONAL) {
+            orthogonalize(values, item->cols, scale);
+        } else if (initial == INITIAL_LOG_FREQUENCIES) {
+            set_log_frequencies(token_counts, count, values);
+        }
     }
 }

@@ -1,38 +1,88 @@
-// A model's parameters: their names, shapes and initial values, and their places in one flat array
-// of floats. Weights and gradients both use that layout, on the host and on a device.
+// A model's parameters: their roles, names, shapes and initial values, and the matmuls on them.
 #pragma once
 
 #include "gpt/shape/shape.h"
 
-enum { NO_LAYER = -1 };
+enum { NO_LAYER = -1, NOT_TRAINED = -1 };
 
-// How initial values are drawn, before they are scaled and the mean is added.
+// What a parameter is for. Blocks ask for theirs by role, and a family gives each a name.
 typedef enum {
+    ROLE_EMBEDDING,
+    ROLE_MIXER_GAIN, // of the norm before attention or a recurrence
+    ROLE_MIXER_BIAS,
+    ROLE_QUERY,
+    ROLE_KEY,
+    ROLE_VALUE,
+    ROLE_ATTENTION_GATE,
+    ROLE_ATTENTION_OUT,
+    ROLE_MLP_GAIN,
+    ROLE_MLP_BIAS,
+    ROLE_MLP_GATE,
+    ROLE_MLP_UP,
+    ROLE_MLP_DOWN,
+    ROLE_RECURRENT_IN,
+    ROLE_RECURRENT_DRIVE,
+    ROLE_RECURRENT_STATE,
+    ROLE_RECURRENT_BIAS,
+    ROLE_RECURRENT_OUT,
+    ROLE_LAST_GAIN,
+    ROLE_LAST_BIAS,
+    ROLE_HEAD,
+    ROLE_HEAD_BIAS, // is never trained
+    ROLES,
+} Role;
+
+// How initial values are drawn. Each is then multiplied by a scale.
+typedef enum {
+    INITIAL_CONSTANT, // ones
     INITIAL_NORMAL,
-    INITIAL_UNIFORM,    // from -1 to 1
-    INITIAL_ORTHOGONAL, // for a square matrix, with no mean
+    INITIAL_RESIDUAL,        // normal, over the root of twice the layers
+    INITIAL_UNIFORM,         // within 1 over the root of the inputs
+    INITIAL_ORTHOGONAL,      // for a square matrix
+    INITIAL_LOG_FREQUENCIES, // of the tokens in the data
 } Initial;
 
+// A row of a family's table of tensors. Names are without the layer's prefix.
 typedef struct {
-    char name[64];      // as in checkpoints
-    int64_t rows, cols; // [out, in]; a vector has one row
-    int64_t offset;     // in floats
-    int64_t layer;      // or NO_LAYER
-    bool is_vector;
-    bool trained;
-    bool row_per_token; // a row for each token of the vocabulary, as in `embed` and `head`
+    const char *name;
     Initial initial;
-    float initial_mean, initial_scale;
-} Parameter;
+    float scale;
+    const char *gguf_name; // without ".weight"
+} TensorSpec;
 
 typedef struct {
-    Parameter *items; // in the order of their offsets
+    char name[64]; // as in checkpoints
+    int64_t index; // in its list
+    Role role;
+    TensorSpec spec;
+    int64_t rows, cols; // [out, in]; a vector has one row
+    int64_t layer;      // or NO_LAYER
+    bool is_vector;
+    bool row_per_token; // a row for each token of the vocabulary, as in `embed` and `head`
+    bool trained;
+    // In floats: within a *flat array* of all parameters, which only the host has, and within the
+    // *trained array* of a device's weights or gradients, where it may be NOT_TRAINED.
+    int64_t offset, trained_offset;
+} Parameter;
+
+// A product with one parameter, or with several neighbours that are stacked.
+typedef struct {
+    const Parameter *first;
+    int64_t parameter_count;
+    int64_t rows; // of them all
+} Stack;
+
+typedef struct {
+    Parameter *items; // the embedding, each layer's, and the rest
     int64_t count;
-    int64_t floats;           // the length of the flat array, with gaps for alignment
-    int64_t trained;          // the number of trained values: the model's "parameter count"
-    const char *layer_prefix; // what comes before a layer's number in a name
+    int64_t floats, trained_floats; // the lengths of the two arrays, with gaps for alignment
+    int64_t trained;                // the number of trained values: the model's "parameter count"
+    int64_t layers;
     const Parameter *embedding;
-    const Parameter *head; // the embedding itself if they are tied
+    const Parameter *head;      // the embedding itself if they are tied
+    const Parameter *head_bias; // NULL for none
+    Stack *matmuls;             // each layer's in order, and last the head's
+    int64_t matmul_count;
 } ParameterList;
 
 Status parameters_create(const ModelShape *shape, ParameterList *list);
@@ -41,8 +91,8 @@ void parameters_destroy(ParameterList *list);
 // NULL if there is none. `name` has no layer prefix: parameters_find(list, 3, "q") is "layers.3.q".
 const Parameter *parameters_find(const ParameterList *list, int64_t layer, const char *name);
 
-// Moves each layer's parameters onto those of the first, which have the same shapes.
-void parameters_overlay_layers(ParameterList *list);
+// Lays out the two arrays, after any change to what is trained.
+void parameters_place(ParameterList *list);
 
 // Stops some parameters from being trained. `frozen` is NULL, or a list with commas of layers
 // ("3"), ranges of layers ("0-11"), "embed", and "head", which includes the last norm.
@@ -53,10 +103,6 @@ Status parameters_freeze(ParameterList *list, const char *frozen);
 void parameters_initialize(const ParameterList *list, uint64_t seed, const int64_t *token_counts,
                            float *weights);
 
-// What an architecture lists its parameters with. `name` has no layer prefix.
-void parameters_add(ParameterList *list, int64_t layer, const char *name, Parameter parameter);
-
-// Trained parameters with normal initial values; a table has a row for each token.
-Parameter parameter_matrix(int64_t rows, int64_t cols, float initial_scale);
-Parameter parameter_table(int64_t rows, int64_t cols, float initial_scale);
-Parameter parameter_vector(int64_t cols, float initial_value);
+static inline int64_t parameter_values(const Parameter *parameter) {
+    return parameter->rows * parameter->cols;
+}

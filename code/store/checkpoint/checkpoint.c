@@ -1,6 +1,6 @@
 #include "store/checkpoint/checkpoint.h"
 
-#include "base/file.h"
+#include "base/disk.h"
 #include "base/json.h"
 #include "base/memory.h"
 #include "store/checkpoint/own_files.h"
@@ -33,10 +33,9 @@ static Hex hex(uint64_t value) {
 }
 
 static Status held_checksum(const HeldFile *held, Hex *checksum) {
-    MappedFile file;
-    TRY(held_file_map(held, &file));
-    *checksum = hex(XXH3_64bits(file.bytes, file.size));
-    file_unmap(&file);
+    uint64_t hash;
+    TRY(disk_hash(held, 0, WHOLE_FILE, 0, &hash));
+    *checksum = hex(hash);
     return STATUS_OK;
 }
 
@@ -427,18 +426,8 @@ void checkpoint_close(Checkpoint *checkpoint) {
     *checkpoint = (Checkpoint){0};
 }
 
-Status checkpoint_fingerprint(const Checkpoint *checkpoint, uint64_t *hash) {
-    Hex checksum;
-    TRY(held_checksum(&checkpoint->weights, &checksum));
-    *hash = strtoull(checksum.text, NULL, 16);
-    return STATUS_OK;
-}
-
 Status checkpoint_load(const Checkpoint *checkpoint, const char *file, Backend *backend,
                        NamedTensors tensors) {
-    if (strcmp(file, CHECKPOINT_MODEL) == 0 && checkpoint->weights.path != NULL) {
-        return tensors_load(backend, tensors, &checkpoint->weights);
-    }
     HeldFile held;
     TRY(held_file_open(checkpoint->folder, file, &held));
     const Status status = tensors_load(backend, tensors, &held);

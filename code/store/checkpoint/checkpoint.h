@@ -83,9 +83,6 @@ typedef enum { NEED_STATE, NEED_MODEL, NEED_OPTIMIZER } CheckpointNeed;
 Status checkpoint_open(const char *folder, CheckpointNeed need, Checkpoint *checkpoint);
 void checkpoint_close(Checkpoint *checkpoint); // accepts a zeroed one
 
-// A hash of the weights, of one that was opened with NEED_MODEL.
-Status checkpoint_fingerprint(const Checkpoint *checkpoint, uint64_t *hash);
-
 // tensors_load from one of its files.
 Status checkpoint_load(const Checkpoint *checkpoint, const char *file, Backend *backend,
                        NamedTensors tensors);

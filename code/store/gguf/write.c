@@ -27,34 +27,6 @@ static const struct {
     [FORMAT_INT8] = {8, 7},
 };
 
-typedef struct {
-    const char *ours, *theirs; // the end of our name; theirs without its layer and ".weight"
-    bool rotated;              // RoPE turns its outputs
-} TensorName;
-
-static const TensorName NAMES[] = {
-    {"model.embed_tokens.weight", "token_embd", false},
-    {"input_layernorm.weight", "attn_norm", false},
-    {"q_proj.weight", "attn_q", true},
-    {"k_proj.weight", "attn_k", true},
-    {"v_proj.weight", "attn_v", false},
-    {"o_proj.weight", "attn_output", false},
-    {"post_attention_layernorm.weight", "ffn_norm", false},
-    {"gate_proj.weight", "ffn_gate", false},
-    {"up_proj.weight", "ffn_up", false},
-    {"down_proj.weight", "ffn_down", false},
-    {"model.norm.weight", "output_norm", false},
-    {"lm_head.weight", "output", false},
-};
-
-static const TensorName *name_of(const Parameter *parameter) {
-    const TensorName *name = NAMES;
-    while (name < NAMES + COUNT_OF(NAMES) - 1 && !path_has_suffix(parameter->name, name->ours)) {
-        name++;
-    }
-    return name;
-}
-
 Status gguf_check(const ExportedModel *model) {
     if (model->config.shape.family->gguf_name == NULL) {
         return BAD_INPUT("llama.cpp runs only models trained with model.arch = llama; export "
@@ -94,7 +66,8 @@ static RowLayout layout_of(const ModelShape *shape, const Parameter *parameter, 
         layout.row_bytes = (size_t)(parameter->cols / BLOCK_VALUES * BLOCK_BYTES);
         layout.encode = encode_blocks;
     }
-    layout.paired_rows = name_of(parameter)->rotated ? shape->head_width : 0;
+    layout.paired_rows =
+        parameter->role == ROLE_QUERY || parameter->role == ROLE_KEY ? shape->head_width : 0;
     return layout;
 }
 
@@ -168,7 +141,7 @@ static void describe_tensors(GgufHeader *header, const ExportedModel *model, For
     size_t offset = (size_t)divisors * sizeof(float);
     for (const Parameter *item = list->items; item < list->items + list->count; item++) {
         const RowLayout layout = layout_of(&model->config.shape, item, format);
-        describe(header, name_of(item)->theirs, item, layout.format, offset);
+        describe(header, item->spec.gguf_name, item, layout.format, offset);
         offset += (size_t)item->rows * layout.row_bytes;
         offset += padding_after(offset);
     }

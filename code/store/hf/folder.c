@@ -9,12 +9,8 @@
 #include "store/safetensors.h"
 
 #include <stdio.h>
-#include <xxhash.h>
 
-enum { MOST_JSON_BYTES = 16 << 20, CHUNK_VALUES = 1 << 16 };
-
-#define EMBEDDING "model.embed_tokens.weight"
-#define HEAD "lm_head.weight"
+enum { MOST_JSON_BYTES = 16 << 20 };
 
 typedef struct {
     const char *name;
@@ -176,29 +172,30 @@ static Status look_up(HfFolder *folder, const char *name, const StoredTensor **t
     return STATUS_OK;
 }
 
-static bool same_values(const StoredTensor *a, const StoredTensor *b) {
-    enum { RUN = 1024 };
-    bool same = a->count == b->count && a->format != FORMAT_INT32 && b->format != FORMAT_INT32;
-    for (int64_t first = 0; same && first < a->count; first += RUN) {
+static Status compare(const StoredTensor *a, const StoredTensor *b, int *same) {
+    enum { RUN = 4096 };
+    *same = a->count == b->count && a->format != FORMAT_INT32 && b->format != FORMAT_INT32;
+    for (int64_t first = 0; *same && first < a->count; first += RUN) {
         const int64_t count = min_i64(RUN, a->count - first);
         float values[2][RUN];
-        stored_tensor_read(a, first, count, values[0]);
-        stored_tensor_read(b, first, count, values[1]);
-        same = memcmp(values[0], values[1], (size_t)count * sizeof(float)) == 0;
+        TRY(stored_tensor_read(a, first, count, values[0]));
+        TRY(stored_tensor_read(b, first, count, values[1]));
+        *same = memcmp(values[0], values[1], (size_t)count * sizeof(float)) == 0;
     }
-    return same;
+    return STATUS_OK;
 }
 
 // Of two tied tensors one is usually stored, and some writers choose the output layer. If both are
 // and they differ, transformers does not tie them, whatever the config says.
 static Status settle_tying(HfFolder *folder, bool *only_head) {
+    const TensorSpec *specs = folder->config.shape.family->tensors;
     const StoredTensor *embedding;
     const StoredTensor *head;
-    TRY(look_up(folder, EMBEDDING, &embedding));
-    TRY(look_up(folder, HEAD, &head));
+    TRY(look_up(folder, specs[ROLE_EMBEDDING].name, &embedding));
+    TRY(look_up(folder, specs[ROLE_HEAD].name, &head));
     *only_head = embedding == NULL && head != NULL;
-    folder->config.shape.tied = embedding == NULL || head == NULL || same_values(embedding, head);
-    return STATUS_OK;
+    return embedding != NULL && head != NULL ? compare(embedding, head, &folder->config.shape.tied)
+                                             : STATUS_OK;
 }
 
 static Status open_folder(const char *path, HfFolder *folder) {
@@ -214,7 +211,9 @@ static Status open_folder(const char *path, HfFolder *folder) {
     for (int64_t i = 0; i < folder->parameters.count; i++) {
         const Parameter *parameter = &folder->parameters.items[i];
         const bool is_head = only_head && parameter == folder->parameters.embedding;
-        TRY(find_source(folder, is_head ? HEAD : parameter->name, parameter, &folder->sources[i]));
+        const char *name =
+            is_head ? folder->config.shape.family->tensors[ROLE_HEAD].name : parameter->name;
+        TRY(find_source(folder, name, parameter, &folder->sources[i]));
     }
     return STATUS_OK;
 }
@@ -282,57 +281,33 @@ Format hf_folder_format(const HfFolder *folder) {
     return folder->sources[i].values->format;
 }
 
-// Reads whole rows, and returns their largest magnitude, which is not finite if a value is not.
-static float read_rows(const Source *source, int64_t first, int64_t rows, int64_t cols,
-                       float *values) {
-    stored_tensor_read(source->values, first * cols, rows * cols, values);
+Status hf_folder_read(const HfFolder *folder, int64_t index, int64_t first_row, int64_t rows,
+                      float *values) {
+    const Source *source = &folder->sources[index];
+    const int64_t cols = folder->parameters.items[index].cols;
+    TRY(stored_tensor_read(source->values, first_row * cols, rows * cols, values));
     float peak = 0;
     for (int64_t row = 0; row < rows; row++) {
         float scale = 1;
         if (source->scales != NULL) {
-            stored_tensor_read(source->scales, first + row, 1, &scale);
+            TRY(stored_tensor_read(source->scales, first_row + row, 1, &scale));
         }
         for (int64_t i = row * cols; i < (row + 1) * cols; i++) {
             values[i] *= scale;
             peak = peak_with(peak, values[i]);
         }
     }
-    return peak;
-}
-
-Status hf_folder_load(const HfFolder *folder, int64_t index, Backend *backend, float *place) {
-    const Parameter *parameter = &folder->parameters.items[index];
-    const Source *source = &folder->sources[index];
-    const int64_t cols = parameter->cols;
-    const int64_t chunk_rows = ceil_div(CHUNK_VALUES, cols);
-    float *chunk;
-    TRY(ALLOCATE(&chunk, chunk_rows * cols));
-    float peak = 0;
-    for (int64_t first = 0; first < parameter->rows; first += chunk_rows) {
-        const int64_t rows = min_i64(chunk_rows, parameter->rows - first);
-        float *target = place + first * cols;
-        peak = peak_with(peak, read_rows(source, first, rows, cols, backend ? chunk : target));
-        if (backend != NULL) {
-            backend->ops->upload(backend, target, chunk, (size_t)(rows * cols) * sizeof *chunk);
-        }
-    }
-    free(chunk);
     return is_finite(peak) ? STATUS_OK
                            : BAD_INPUT("%s: tensor %s holds values that are not finite",
                                        folder->path, source->values->name);
 }
 
-static uint64_t hash_tensor(const StoredTensor *tensor, uint64_t seed) {
-    const size_t bytes = (size_t)(tensor->count * format_bytes(tensor->format));
-    return XXH3_64bits_withSeed(tensor->data, bytes, seed + tensor->format);
-}
-
-uint64_t hf_folder_fingerprint(const HfFolder *folder) {
-    uint64_t hash = 0;
-    for (int64_t i = 0; i < folder->parameters.count; i++) {
-        const Source *source = &folder->sources[i];
-        hash = hash_tensor(source->values, hash);
-        hash = source->scales != NULL ? hash_tensor(source->scales, hash) : hash;
+Status hf_folder_fingerprint(const HfFolder *folder, uint64_t *hash) {
+    *hash = 0;
+    for (const Source *source = folder->sources;
+         source < folder->sources + folder->parameters.count; source++) {
+        TRY(stored_tensor_hash(source->values, hash));
+        TRY(source->scales != NULL ? stored_tensor_hash(source->scales, hash) : STATUS_OK);
     }
-    return hash;
+    return STATUS_OK;
 }

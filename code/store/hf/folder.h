@@ -2,7 +2,7 @@
 #pragma once
 
 #include "gpt/shape/parameters.h"
-#include "ops/backend.h"
+#include "num/format.h"
 #include "store/hf_config.h"
 #include "tokenizer/tokenizer.h"
 
@@ -15,7 +15,7 @@ typedef struct HfFolder HfFolder;
 // Whether `path` is a folder with a config.json.
 bool hf_folder_exists(const char *path);
 
-// Reads the config, maps the weights, and checks that every parameter is there in its shape.
+// Reads the config, opens the weights, and checks that every parameter is there in its shape.
 Status hf_folder_open(const char *path, HfFolder **folder);
 void hf_folder_close(HfFolder *folder); // accepts NULL
 
@@ -28,9 +28,9 @@ const HfConfig *hf_folder_config(const HfFolder *folder);
 // checkpoints and exports. Destroy it even if this fails.
 Status hf_folder_open_tokenizer(const HfFolder *folder, Tokenizer **tokenizer);
 
-// Puts the values of one of the shape's parameters at `place`: in the back end's memory, or the
-// host's if there is no back end. Refuses values that are not finite.
-Status hf_folder_load(const HfFolder *folder, int64_t index, Backend *backend, float *place);
+// Some rows of the shape's parameter with this index. Refuses values that are not finite.
+Status hf_folder_read(const HfFolder *folder, int64_t index, int64_t first_row, int64_t rows,
+                      float *values);
 
 // A hash of the weights.
-uint64_t hf_folder_fingerprint(const HfFolder *folder);
+Status hf_folder_fingerprint(const HfFolder *folder, uint64_t *hash);

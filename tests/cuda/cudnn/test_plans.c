@@ -198,7 +198,7 @@ START_TEST(cudnn_takes_both_passes_within_the_planned_workspace) {
 }
 END_TEST
 
-// If this fails, cudnn_attention.c can offer it more cards.
+// If this fails, attention/cudnn.c can offer it more cards.
 START_TEST(other_cards_have_no_deterministic_backward_pass) {
     Sdpa *sdpa = open_for(_i == 0 ? 89 : 120);
     const Workload workload = {.attention = {QWEN}, .backward = true};

@@ -48,12 +48,19 @@ static void pack_weight(Backend *backend, const Weight *weight) {
         weight->backward && format_is_scaled(by_column.format) && !by_column.rotates;
     ThreadPeaks peaks = {cpu, .buffer = 1, .merged = packed.peaks,
                          .cols = measures ? master->cols : 0};
-    pack_weight_rows(cpu, &packed.forward, &rows, measures ? &peaks : NULL);
+    pack_weight_rows(cpu, &packed.forward, 0, &rows, measures ? &peaks : NULL);
     merge_peaks(cpu, &peaks, 0);
     if (weight->backward) {
         const Columns columns = {*master, by_column.format, .peaks = packed.peaks};
         (by_column.rotates ? pack_rotated_columns : pack_columns)(cpu, &packed.backward, &columns);
     }
+}
+
+static void pack_rows(Backend *backend, const Weight *weight, int64_t first, const Tensor *part) {
+    _Static_assert(PACKED_ROWS % PANEL_COLS == 0, "a part is whole panels");
+    const PackedWeight packed = packed_of(weight);
+    const Rows rows = {*part, quantizers_of(&weight->recipe).y.w, &weight->outliers};
+    pack_weight_rows(as_cpu(backend), &packed.forward, first, &rows, NULL);
 }
 
 static Operand inputs_take(Arena *arena, const Weight *weight, int64_t tokens) {

@@ -119,6 +119,7 @@ typedef struct {
     const Rows *rows;
     int64_t lines;          // in a task
     ThreadPeaks *col_peaks; // are raised to the rows' values, unless it is NULL
+    int64_t first_line;     // that the first of the rows becomes
 } WeightRows;
 
 // Room for a panel's lines, and then for their transpose.
@@ -156,9 +157,9 @@ static void pack_weight_row(const Worker *worker, const WeightRows *weight, int6
     } else {
         pack_line(operand, words, codes, 0);
     }
-    operand->scales[row] = scale.to_value;
+    operand->scales[weight->first_line + row] = scale.to_value;
     if (rows->quantizer.keeps_outliers) {
-        keep_right_outliers(operand, row, apart);
+        keep_right_outliers(operand, weight->first_line + row, apart);
     }
 }
 
@@ -166,7 +167,7 @@ static void pack_weight_part(const Worker *worker, const void *context, int64_t 
     const WeightRows *weight = context;
     const Operand *operand = weight->operand;
     const int64_t count = weight->lines;
-    const int64_t first = part * count;
+    const int64_t first = weight->first_line + part * count;
     const int64_t pitch = panel_pitch(operand);
     Word *target = panel_at(operand, first, 0);
     Arena arena = worker_arena(worker);
@@ -177,7 +178,7 @@ static void pack_weight_part(const Worker *worker, const void *context, int64_t 
             prefetch_bytes(target + word * pitch,
                            count * pitch / PANEL_COLS * (int64_t)sizeof(Word));
         }
-        pack_weight_row(worker, weight, first + i, lines + i * operand->words);
+        pack_weight_row(worker, weight, part * count + i, lines + i * operand->words);
     }
     if (operand->halved) {
         Word *words = lines + count * operand->words;
@@ -195,11 +196,11 @@ static void pack_weight_part(const Worker *worker, const void *context, int64_t 
     arena_reset(&arena);
 }
 
-// Each row gets its own scale.
-static void pack_weight_rows(Cpu *cpu, const Operand *operand, const Rows *rows,
+// Each row gets its own scale. `first_line` begins a panel.
+static void pack_weight_rows(Cpu *cpu, const Operand *operand, int64_t first_line, const Rows *rows,
                              ThreadPeaks *col_peaks) {
-    const int64_t padded = round_up(operand->lines, PANEL_COLS);
+    const int64_t padded = round_up(rows->tensor.rows, PANEL_COLS);
     const int64_t lines = part_size(cpu, padded, 1, LINE_WORDS, PANEL_COLS);
-    run_tasks(cpu, pack_weight_part, &(WeightRows){operand, rows, lines, col_peaks},
+    run_tasks(cpu, pack_weight_part, &(WeightRows){operand, rows, lines, col_peaks, first_line},
               padded / lines);
 }

@@ -1,4 +1,4 @@
-#include "data/files/spool.h"
+#include "base/spool.h"
 
 #include "base/disk.h"
 #include "base/memory.h"
@@ -13,8 +13,7 @@ static const char *temporary_folder(void) {
 }
 
 Status temporary_file_failure(void) {
-    return FAILED("cannot keep a temporary file in %s: %s; set TMPDIR, or train from the shards of "
-                  "`octet tokenize`",
+    return FAILED("cannot keep a temporary file in %s: %s; set TMPDIR to a folder with room",
                   temporary_folder(), strerror(errno));
 }
 

@@ -1,0 +1,44 @@
+// Attention as most families have it.
+#include "gpt/blocks/heads.h"
+
+static void take(Stage *stage, Arena *kept, Arena *passing) {
+    heads_take(stage, kept, passing);
+    stage->d_closing = ((const HeadTensors *)stage->tensors)->d_attended;
+}
+
+static void remake(const Stage *stage, Tensor closing) {
+    const HeadTensors *tensors = stage->tensors;
+    stage->pass->ops->copy(stage->pass->backend, &tensors->attended, &closing);
+}
+
+static void forward(const Stage *stage, Tensor product, Tensor closing) {
+    heads_attend(stage, product);
+    remake(stage, closing);
+}
+
+static Gradient backward(const Stage *stage, Tensor product) {
+    if (product.data != stage->d_closing.data) {
+        stage->pass->ops->copy(stage->pass->backend, &product, &stage->d_closing);
+    }
+    return heads_differentiate(stage);
+}
+
+static const BlockKind KIND = {
+    .tensor_bytes = sizeof(HeadTensors),
+    .take = take,
+    .forward = forward,
+    .remake = remake,
+    .backward = backward,
+    .describe_work = heads_describe_work,
+    .take_cache = heads_take_cache,
+};
+
+void add_attention(Structure *model, NormKind norm, AttentionOptions options) {
+    const HeadOptions heads = {options,
+                               {[QUERY] = {options.heads, .rope = true},
+                                [KEY] = {options.kv_heads, .rope = true},
+                                [VALUE] = {.heads = options.kv_heads}}};
+    heads_add(model, &KIND, norm, &heads);
+    structure_add_matmul(model, ROLE_ATTENTION_OUT, model->shape.width,
+                         options.heads * options.head_width);
+}

@@ -1,0 +1,26 @@
+// The blocks that a family makes its layers of. Each adds its parameters, by role, in this order.
+#pragma once
+
+#include "gpt/shape/structure.h"
+#include "ops/rows.h"
+
+// ops/attention.h says what these mean.
+typedef struct {
+    int64_t heads, kv_heads, head_width;
+    int64_t window; // 0 for the whole context
+    bool sees_self, null_slot;
+    float scale, slope;
+} AttentionOptions;
+
+// Queries, keys and values, with RoPE on the first two; attention; and the output matrix.
+void add_attention(Structure *model, NormKind norm, AttentionOptions options);
+
+// The same with queries and values normalised, and with gates that multiply what was attended to
+// in COMBINE_WAYS ways. Its heads are GROUP_WIDTH wide.
+void add_gated_attention(Structure *model, NormKind norm, AttentionOptions options);
+
+// Up to `width` values, with a gate for each if the activation takes one, and down again.
+void add_mlp(Structure *model, NormKind norm, ActivationKind activation, int64_t width);
+
+// A gated Elman recurrence with a state of `width` values (ops/recurrence.h).
+void add_recurrence(Structure *model, NormKind norm, Squash squash, int64_t width);

@@ -1,0 +1,277 @@
+// An executor's memory, and what the host puts there.
+#include "gpt/pass.h"
+
+#include "base/memory.h"
+#include "base/size.h"
+#include "ops/arena_block.h"
+
+Status executor_plan(const Weights *weights, Executor **executor) {
+    const Structure *structure = &weights->structure;
+    TRY(ALLOCATE(executor, 1));
+    (*executor)->weights = weights;
+    Pass *pass = &(*executor)->pass;
+    *pass = (Pass){.executor = *executor,
+                   .weights = weights,
+                   .plan = &weights->plan,
+                   .backend = weights->backend};
+    TRY(ALLOCATE(&pass->stages, structure->block_count));
+    for (int64_t index = 0; index < structure->block_count; index++) {
+        const Block *block = &structure->blocks[index];
+        Stage *stage = &pass->stages[index];
+        *stage = (Stage){
+            .pass = pass, .block = block, .linears = &weights->linears[block->first_matmul]};
+        TRY(memory_status(stage->tensors = memory_zeroed(1, block->kind->tensor_bytes)));
+    }
+    return STATUS_OK;
+}
+
+void executor_destroy(Executor *executor) {
+    if (executor == NULL) {
+        return;
+    }
+    Stage *stages = executor->pass.stages;
+    for (int64_t i = 0; stages != NULL && i < executor->weights->structure.block_count; i++) {
+        free(stages[i].tensors);
+    }
+    free(stages);
+    arena_release(executor->weights->backend, &executor->memory);
+    free(executor);
+}
+
+Workload executor_workload(const Executor *executor) {
+    const Weights *weights = executor->weights;
+    const ModelPlan *plan = &weights->plan;
+    Workload workload = {
+        .weights = weights->packed,
+        .weight_count = weights->parameters->matmul_count,
+        .tokens = pass_sequences(plan) * plan->length,
+        .backward = plan->training,
+        .converts_attention = plan->precision.activations != plan->precision.attention,
+    };
+    for (int64_t index = 0; index < weights->structure.block_count; index++) {
+        const Block *block = &weights->structure.blocks[index];
+        if (block->kind->describe_work != NULL) {
+            block->kind->describe_work(block, plan, &workload);
+        }
+    }
+    for (int64_t index = 0; index < workload.weight_count; index++) {
+        const Tensor *master = &workload.weights[index].master;
+        workload.widest_row = max_i64(workload.widest_row, max_i64(master->rows, master->cols));
+    }
+    return workload;
+}
+
+Tensor take_activations(const Pass *pass, Arena *arena, int64_t cols) {
+    return tensor_take(arena, pass->plan->precision.activations, pass->tokens, cols);
+}
+
+Tensor take_state(const Pass *pass, Arena *arena, int64_t cols) {
+    const Precision *precision = &pass->plan->precision;
+    return tensor_take(arena, input_format(&precision->linear, precision->activations),
+                       pass->tokens, cols);
+}
+
+// Layers share whatever the backward pass will not need, or will compute again; in training, that
+// leaves each its input. Without memory, this also finds the sizes of what is shared.
+static void take_stages(Executor *executor, Arena *arena, Cache *cache) {
+    Pass *pass = &executor->pass;
+    const bool shares = !pass->training || pass->plan->recompute;
+    Arena layer = {.base = arena_take(arena, 1, shares ? executor->layer_bytes : 0)};
+    Arena passing = {.base = arena_take(arena, 1, executor->passing_bytes)};
+    Arena *kept = shares ? &layer : arena;
+    for (int64_t index = 0; index < pass->weights->structure.block_count; index++) {
+        Stage *stage = &pass->stages[index];
+        const bool begins_layer = index == 0 || stage->block->layer != stage[-1].block->layer;
+        if (begins_layer) {
+            arena_reset(&layer);
+        }
+        arena_reset(&passing);
+        stage->cache = cache != NULL ? &cache->blocks[index] : NULL;
+        stage->input = tensor_take(begins_layer && pass->training ? arena : kept, FORMAT_FP32,
+                                   pass->tokens, pass->plan->shape.width);
+        stage->normed = take_state(pass, kept, pass->plan->shape.width);
+        stage->block->kind->take(stage, kept, &passing);
+        executor->layer_bytes = size_max(executor->layer_bytes, layer.used);
+        executor->passing_bytes = size_max(executor->passing_bytes, passing.used);
+    }
+    // Other blocks have carved the same memory differently, so a sanitizer's guards must go.
+    arena_reset(&layer);
+    arena_reset(&passing);
+}
+
+const Pass *pass_begin(Executor *executor, int64_t first_sequence, int64_t sequences,
+                       int64_t length, bool training, Cache *cache) {
+    Pass *pass = &executor->pass;
+    const ModelPlan *plan = pass->plan;
+    pass->ops = pass->backend->ops;
+    pass->sequences = sequences;
+    pass->length = length;
+    pass->tokens = sequences * length;
+    pass->first_token = first_sequence * length;
+    pass->training = training;
+
+    Arena *arena = &executor->activations;
+    arena_reset(arena);
+    take_stages(executor, arena, cache);
+    // Some blocks add outliers to the residual stream that later ones take away again. Rounded to
+    // 16 bits, they would leave a remainder as large as the stream's other values.
+    const bool is_wide = plan->shape.family->grows_outliers;
+    pass->branch = tensor_take(arena, is_wide ? FORMAT_FP32 : plan->precision.activations,
+                               pass->tokens, plan->shape.width);
+    output_take(pass, arena, &pass->output);
+    if (training) {
+        pass->d_x = tensor_take(arena, FORMAT_FP32, pass->tokens, plan->shape.width);
+    }
+    // This pass may run after the next is carved, so a sanitizer's guards would be misplaced.
+    if (pass->backend->traits.is_asynchronous) {
+        arena_reset(&(Arena){arena->base, arena->used});
+    }
+    return pass;
+}
+
+// A plan for training serves evaluation too, whose layers share more. The first two rounds find the
+// sizes of what is shared.
+static size_t activation_bytes(Executor *executor) {
+    const ModelPlan *plan = executor->pass.plan;
+    size_t most = 0;
+    executor->activations = (Arena){0};
+    for (int round = 0; round < 4; round++) {
+        pass_begin(executor, 0, pass_sequences(plan), plan->length,
+                   round % 2 == 1 && plan->training, NULL);
+        most = size_max(most, executor->activations.used);
+    }
+    return most;
+}
+
+static size_t lay_out(Executor *executor, Arena *arena) {
+    const Weights *weights = executor->weights;
+    const ModelPlan *plan = &weights->plan;
+    const int64_t tokens = plan->sequences * plan->length;
+    executor->rope = ARENA_TAKE(arena, float, plan->length * plan->shape.head_width);
+    executor->channel_mask = ARENA_TAKE(arena, float, plan->shape.width);
+    executor->step = ARENA_TAKE(arena, StepInput, 1);
+    executor->batch.tokens = ARENA_TAKE(arena, int32_t, tokens);
+    executor->batch.targets = ARENA_TAKE(arena, int32_t, tokens);
+    executor->batch.weights = ARENA_TAKE(arena, float, tokens);
+    executor->batch.starts = ARENA_TAKE(arena, int32_t, tokens);
+    executor->losses = ARENA_TAKE(arena, float, tokens);
+    const Stored *table = stored_of(weights, weights->parameters->embedding);
+    executor->embedding = table->home == HOME_SOURCE
+                              ? tensor_take(arena, FORMAT_FP32, tokens, plan->shape.width)
+                              : table->values;
+
+    const Workload workload = executor_workload(executor);
+    executor->scratch =
+        arena_take(arena, 1, weights->backend->ops->scratch_bytes(weights->backend, &workload));
+    executor->activations = (Arena){.base = arena_take(arena, 1, activation_bytes(executor))};
+    return arena->used;
+}
+
+size_t executor_bytes(Executor *executor) {
+    return lay_out(executor, &(Arena){0});
+}
+
+// Copies `count` 4-byte values to the back end, or zeros if there are none.
+static void upload_words(const Executor *executor, void *memory, const void *host, int64_t count) {
+    Backend *backend = executor->weights->backend;
+    if (host != NULL) {
+        backend->ops->upload(backend, memory, host, (size_t)count * 4);
+    } else {
+        backend->ops->zero(backend, memory, (size_t)count * 4);
+    }
+}
+
+Status executor_upload_rope(Executor *executor, int64_t first_position, int64_t count) {
+    const ModelShape *shape = &executor->weights->plan.shape;
+    const int64_t width = shape->head_width;
+    const int64_t half = width / 2;
+    float *table;
+    TRY(ALLOCATE(&table, count * width));
+    for (int64_t z = 0; z < half; z++) {
+        const double frequency =
+            shape_rope_frequency(shape, pow(shape->rope_theta, -(double)z / (double)half));
+        for (int64_t row = 0; row < count; row++) {
+            table[row * width + z] = (float)cos((double)(first_position + row) * frequency);
+            table[row * width + half + z] = (float)sin((double)(first_position + row) * frequency);
+        }
+    }
+    upload_words(executor, executor->rope, table, count * width);
+    free(table);
+    return STATUS_OK;
+}
+
+Status executor_allocate(Executor *executor) {
+    Backend *backend = executor->weights->backend;
+    const ModelPlan *plan = &executor->weights->plan;
+    TRY(arena_allocate(backend, executor_bytes(executor), &executor->memory));
+    lay_out(executor, &executor->memory);
+    const Workload workload = executor_workload(executor);
+    TRY(backend->ops->bind_scratch(backend, &workload, executor->scratch));
+    TRY(executor_upload_rope(executor, 0, plan->length));
+    float *ones;
+    TRY(ALLOCATE(&ones, plan->shape.width));
+    for (int64_t channel = 0; channel < plan->shape.width; channel++) {
+        ones[channel] = 1;
+    }
+    executor_set_channel_mask(executor, ones);
+    free(ones);
+    return STATUS_OK;
+}
+
+void executor_note(Executor *executor, Status status) {
+    if (executor->status == STATUS_OK && status != STATUS_OK) {
+        executor->status = status;
+        executor->error = error_save();
+    }
+}
+
+// Uploads the tokens' rows of the embedding as a table of their own, and their places in it.
+static Status look_up(Executor *executor, const int32_t *tokens, int64_t count) {
+    const Parameter *table = executor->weights->parameters->embedding;
+    float *rows;
+    TRY(ALLOCATE(&rows, count * (table->cols + 1)));
+    int32_t *places = (int32_t *)(rows + count * table->cols);
+    Status status = STATUS_OK;
+    for (int64_t i = 0; i < count; i++) {
+        places[i] = (int32_t)i;
+        status = status != STATUS_OK
+                     ? status
+                     : weights_read(executor->weights, table, tokens[i] * table->cols, table->cols,
+                                    rows + i * table->cols);
+    }
+    upload_words(executor, executor->embedding.data, rows, count * table->cols);
+    upload_words(executor, executor->batch.tokens, places, count);
+    free(rows);
+    return status;
+}
+
+void executor_set_batch(Executor *executor, const Batch *batch, int64_t first_token) {
+    const int64_t tokens = batch->sequences * batch->length;
+    executor->batch.sequences = batch->sequences;
+    executor->batch.length = batch->length;
+    executor->first_token = first_token;
+    if (executor->weights->plan.holding == HOLD_ALL) {
+        upload_words(executor, executor->batch.tokens, batch->tokens, tokens);
+    } else {
+        executor_note(executor, look_up(executor, batch->tokens, tokens));
+    }
+    upload_words(executor, executor->batch.targets, batch->targets, tokens);
+    upload_words(executor, executor->batch.weights, batch->weights, tokens);
+    upload_words(executor, executor->batch.starts, batch->starts, tokens);
+}
+
+void executor_set_channel_mask(Executor *executor, const float *mask) {
+    upload_words(executor, executor->channel_mask, mask, executor->weights->plan.shape.width);
+}
+
+StepInput *executor_step_input(const Executor *executor) {
+    return executor->step;
+}
+
+void executor_watch_gradients(Executor *executor, GradientWatcher watcher) {
+    executor->gradient_watcher = watcher;
+}
+
+void executor_watch_inputs(Executor *executor, InputWatcher watcher) {
+    executor->input_watcher = watcher;
+}

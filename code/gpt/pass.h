@@ -1,0 +1,162 @@
+// A micro-batch on its way through the blocks: what the executor and the blocks share. T is the
+// number of its tokens.
+#pragma once
+
+#include "gpt/executor.h"
+
+typedef struct Pass Pass;
+
+// The residual stream between two blocks. The addition is left for the next norm to fuse.
+typedef struct {
+    Tensor x;
+    Tensor addend; // absent before the first block
+} Residual;
+
+// A matmul and its input.
+typedef struct {
+    const Linear *linear;
+    Tensor x;
+} Applied;
+
+// A gradient on its way to a matmul, with what its writer has noted of it.
+typedef struct {
+    Tensor tensor;
+    Peaks peaks;
+} Gradient;
+
+// One block in a pass. The pass runs its norm and its first matmul, which *opens* it, and its last
+// matmul, which *closes* it. The block does all that lies between.
+typedef struct {
+    const Pass *pass;
+    const Block *block;
+    const Linear *linears; // its own
+    BlockCache *cache;     // NULL unless the pass extends a text
+    Tensor input, normed;  // the residual stream as it enters, in fp32; and its norm
+    void *tensors;         // of the kind's own type, and for the kind to carve with these:
+    Tensor opened;         // offered for the product of the opening matmul
+    Tensor closing;        // the input of the closing one
+    Tensor d_closing;      // offered for the gradient of that
+    bool remakes_closing;  // `closing` is not kept, and the backward pass calls `remake`
+} Stage;
+
+struct BlockKind {
+    // Carves a stage's tensors. Those in `kept` last until its backward pass. Those in `passing`
+    // last for one call, since all blocks share that memory.
+    size_t tensor_bytes;
+    void (*take)(Stage *stage, Arena *kept, Arena *passing);
+
+    // From the product of the opening matmul to `closing`, which is given with any tally.
+    void (*forward)(const Stage *stage, Tensor product, Tensor closing);
+    void (*remake)(const Stage *stage, Tensor closing); // optional
+
+    // From the product that is the gradient of `closing` to the dY of the opening matmul.
+    Gradient (*backward)(const Stage *stage, Tensor product);
+
+    // Optional. Adds the block's own operations to a workload that has its matmuls.
+    void (*describe_work)(const Block *block, const ModelPlan *plan, Workload *workload);
+    void (*take_cache)(const Block *block, const ModelPlan *plan, Arena *arena, BlockCache *cache);
+};
+
+// The output layer's tensors.
+typedef struct {
+    Tensor x;                // fp32 [T, width]: the finished residual stream
+    Tensor normed;           // [T, width]
+    Tensor logits;           // fp32 [chunk, vocab]; their gradient takes their place
+    Tensor d_normed;         // [T, width]
+    float *target_gradients; // [chunk]
+} OutputTensors;
+
+struct Pass {
+    Executor *executor;
+    const Weights *weights;
+    const ModelPlan *plan;
+    Backend *backend;
+    const BackendOps *ops;
+    int64_t sequences, length, tokens;
+    int64_t first_token; // in the executor's batch
+    bool training;
+    Stage *stages; // one for each block
+    Tensor branch; // [T, width]: a block's result, or in the same memory the gradient of its norm
+    OutputTensors output;
+    Tensor d_x; // fp32 [T, width]: the gradient of the residual stream
+};
+
+struct Executor {
+    const Weights *weights;
+    GradientWatcher gradient_watcher;
+    InputWatcher input_watcher;
+    Status status; // the first failure to read weights, after which passes run on to no purpose
+    SavedError error;
+
+    // The arrays below are in this block of the back end's memory.
+    Arena memory;
+    float *rope;         // [length, head_width]: the cosines and sines of the pass's positions
+    float *channel_mask; // [width]
+    StepInput *step;
+    Batch batch;
+    int64_t first_token; // of the batch, in the global one
+    Tensor embedding;    // the table, or else just the batch's rows, which its tokens then number
+    float *losses;       // [sequences, length]
+    void *scratch;
+    Arena activations;                 // carved anew for each pass
+    size_t layer_bytes, passing_bytes; // the most that a layer keeps, and that a block passes
+    Pass pass;
+};
+
+// executor.c
+
+// Keeps a failure for the next read.
+void executor_note(Executor *executor, Status status);
+
+Status executor_upload_rope(Executor *executor, int64_t first_position, int64_t count);
+
+// Points the executor's pass at some sequences of the batch, and carves its tensors. `cache` may be
+// NULL.
+const Pass *pass_begin(Executor *executor, int64_t first_sequence, int64_t sequences,
+                       int64_t length, bool training, Cache *cache);
+
+// Tensors with a row for each token of the pass: kept between operations, or a matmul's input.
+Tensor take_activations(const Pass *pass, Arena *arena, int64_t cols);
+Tensor take_state(const Pass *pass, Arena *arena, int64_t cols);
+
+// pass.c
+
+// The embedding, the layers and the last norm.
+void pass_forward(const Pass *pass);
+
+// `x` as the output of the operation that rounds it for `linear`, so that a tally counts it. A
+// matmul that rotates does both itself.
+Tensor input_of(const Linear *linear, Tensor x);
+
+// Where the writer of a matmul's dY should note its peaks (ops/peaks.h). They are absent if nothing
+// would read them.
+Peaks expect_gradient(const Pass *pass, Applied matmul);
+
+// Both return a product (ops/linear.h), for which `y` or `dx` is offered. `first_row` is where the
+// rows start in the pass.
+Tensor apply_linear(const Pass *pass, Applied matmul, Tensor y);
+Tensor differentiate_linear(const Pass *pass, Applied matmul, int64_t first_row, Gradient dy,
+                            Tensor dx);
+
+static inline Applied opening_of(const Stage *stage) {
+    return (Applied){stage->linears, stage->normed};
+}
+
+static inline bool is_narrow(const Stage *stage) {
+    return stage->pass->plan->precision.narrow;
+}
+
+// NULL for no parameter, and for the gradient of one that is not trained.
+static inline float *values_of(const Pass *pass, const Parameter *parameter) {
+    return parameter != NULL ? stored_of(pass->weights, parameter)->values.data : NULL;
+}
+
+static inline float *gradient_of(const Pass *pass, const Parameter *parameter) {
+    return parameter != NULL ? stored_of(pass->weights, parameter)->gradient.data : NULL;
+}
+
+// output.c: the head and the loss
+
+void output_take(const Pass *pass, Arena *arena, OutputTensors *tensors);
+Gradient output_logits(const Pass *pass, int64_t first, int64_t count); // at most a chunk
+void output_losses(const Pass *pass); // in training, also the head's gradient

@@ -1,0 +1,60 @@
+// What a model is to be used for, from which its memory is planned.
+#pragma once
+
+#include "gpt/shape/family.h"
+#include "ops/backend.h"
+
+// How much of the weights stays in the back end's memory. What does not is read from their source
+// whenever it is needed, which training cannot do.
+typedef enum {
+    HOLD_ALL,
+    HOLD_MATMULS,   // the embedding's rows are looked up for each batch
+    HOLD_ONE_LAYER, // and each layer is read as the pass comes to it
+} Holding;
+
+typedef struct {
+    ModelShape shape;
+    Precision precision;
+    // [matmul_count], for recipes that rotate; NULL if the model has seen no text.
+    const Outliers *outliers;
+    int64_t sequences;   // the most in a batch
+    int64_t micro_batch; // the most that pass through the layers at once; 0 for all
+    int64_t length;      // the most tokens in a sequence
+    bool training;       // plan for executor_backward
+    bool recompute;      // keep only each layer's input, and run the layer again going backward
+    bool tally;          // count what rounding does to each matmul's operands
+    const char *frozen;  // as for parameters_freeze
+    Holding holding;
+    // For executor_extend alone: how many tokens back a token can see at most, and the format in
+    // which their keys and values are kept (fp32, fp16, bf16 or e4m3). `length` is then the most
+    // tokens that pass through the layers at once, and `sequences` is 1. A recurrent model keeps
+    // only its states, and needs any context above 0.
+    int64_t context;
+    Format cache;
+} ModelPlan;
+
+// The most sequences in a pass.
+static inline int64_t pass_sequences(const ModelPlan *plan) {
+    const bool splits = plan->micro_batch > 0 && plan->micro_batch < plan->sequences;
+    return splits ? plan->micro_batch : plan->sequences;
+}
+
+// The most tokens whose logits exist at once, in a pass of `tokens`.
+int64_t logit_chunk(const Backend *backend, const ModelPlan *plan, int64_t tokens);
+
+// Whether int8 rotates, also if `choice` leaves that open.
+bool model_rotates(const Family *family, const PrecisionChoice *choice);
+
+// backend_resolve_precision, with defaults that are safe for the family too.
+Status model_resolve_precision(const Backend *backend, const Family *family,
+                               PrecisionChoice *choice, Precision *precision);
+
+// What carries one token to another, "attention" or "recurrence", and the name of its arithmetic.
+typedef struct {
+    const char *name, *format;
+} Mixing;
+
+Mixing model_mixing(const Family *family, const Precision *precision);
+
+// Says what the model is, and on which device and in which formats it runs.
+void log_model(const Backend *backend, const ModelPlan *plan, int64_t parameters);

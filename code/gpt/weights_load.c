@@ -1,0 +1,182 @@
+// Brings parameters from a source to their homes, a band of rows at a time, and back to the host.
+#include "gpt/weights.h"
+
+#include "base/hash.h"
+#include "base/memory.h"
+#include "base/size.h"
+
+enum { BAND_VALUES = 1 << 18 };
+
+static Status read_flat(const void *weights, const Parameter *parameter, int64_t first_row,
+                        int64_t rows, float *values) {
+    memcpy(values, (const float *)weights + parameter->offset + first_row * parameter->cols,
+           (size_t)(rows * parameter->cols) * sizeof *values);
+    return STATUS_OK;
+}
+
+ParameterSource flat_source(const float *weights) {
+    return (ParameterSource){read_flat, weights};
+}
+
+static int64_t band_rows(int64_t rows, int64_t cols) {
+    return min_i64(rows, round_up(ceil_div(BAND_VALUES, cols), PACKED_ROWS));
+}
+
+// Takes the rows from `first` on, which are in the host's memory.
+typedef Status TakeBand(void *context, int64_t first, const Tensor *band);
+
+// A band may hold the end of one of the stack's parameters and the start of the next.
+static Status read_band(ParameterSource source, const Stack *stack, int64_t first, Tensor band) {
+    int64_t start = 0;
+    for (const Parameter *item = stack->first; start < first + band.rows; start += item++->rows) {
+        const int64_t from = max_i64(first, start);
+        const int64_t rows = min_i64(first + band.rows, start + item->rows) - from;
+        if (rows > 0) {
+            TRY(source.read(source.context, item, from - start, rows,
+                            tensor_row_data(&band, from - first)));
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status each_band(ParameterSource source, const Stack *stack, TakeBand *take, void *context) {
+    const int64_t cols = stack->first->cols;
+    const int64_t most = band_rows(stack->rows, cols);
+    float *values;
+    TRY(ALLOCATE(&values, most * cols));
+    Status status = STATUS_OK;
+    for (int64_t first = 0; first < stack->rows && status == STATUS_OK; first += most) {
+        const Tensor band = tensor_of_floats(values, min_i64(most, stack->rows - first), cols);
+        status = read_band(source, stack, first, band);
+        status = status == STATUS_OK ? take(context, first, &band) : status;
+    }
+    free(values);
+    return status;
+}
+
+static void upload_band(Backend *backend, const Tensor *to, int64_t first, const Tensor *band) {
+    backend->ops->upload(backend, tensor_row_data(to, first), band->data,
+                         (size_t)tensor_bytes(*band));
+}
+
+typedef struct {
+    Weights *weights;
+    const Stored *stored;
+} Homing;
+
+static Status send_home(void *context, int64_t first, const Tensor *band) {
+    Weights *weights = ((Homing *)context)->weights;
+    const Stored *stored = ((Homing *)context)->stored;
+    const Text bytes = {band->data, (size_t)tensor_bytes(*band)};
+    if (weights->plan.training && stored->home != HOME_TRAINED) {
+        weights->untrained_hash = hash_bytes(bytes.bytes, bytes.size, weights->untrained_hash);
+    }
+    if (stored->home == HOME_SPOOL) {
+        return spool_append(&weights->spool, bytes);
+    }
+    upload_band(weights->backend, &stored->values, first, band);
+    return STATUS_OK;
+}
+
+// The backward pass needs a matrix by column too, so that one is packed whole.
+size_t weights_staging_bytes(const Weights *weights, const Linear *linear) {
+    const Tensor *master = &linear->weight->master;
+    const int64_t rows =
+        linear->weight->backward ? master->rows : band_rows(master->rows, master->cols);
+    const bool has_master = stored_of(weights, linear->stack->first)->home <= HOME_DEVICE;
+    return has_master ? 0 : size_mul((size_t)(rows * master->cols), sizeof(float));
+}
+
+typedef struct {
+    Backend *backend;
+    const Weight *weight;
+    void *staging;
+} Packing;
+
+static Status pack_band(void *context, int64_t first, const Tensor *band) {
+    const Packing *packing = context;
+    Backend *backend = packing->backend;
+    Weight whole = *packing->weight;
+    whole.master.data = packing->staging;
+    upload_band(backend, &whole.master, whole.backward ? first : 0, band);
+    if (!whole.backward) {
+        const Tensor rows = tensor_rows(whole.master, 0, band->rows);
+        backend->ops->pack_rows(backend, packing->weight, first, &rows);
+    } else if (first + band->rows == whole.master.rows) {
+        backend->ops->pack_weight(backend, &whole);
+    }
+    return STATUS_OK;
+}
+
+static Status pack(const Weights *weights, const Linear *linear) {
+    Backend *backend = weights->backend;
+    if (linear->weight->master.data != NULL) {
+        backend->ops->pack_weight(backend, linear->weight);
+        return STATUS_OK;
+    }
+    const size_t bytes = weights_staging_bytes(weights, linear);
+    Packing packing = {backend, linear->weight, NULL};
+    TRY(backend->ops->allocate(backend, bytes, &packing.staging));
+    const Status status = each_band(weights->source, linear->stack, pack_band, &packing);
+    backend->ops->release(backend, packing.staging, bytes);
+    return status;
+}
+
+Status weights_load(Weights *weights, ParameterSource source) {
+    const ParameterList *list = weights->parameters;
+    weights->source = source;
+    weights->untrained_hash = 0;
+    spool_free(&weights->spool);
+    weights->spool = (Spool){0};
+    for (int64_t index = 0; index < list->count; index++) {
+        Stored *stored = &weights->stored[index];
+        const Stack alone = {&list->items[index], 1, list->items[index].rows};
+        stored->spooled = weights->spool.file_bytes + (int64_t)weights->spool.tail.size;
+        if (stored->home != HOME_SOURCE) {
+            TRY(each_band(source, &alone, send_home, &(Homing){weights, stored}));
+        }
+    }
+    const bool one_layer = weights->plan.holding == HOLD_ONE_LAYER;
+    for (const Linear *linear = one_layer ? head_linear(weights) : weights->linears;
+         linear <= head_linear(weights); linear++) {
+        TRY(pack(weights, linear));
+    }
+    return STATUS_OK;
+}
+
+Status weights_acquire(const Weights *weights, int64_t layer) {
+    for (const Linear *linear = weights->linears;
+         weights->plan.holding == HOLD_ONE_LAYER && linear < head_linear(weights); linear++) {
+        TRY(linear->stack->first->layer == layer ? pack(weights, linear) : STATUS_OK);
+    }
+    return STATUS_OK;
+}
+
+Status weights_read(const Weights *weights, const Parameter *parameter, int64_t first,
+                    int64_t count, float *values) {
+    const Stored *stored = stored_of(weights, parameter);
+    const size_t bytes = (size_t)count * sizeof *values;
+    switch (stored->home) {
+    case HOME_SPOOL:
+        return spool_read(&weights->spool, stored->spooled + first * (int64_t)sizeof *values, bytes,
+                          (char *)values);
+    case HOME_SOURCE:
+        return weights->source.read(weights->source.context, parameter, first / parameter->cols,
+                                    count / parameter->cols, values);
+    default:
+        return weights->backend->ops->download(weights->backend, values,
+                                               (float *)stored->values.data + first, bytes);
+    }
+}
+
+Status weights_read_gradients(const Weights *weights, float *flat) {
+    const ParameterList *list = weights->parameters;
+    for (const Parameter *item = list->items; item < list->items + list->count; item++) {
+        const Tensor gradient = stored_of(weights, item)->gradient;
+        TRY(item->trained
+                ? weights->backend->ops->download(weights->backend, flat + item->offset,
+                                                  gradient.data, (size_t)tensor_bytes(gradient))
+                : STATUS_OK);
+    }
+    return STATUS_OK;
+}
