@@ -71,31 +71,39 @@ Tensor take_state(const Pass *pass, Arena *arena, int64_t cols) {
                        pass->tokens, cols);
 }
 
-// Layers share whatever the backward pass will not need, or will compute again; in training, that
-// leaves each its input. Without memory, this also finds the sizes of what is shared.
+// Carves each block's tensors, and the logits. Whatever the backward pass will not need, or will
+// compute again, shares its memory: in training that leaves each layer its input, and otherwise
+// there is one stream. Without memory, this also finds the sizes of what is shared.
 static void take_stages(Executor *executor, Arena *arena, Cache *cache) {
     Pass *pass = &executor->pass;
-    const bool shares = !pass->training || pass->plan->recompute;
-    Arena layer = {.base = arena_take(arena, 1, shares ? executor->layer_bytes : 0)};
-    Arena passing = {.base = arena_take(arena, 1, executor->passing_bytes)};
-    Arena *kept = shares ? &layer : arena;
+    const int64_t width = pass->plan->shape.width;
+    SharedBytes *sizes = &executor->shared[pass->training];
+    Arena shared = {.base = arena_take(arena, 1, sizes->kept)};
+    Arena passing = {.base = arena_take(arena, 1, sizes->passing)};
+    Arena *kept = pass->training && !pass->plan->recompute ? arena : &shared;
     for (int64_t index = 0; index < pass->weights->structure.block_count; index++) {
         Stage *stage = &pass->stages[index];
         const bool begins_layer = index == 0 || stage->block->layer != stage[-1].block->layer;
-        if (begins_layer) {
-            arena_reset(&layer);
+        if (begins_layer || !pass->training) {
+            arena_reset(&shared);
         }
         arena_reset(&passing);
         stage->cache = cache != NULL ? &cache->blocks[index] : NULL;
-        stage->input = tensor_take(begins_layer && pass->training ? arena : kept, FORMAT_FP32,
-                                   pass->tokens, pass->plan->shape.width);
-        stage->normed = take_state(pass, kept, pass->plan->shape.width);
+        stage->input = pass->training || index == 0 ? tensor_take(begins_layer ? arena : kept,
+                                                                  FORMAT_FP32, pass->tokens, width)
+                                                    : stage[-1].input;
+        stage->normed = take_state(pass, kept, width);
         stage->block->kind->take(stage, kept, &passing);
-        executor->layer_bytes = size_max(executor->layer_bytes, layer.used);
-        executor->passing_bytes = size_max(executor->passing_bytes, passing.used);
+        *sizes = (SharedBytes){size_max(sizes->kept, shared.used),
+                               size_max(sizes->passing, passing.used)};
     }
+    arena_reset(&shared);
+    pass->output.logits =
+        tensor_take(pass->training ? arena : &shared, FORMAT_FP32,
+                    logit_chunk(pass->backend, pass->plan, pass->tokens), pass->plan->shape.vocab);
+    sizes->kept = size_max(sizes->kept, shared.used);
     // Other blocks have carved the same memory differently, so a sanitizer's guards must go.
-    arena_reset(&layer);
+    arena_reset(&(Arena){shared.base, sizes->kept});
     arena_reset(&passing);
 }
 
@@ -227,22 +235,25 @@ void executor_note(Executor *executor, Status status) {
 
 // Uploads the tokens' rows of the embedding as a table of their own, and their places in it.
 static Status look_up(Executor *executor, const int32_t *tokens, int64_t count) {
+    enum { BAND = 64 };
     const Parameter *table = executor->weights->parameters->embedding;
     float *rows;
-    TRY(ALLOCATE(&rows, count * (table->cols + 1)));
-    int32_t *places = (int32_t *)(rows + count * table->cols);
-    Status status = STATUS_OK;
-    for (int64_t i = 0; i < count; i++) {
-        places[i] = (int32_t)i;
-        status = status != STATUS_OK
-                     ? status
-                     : weights_read(executor->weights, table, tokens[i] * table->cols, table->cols,
-                                    rows + i * table->cols);
+    TRY(ALLOCATE(&rows, BAND * table->cols));
+    for (int64_t first = 0; first < count; first += BAND) {
+        const int64_t some = min_i64(BAND, count - first);
+        int32_t places[BAND];
+        for (int64_t i = 0; i < some; i++) {
+            places[i] = (int32_t)(first + i);
+            executor_note(executor,
+                          weights_read(executor->weights, table, tokens[first + i] * table->cols,
+                                       table->cols, rows + i * table->cols));
+        }
+        upload_words(executor, tensor_row_data(&executor->embedding, first), rows,
+                     some * table->cols);
+        upload_words(executor, executor->batch.tokens + first, places, some);
     }
-    upload_words(executor, executor->embedding.data, rows, count * table->cols);
-    upload_words(executor, executor->batch.tokens, places, count);
     free(rows);
-    return status;
+    return STATUS_OK;
 }
 
 void executor_set_batch(Executor *executor, const Batch *batch, int64_t first_token) {

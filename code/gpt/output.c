@@ -6,14 +6,12 @@
 
 void output_take(const Pass *pass, Arena *arena, OutputTensors *tensors) {
     const ModelPlan *plan = pass->plan;
-    const int64_t chunk = logit_chunk(pass->backend, plan, pass->tokens);
     tensors->x = tensor_take(arena, FORMAT_FP32, pass->tokens, plan->shape.width);
     const Format input = input_format(&plan->precision.head, plan->precision.activations);
     tensors->normed = tensor_take(arena, input, pass->tokens, plan->shape.width);
-    tensors->logits = tensor_take(arena, FORMAT_FP32, chunk, plan->shape.vocab);
     if (pass->training) {
         tensors->d_normed = take_activations(pass, arena, plan->shape.width);
-        tensors->target_gradients = ARENA_TAKE(arena, float, chunk);
+        tensors->target_gradients = ARENA_TAKE(arena, float, tensors->logits.rows);
     }
 }
 

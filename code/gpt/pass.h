@@ -81,6 +81,11 @@ struct Pass {
     Tensor d_x; // fp32 [T, width]: the gradient of the residual stream
 };
 
+// The most of each kind of memory that blocks take in turn.
+typedef struct {
+    size_t kept, passing;
+} SharedBytes;
+
 struct Executor {
     const Weights *weights;
     GradientWatcher gradient_watcher;
@@ -98,8 +103,8 @@ struct Executor {
     Tensor embedding;    // the table, or else just the batch's rows, which its tokens then number
     float *losses;       // [sequences, length]
     void *scratch;
-    Arena activations;                 // carved anew for each pass
-    size_t layer_bytes, passing_bytes; // the most that a layer keeps, and that a block passes
+    Arena activations;     // carved anew for each pass
+    SharedBytes shared[2]; // by whether the pass is for training
     Pass pass;
 };
 
@@ -157,6 +162,6 @@ static inline float *gradient_of(const Pass *pass, const Parameter *parameter) {
 
 // output.c: the head and the loss
 
-void output_take(const Pass *pass, Arena *arena, OutputTensors *tensors);
-Gradient output_logits(const Pass *pass, int64_t first, int64_t count); // at most a chunk
+void output_take(const Pass *pass, Arena *arena, OutputTensors *tensors); // all but the logits
+Gradient output_logits(const Pass *pass, int64_t first, int64_t count);   // at most a chunk
 void output_losses(const Pass *pass); // in training, also the head's gradient

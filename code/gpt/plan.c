@@ -9,7 +9,7 @@
 int64_t logit_chunk(const Backend *backend, const ModelPlan *plan, int64_t tokens) {
     enum { GRANULE = 64 };
     // Only the head's gradient, which is read and written for each chunk, needs large ones.
-    const size_t bytes = backend->logit_bytes / (plan->training ? 1 : 4);
+    const size_t bytes = backend->logit_bytes / (plan->training ? 1 : 8);
     const int64_t fitting = (int64_t)(bytes / sizeof(float)) / plan->shape.vocab;
     return min_i64(min_i64(tokens, backend->logit_tokens), max_i64(fitting / GRANULE, 1) * GRANULE);
 }
