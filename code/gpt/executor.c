@@ -98,9 +98,9 @@ static void take_stages(Executor *executor, Arena *arena, Cache *cache) {
                                size_max(sizes->passing, passing.used)};
     }
     arena_reset(&shared);
-    pass->output.logits =
-        tensor_take(pass->training ? arena : &shared, FORMAT_FP32,
-                    logit_chunk(pass->backend, pass->plan, pass->tokens), pass->plan->shape.vocab);
+    pass->output.logits = tensor_take(pass->training ? arena : &shared, FORMAT_FP32,
+                                      logit_chunk(pass->backend, pass->plan, pass->tokens),
+                                      head_linear(pass->weights)->weight->master.rows);
     sizes->kept = size_max(sizes->kept, shared.used);
     // Other blocks have carved the same memory differently, so a sanitizer's guards must go.
     arena_reset(&(Arena){shared.base, sizes->kept});

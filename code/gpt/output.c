@@ -16,15 +16,16 @@ void output_take(const Pass *pass, Arena *arena, OutputTensors *tensors) {
 }
 
 // In training, what is returned is the logits' gradient, less the targets' entries.
-Gradient output_logits(const Pass *pass, int64_t first, int64_t count) {
+Gradient output_logits(const Pass *pass, int64_t first, int64_t count, int64_t first_id) {
     const Executor *executor = pass->executor;
+    const float *bias = values_of(pass, pass->weights->parameters->head_bias);
     const Tensor normed = tensor_rows(pass->output.normed, first, count);
     const Tensor logits = tensor_rows(pass->output.logits, 0, count);
     const Applied head = {head_linear(pass->weights), normed};
     const int64_t token = pass->first_token + first;
     const CrossEntropy op = {
         .product = apply_linear(pass, head, logits),
-        .bias = values_of(pass, pass->weights->parameters->head_bias),
+        .bias = bias != NULL ? bias + first_id : NULL,
         .targets = executor->batch.targets + token,
         .weights = executor->batch.weights + token,
         .scale = LOSS_SCALE,
@@ -62,7 +63,7 @@ static void differentiate_chunk(const Pass *pass, int64_t first, Gradient d_logi
 void output_losses(const Pass *pass) {
     const int64_t chunk = pass->output.logits.rows;
     for (int64_t first = 0; first < pass->tokens; first += chunk) {
-        const Gradient logits = output_logits(pass, first, min_i64(chunk, pass->tokens - first));
+        const Gradient logits = output_logits(pass, first, min_i64(chunk, pass->tokens - first), 0);
         if (pass->training) {
             differentiate_chunk(pass, first, logits);
         }

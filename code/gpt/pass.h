@@ -163,5 +163,6 @@ static inline float *gradient_of(const Pass *pass, const Parameter *parameter) {
 // output.c: the head and the loss
 
 void output_take(const Pass *pass, Arena *arena, OutputTensors *tensors); // all but the logits
-Gradient output_logits(const Pass *pass, int64_t first, int64_t count);   // at most a chunk
+// Of at most a chunk of tokens, and of the ids from `first_id` on whose rows the head now has.
+Gradient output_logits(const Pass *pass, int64_t first, int64_t count, int64_t first_id);
 void output_losses(const Pass *pass); // in training, also the head's gradient

@@ -9,7 +9,8 @@
 typedef enum {
     HOLD_ALL,
     HOLD_MATMULS,   // the embedding's rows are looked up for each batch
-    HOLD_ONE_LAYER, // and each layer is read as the pass comes to it
+    HOLD_ONE_LAYER, // and so is each layer in turn, and then each part of the head; for logits
+                    // alone
 } Holding;
 
 typedef struct {

@@ -4,25 +4,46 @@
 #include "base/memory.h"
 #include "base/size.h"
 
-Status executor_read(Executor *executor, Tensor tensor, float *values) {
+// `stride` is the host's.
+static Status read_rows(Executor *executor, Tensor tensor, float *values, int64_t stride) {
     Backend *backend = executor->weights->backend;
     if (executor->status != STATUS_OK) {
         error_set("%s", executor->error.message);
         return executor->status;
     }
-    const int64_t rows_at_once = tensor.stride == tensor.cols ? tensor.rows : 1;
+    const bool is_dense = tensor.stride == tensor.cols && stride == tensor.cols;
+    const int64_t rows_at_once = is_dense ? tensor.rows : 1;
     for (int64_t row = 0; row < tensor.rows; row += rows_at_once) {
-        TRY(backend->ops->download(backend, values + row * tensor.cols,
-                                   tensor_row_data(&tensor, row),
+        TRY(backend->ops->download(backend, values + row * stride, tensor_row_data(&tensor, row),
                                    (size_t)(rows_at_once * tensor.cols) * sizeof *values));
     }
     return STATUS_OK;
+}
+
+Status executor_read(Executor *executor, Tensor tensor, float *values) {
+    return read_rows(executor, tensor, values, tensor.cols);
 }
 
 Status executor_read_losses(Executor *executor, float *losses) {
     const Batch *batch = &executor->batch;
     return executor_read(
         executor, tensor_of_floats(executor->losses, batch->sequences, batch->length), losses);
+}
+
+// If the head comes in parts, the last overlaps the one before it.
+static Status read_head(const Pass *pass, int64_t first, int64_t count, float *logits) {
+    const int64_t vocab = pass->plan->shape.vocab;
+    const Tensor *chunk = &pass->output.logits;
+    for (int64_t done = 0; done < vocab; done += chunk->cols) {
+        const int64_t id = min_i64(done, vocab - chunk->cols);
+        TRY(weights_acquire_head(pass->weights, id));
+        for (int64_t row = 0; row < count; row += chunk->rows) {
+            const Tensor some =
+                output_logits(pass, first + row, min_i64(chunk->rows, count - row), id).tensor;
+            TRY(read_rows(pass->executor, some, logits + row * vocab + id, vocab));
+        }
+    }
+    return STATUS_OK;
 }
 
 static Status read_logits(Executor *executor, Cache *cache, int64_t first, int64_t count,
@@ -37,12 +58,9 @@ static Status read_logits(Executor *executor, Cache *cache, int64_t first, int64
         const Pass *pass = pass_begin(executor, sequence, sequences, batch->length, false, cache);
         pass_forward(pass);
         const int64_t pass_end = min_i64(end, pass->first_token + pass->tokens);
-        while (token < pass_end) {
-            const int64_t rows = min_i64(pass->output.logits.rows, pass_end - token);
-            TRY(executor_read(executor, output_logits(pass, token - pass->first_token, rows).tensor,
-                              logits + (token - first) * plan->shape.vocab));
-            token += rows;
-        }
+        TRY(read_head(pass, token - pass->first_token, pass_end - token,
+                      logits + (token - first) * plan->shape.vocab));
+        token = pass_end;
     }
     return STATUS_OK;
 }

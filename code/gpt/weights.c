@@ -5,6 +5,8 @@
 #include "base/size.h"
 #include "ops/arena_block.h"
 
+enum { HEAD_PART_ROWS = 1024 };
+
 // A recurrence reads its matrix in fp32, and so does the output layer's backward pass.
 static Home home_of(const Weights *weights, const Parameter *parameter) {
     const ModelPlan *plan = &weights->plan;
@@ -28,8 +30,10 @@ static Weight weight_of(const Weights *weights, int64_t index) {
     const Recipe inner =
         first->role == ROLE_RECURRENT_STATE ? plan->precision.recurrence : plan->precision.linear;
     const int64_t tokens = pass_sequences(plan) * plan->length;
+    const bool in_parts = is_head && plan->holding == HOLD_ONE_LAYER;
     return (Weight){
-        .master = tensor_of_floats(NULL, stack->rows, first->cols),
+        .master = tensor_of_floats(
+            NULL, in_parts ? min_i64(stack->rows, HEAD_PART_ROWS) : stack->rows, first->cols),
         .alpha = plan->shape.family->unit_weights ? 1 / sqrtf((float)first->cols) : 1,
         .recipe = is_head ? plan->precision.head : inner,
         .max_tokens = is_head ? logit_chunk(weights->backend, plan, tokens) : tokens,

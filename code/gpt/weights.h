@@ -77,6 +77,9 @@ Status weights_load(Weights *weights, ParameterSource source);
 // Readies a layer's matmuls for a pass. It does nothing unless only one layer is held.
 Status weights_acquire(const Weights *weights, int64_t layer);
 
+// Likewise readies as many of the head's rows as its weight has, from the `first` on.
+Status weights_acquire_head(const Weights *weights, int64_t first);
+
 // Gives `count` of a parameter's fp32 values from the `first` on, which must be whole rows if
 // its home is the source.
 Status weights_read(const Weights *weights, const Parameter *parameter, int64_t first,

@@ -39,7 +39,9 @@ static Status read_band(ParameterSource source, const Stack *stack, int64_t firs
     return STATUS_OK;
 }
 
-static Status each_band(ParameterSource source, const Stack *stack, TakeBand *take, void *context) {
+// Goes through `stack->rows` rows, from the row `start` of its parameters on.
+static Status each_band(ParameterSource source, const Stack *stack, int64_t start, TakeBand *take,
+                        void *context) {
     const int64_t cols = stack->first->cols;
     const int64_t most = band_rows(stack->rows, cols);
     float *values;
@@ -47,7 +49,7 @@ static Status each_band(ParameterSource source, const Stack *stack, TakeBand *ta
     Status status = STATUS_OK;
     for (int64_t first = 0; first < stack->rows && status == STATUS_OK; first += most) {
         const Tensor band = tensor_of_floats(values, min_i64(most, stack->rows - first), cols);
-        status = read_band(source, stack, first, band);
+        status = read_band(source, stack, start + first, band);
         status = status == STATUS_OK ? take(context, first, &band) : status;
     }
     free(values);
@@ -108,7 +110,7 @@ static Status pack_band(void *context, int64_t first, const Tensor *band) {
     return STATUS_OK;
 }
 
-static Status pack(const Weights *weights, const Linear *linear) {
+static Status pack(const Weights *weights, const Linear *linear, int64_t first_row) {
     Backend *backend = weights->backend;
     if (linear->weight->master.data != NULL) {
         backend->ops->pack_weight(backend, linear->weight);
@@ -117,7 +119,9 @@ static Status pack(const Weights *weights, const Linear *linear) {
     const size_t bytes = weights_staging_bytes(weights, linear);
     Packing packing = {backend, linear->weight, NULL};
     TRY(backend->ops->allocate(backend, bytes, &packing.staging));
-    const Status status = each_band(weights->source, linear->stack, pack_band, &packing);
+    Stack held = *linear->stack;
+    held.rows = linear->weight->master.rows;
+    const Status status = each_band(weights->source, &held, first_row, pack_band, &packing);
     backend->ops->release(backend, packing.staging, bytes);
     return status;
 }
@@ -133,13 +137,13 @@ Status weights_load(Weights *weights, ParameterSource source) {
         const Stack alone = {&list->items[index], 1, list->items[index].rows};
         stored->spooled = weights->spool.file_bytes + (int64_t)weights->spool.tail.size;
         if (stored->home != HOME_SOURCE) {
-            TRY(each_band(source, &alone, send_home, &(Homing){weights, stored}));
+            TRY(each_band(source, &alone, 0, send_home, &(Homing){weights, stored}));
         }
     }
     const bool one_layer = weights->plan.holding == HOLD_ONE_LAYER;
     for (const Linear *linear = one_layer ? head_linear(weights) : weights->linears;
          linear <= head_linear(weights); linear++) {
-        TRY(pack(weights, linear));
+        TRY(pack(weights, linear, 0));
     }
     return STATUS_OK;
 }
@@ -147,9 +151,14 @@ Status weights_load(Weights *weights, ParameterSource source) {
 Status weights_acquire(const Weights *weights, int64_t layer) {
     for (const Linear *linear = weights->linears;
          weights->plan.holding == HOLD_ONE_LAYER && linear < head_linear(weights); linear++) {
-        TRY(linear->stack->first->layer == layer ? pack(weights, linear) : STATUS_OK);
+        TRY(linear->stack->first->layer == layer ? pack(weights, linear, 0) : STATUS_OK);
     }
     return STATUS_OK;
+}
+
+Status weights_acquire_head(const Weights *weights, int64_t first) {
+    return weights->plan.holding == HOLD_ONE_LAYER ? pack(weights, head_linear(weights), first)
+                                                   : STATUS_OK;
 }
 
 Status weights_read(const Weights *weights, const Parameter *parameter, int64_t first,

@@ -34,7 +34,8 @@ static float *logits_holding(const Example *example, Backend *backend, ModelPlan
     Model *model;
     ASSERT_OK(model_create(backend, &plan, &model));
     ASSERT_OK(weights_load(&model->weights, flat_source(example->weights)));
-    executor_set_batch(model->executor, &example->batch, 0);
+    executor_set_batch(model->executor,
+                       &(Batch){plan.sequences, plan.length, .tokens = example->batch.tokens}, 0);
     float *logits = new_zeros(example->tokens * plan.shape.vocab);
     ASSERT_OK(executor_read_logits(model->executor, 0, example->tokens, logits));
     model_destroy(model);
