@@ -261,6 +261,7 @@ void executor_set_batch(Executor *executor, const Batch *batch, int64_t first_to
     executor->batch.sequences = batch->sequences;
     executor->batch.length = batch->length;
     executor->first_token = first_token;
+    executor->status = STATUS_OK;
     if (executor->weights->plan.holding == HOLD_ALL) {
         upload_words(executor, executor->batch.tokens, batch->tokens, tokens);
     } else {

@@ -56,7 +56,10 @@ typedef struct {
 
 void executor_watch_inputs(Executor *executor, InputWatcher watcher);
 
-// The functions below wait. They fail too if the passes could not read their weights.
+// Fails if the batch's passes could not read their weights.
+Status executor_failure(const Executor *executor);
+
+// The functions below wait, and fail with that too.
 
 // Downloads an fp32 tensor without its padding.
 Status executor_read(Executor *executor, Tensor tensor, float *values);

@@ -88,7 +88,7 @@ static Status survey_inputs(Model *model, Outliers *outliers) {
     executor_forward(model->executor);
     free(survey.powers);
     free(survey.inputs);
-    return executor_read(model->executor, (Tensor){0}, NULL);
+    return executor_failure(model->executor);
 }
 
 Status layerwise_outliers(const Layerwise *run, Outliers *outliers) {

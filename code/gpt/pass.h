@@ -90,7 +90,8 @@ struct Executor {
     const Weights *weights;
     GradientWatcher gradient_watcher;
     InputWatcher input_watcher;
-    Status status; // the first failure to read weights, after which passes run on to no purpose
+    Status
+        status; // the batch's first failure to read weights, after which it runs on to no purpose
     SavedError error;
 
     // The arrays below are in this block of the back end's memory.

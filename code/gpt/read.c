@@ -4,13 +4,17 @@
 #include "base/memory.h"
 #include "base/size.h"
 
+Status executor_failure(const Executor *executor) {
+    if (executor->status != STATUS_OK) {
+        error_set("%s", executor->error.message);
+    }
+    return executor->status;
+}
+
 // `stride` is the host's.
 static Status read_rows(Executor *executor, Tensor tensor, float *values, int64_t stride) {
     Backend *backend = executor->weights->backend;
-    if (executor->status != STATUS_OK) {
-        error_set("%s", executor->error.message);
-        return executor->status;
-    }
+    TRY(executor_failure(executor));
     const bool is_dense = tensor.stride == tensor.cols && stride == tensor.cols;
     const int64_t rows_at_once = is_dense ? tensor.rows : 1;
     for (int64_t row = 0; row < tensor.rows; row += rows_at_once) {
@@ -75,6 +79,7 @@ Status executor_extend(Executor *executor, Cache *cache, const int32_t *tokens, 
     for (int64_t first = 0;; first += most) {
         const int64_t length = min_i64(most, count - first);
         executor_set_batch(executor, &(Batch){1, length, .tokens = (int32_t *)tokens + first}, 0);
+        TRY(executor_failure(executor));
         TRY(executor_upload_rope(executor, cache->position, length));
         cache->position += length;
         if (first + length == count) {

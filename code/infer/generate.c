@@ -116,7 +116,9 @@ static Status continue_text(Generator *generator, TokenList *tokens, GenerationS
     TRY(ALLOCATE(&generator->candidates, generator->generation->vocab));
     TRY(ALLOCATE(&generator->window, generator->generation->reread));
     const double start = clock_seconds();
-    cache_rewind(&generator->model->cache);
+    if (generator->generation->reread == 0) {
+        cache_rewind(&generator->model->cache);
+    }
     TRY(read_tokens(generator, tokens, tokens->count));
     const double prompt_read = clock_seconds();
     speed->prompt = (double)tokens->count / (prompt_read - start);
