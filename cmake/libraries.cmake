@@ -17,6 +17,12 @@ if(OCTET_LIBARCHIVE)
     target_compile_definitions(octet_libraries INTERFACE OCTET_LIBARCHIVE)
 endif()
 
+# OpenSSL's libcrypto checks what libcurl downloads.
+if(OCTET_LIBCURL)
+    pkg_check_modules(LIBCURL REQUIRED IMPORTED_TARGET libcurl libcrypto)
+    target_link_libraries(octet_libraries INTERFACE PkgConfig::LIBCURL)
+endif()
+
 # DuckDB is loaded at run time. This link shows a program in the build folder where
 # `scripts/setup full` puts it.
 set(venv "$ENV{OCTET_VENV}")

@@ -22,6 +22,9 @@ set(CPACK_PRE_BUILD_SCRIPTS ${PROJECT_BINARY_DIR}/package_modes.cmake)
 # Depends follows from the libraries that the programs link. NVIDIA's are not among them:
 # they are loaded only when they are needed.
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+if(OCTET_LIBCURL)
+    set(CPACK_DEBIAN_PACKAGE_RECOMMENDS ca-certificates)
+endif()
 if(TARGET octet_cuda)
     set(nvidias libcublas-${CUDAToolkit_VERSION_MAJOR}-${CUDAToolkit_VERSION_MINOR})
     list(APPEND suggestions "${nvidias} | libcublaslt${CUDAToolkit_VERSION_MAJOR}" libnccl2)

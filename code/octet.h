@@ -29,8 +29,9 @@ const char *octet_version(void);
 
 typedef struct OctetModel OctetModel;
 
-// `path` is a run folder, RUN/best, a checkpoint, an export or a Hugging Face Llama folder. The
-// weights move to the device at their first use.
+// `path` is a run folder, RUN/best, a checkpoint, an export, a Hugging Face model folder, or
+// hf:ORG/NAME[@REVISION], which is downloaded unless it is cached. The weights move to the device
+// at their first use.
 OctetStatus octet_open(const char *path, const char *const *settings, OctetModel **model);
 void octet_close(OctetModel *model); // accepts NULL
 

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support.mock_hub import MockHub
 
 ROOT = Path(__file__).resolve().parent.parent
 USERS_CACHE = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
@@ -104,6 +105,19 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
     return folder / "octet"
+
+
+@pytest.fixture
+def hub(cache, tmp_path, monkeypatch):
+    """A mock of the Hugging Face hub as the endpoint, with home/ as HF_HOME and no token."""
+    for name in list(os.environ):
+        if re.match("HF_|HUGGING_?FACE_|TRANSFORMERS_|.*_PROXY$", name.upper()):
+            monkeypatch.delenv(name)
+    mock = MockHub()
+    monkeypatch.setenv("HF_ENDPOINT", mock.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    yield mock
+    mock.close()
 
 
 @pytest.fixture(scope="session")

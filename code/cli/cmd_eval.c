@@ -81,7 +81,7 @@ const Command eval_command = {
     .usage = "MODEL",
     .description =
         "Scores every token of the data but the first once, in consecutive windows. MODEL is a\n"
-        "run folder, one of its checkpoints, or a Hugging Face model folder.\n"
+        "run folder, one of its checkpoints, a Hugging Face model folder, or hf:ORG/NAME.\n"
         "\n"
         "  octet eval runs/quickstart --data README.md precision.matmul=fp32\n",
     .least_operands = 1,

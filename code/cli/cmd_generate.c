@@ -118,7 +118,7 @@ const Command generate_command = {
     .usage = "MODEL",
     .description =
         "Streams a continuation of the prompt, and stops early at the end of a document. MODEL\n"
-        "is a run folder, one of its checkpoints, or a Hugging Face model folder.\n"
+        "is a run folder, one of its checkpoints, a Hugging Face model folder, or hf:ORG/NAME.\n"
         "\n"
         "  octet generate runs/quickstart --prompt \"static Status \" --tokens 400\n",
     .least_operands = 1,

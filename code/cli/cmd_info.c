@@ -1,6 +1,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "cli/info.h"
+#include "hub/name.h"
 #include "store/export_parts.h"
 
 static void print_value(const char *key, json_t *value);
@@ -62,10 +63,11 @@ static Status describe(Invocation *call, const char *path) {
     if (path == NULL) {
         return info_machine(call);
     }
-    if (info_is_model_folder(path)) {
+    if (is_hub_name(path) || info_is_model_folder(path)) {
         return info_model_folder(call, path);
     }
-    return gguf_is_file(path) ? info_gguf(call, path) : info_shards(call, path);
+    return gguf_is_file(path) ? info_gguf(call, path)
+                              : with_hub_hint(path, info_shards(call, path));
 }
 
 static Status run(Invocation *call) {
@@ -84,7 +86,7 @@ const Command info_command = {
     .usage = "[PATH]",
     .description =
         "Says what PATH holds: a run folder, a checkpoint, an export, a Hugging Face model\n"
-        "folder, a GGUF file, a shard or a folder of shards.\n"
+        "folder or hf:ORG/NAME, a GGUF file, a shard or a folder of shards.\n"
         "\n"
         "Without PATH, lists this machine's devices and the formats that each can run. An\n"
         "emulated format gives the right numbers, but is no faster than a wider one.\n",

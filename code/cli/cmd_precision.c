@@ -5,6 +5,7 @@
 #include "cli/examples.h"
 #include "cli/precision_report.h"
 #include "cli/precision_verdict.h"
+#include "hub/name.h"
 #include "load/blueprint.h"
 #include "load/rehearsal.h"
 #include "load/safe_formats.h"
@@ -34,7 +35,7 @@ static Status open_subject(Job *job) {
     const char *const *overrides = job->call->overrides;
     const char *path = job->is_standard ? NULL : job->call->operands[0];
     Blueprint *blueprint = &job->blueprint;
-    if (path != NULL && path_is_folder(path)) {
+    if (path != NULL && (is_hub_name(path) || path_is_folder(path))) {
         TRY(saved_model_open(path, overrides, &blueprint->origin));
         blueprint->has_origin = true;
         blueprint->shape = blueprint->origin.shape;
@@ -42,7 +43,7 @@ static Status open_subject(Job *job) {
         return STATUS_OK;
     }
     Settings *settings = job->settings = &job->config;
-    TRY(config_load(path, overrides, settings));
+    TRY(with_hub_hint(path, config_load(path, overrides, settings)));
     if (path == NULL && settings->model.dims == NULL && settings->model.init == NULL &&
         settings_family(settings)->default_dims != NULL) {
         TRY(settings_set(settings, "model.dims", PROBE_DIMS));

@@ -5,6 +5,7 @@
 #include "data/examples.h"
 #include "data/files/shard_writer.h"
 #include "data/text/selection.h"
+#include "hub/hub.h"
 
 enum {
     TOKENIZER,
@@ -134,7 +135,7 @@ static Status run(Invocation *call) {
         return BAD_INPUT("give --out DIR to write shards, or --json to print the ids");
     }
     Tokenizer *tokenizer;
-    TRY(tokenizer_open(call->flags[TOKENIZER].text, &tokenizer));
+    TRY(hub_open_tokenizer(call->flags[TOKENIZER].text, MAX_VOCAB, &tokenizer));
     InputList inputs = {0};
     const RowFields fields = row_fields(call);
     Status status =
@@ -162,7 +163,7 @@ const Command tokenize_command = {
             [TOKENIZER] = {.name = "tokenizer",
                            .kind = FLAG_TEXT,
                            .placeholder = "T",
-                           .help = "bytes, a tokenizer.json or its folder",
+                           .help = "bytes, a tokenizer.json or its folder, or hf:ORG/NAME",
                            .required = true},
             [OUT] = {.name = "out",
                      .kind = FLAG_TEXT,

@@ -1,6 +1,7 @@
 #include "load/blueprint.h"
 
 #include "base/memory.h"
+#include "hub/hub.h"
 #include "load/end_token.h"
 
 enum { BYTE_VOCAB = 256 };
@@ -35,7 +36,7 @@ Status blueprint_open(const Settings *settings, const char *resume, Blueprint *b
     }
     int64_t vocab = BYTE_VOCAB;
     if (settings->data.tokenizer != NULL) {
-        TRY(tokenizer_open(settings->data.tokenizer, &blueprint->tokenizer));
+        TRY(hub_open_tokenizer(settings->data.tokenizer, MAX_VOCAB, &blueprint->tokenizer));
         vocab = tokenizer_vocab(blueprint->tokenizer);
     }
     if (settings->data.vocab_size != SETTING_AUTO) {

@@ -1,9 +1,11 @@
 #include "load/saved_model.h"
 
 #include "base/disk.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
+#include "hub/hub.h"
 #include "settings/config.h"
 #include "store/checkpoint/run_folder.h"
 #include "store/outliers.h"
@@ -199,7 +201,12 @@ static Status open_model(const char *path, CheckpointNeed need, SavedModel *save
 }
 
 Status saved_model_open(const char *path, const char *const *overrides, SavedModel *saved) {
-    TRY(open_model(path, NEED_MODEL, saved));
+    *saved = (SavedModel){0};
+    char *folder;
+    TRY(hub_locate(path, HUB_MODEL, &folder));
+    const Status status = with_hub_hint(folder, open_model(folder, NEED_MODEL, saved));
+    free(folder);
+    TRY(status);
     TRY(settings_override(&saved->settings, overrides));
     return saved_model_reconcile(saved, &saved->settings, false);
 }
@@ -222,11 +229,16 @@ void saved_model_close(SavedModel *saved) {
 
 static Status reconcile_tokenizer(SavedModel *saved, const char *name, bool is_resumed) {
     if (saved->tokenizer == NULL) {
-        TRY(tokenizer_open_for_model(name, saved->shape.vocab, &saved->tokenizer));
+        TRY(hub_open_tokenizer(name, saved->shape.vocab, &saved->tokenizer));
         return check_vocab(saved);
     }
+    // A run has its own copy of what it took from the hub.
+    if (is_resumed &&
+        hub_name_covers(name, json_text_at(saved->checkpoint.state.settings, "data.tokenizer"))) {
+        return STATUS_OK;
+    }
     Tokenizer *named;
-    TRY(tokenizer_open_for_model(name, saved->shape.vocab, &named));
+    TRY(hub_open_tokenizer(name, saved->shape.vocab, &named));
     const bool same = tokenizer_reads(named, tokenizer_fingerprint(saved->tokenizer)) ||
                       tokenizer_reads(saved->tokenizer, tokenizer_fingerprint(named));
     if (same && !is_resumed && tokenizer_usage(named)->chat_template != NULL) {

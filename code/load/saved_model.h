@@ -20,9 +20,9 @@ typedef struct {
     PrecisionChoice unchecked;
 } SavedModel;
 
-// `path` is a run folder, which stands for its newest good checkpoint, RUN/best, one checkpoint, or
-// a Hugging Face model folder. Overrides that contradict the model's shape or tokenizer are
-// refused. Close `saved` even if this fails.
+// `path` is a run folder, which stands for its newest good checkpoint, RUN/best, one checkpoint, a
+// Hugging Face model folder or hf:ORG/NAME. Overrides that contradict the model's shape or
+// tokenizer are refused. Close `saved` even if this fails.
 Status saved_model_open(const char *path, const char *const *overrides, SavedModel *saved);
 
 // The same for training to go on, which needs the optimizer's state to be whole too.

@@ -4,6 +4,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/memory.h"
+#include "hub/name.h"
 #include "run/name.h"
 #include "settings/table.h"
 #include "store/checkpoint/run_folder.h"
@@ -77,7 +78,8 @@ static bool same_at(const json_t *a, const json_t *b, const char *key) {
 static bool is_gone(const json_t *path) {
     const char *text = json_string_value(path);
     return text != NULL && text[0] != '\0' && strpbrk(text, ",*?[{") == NULL &&
-           strcmp(text, "auto") != 0 && strcmp(text, "bytes") != 0 && !path_exists(text);
+           strcmp(text, "auto") != 0 && strcmp(text, "bytes") != 0 && !is_hub_name(text) &&
+           !path_exists(text);
 }
 
 static bool has_moved(const json_t *then, const json_t *now) {
@@ -160,7 +162,10 @@ static Fit fit_of_setting(const Search *search, const Candidate *run, const Sett
     if (setting->kind >= SETTING_INPUT && has_moved(json_object_get(run->values, key), now)) {
         return FIT_SAME;
     }
-    if ((!is_given && search->request->inherits) || same_at(search->values, run->values, key) ||
+    const bool was_pinned = given_then == NULL &&
+                            hub_name_covers(json_string_value(now), json_text_at(run->values, key));
+    if ((!is_given && search->request->inherits) || was_pinned ||
+        same_at(search->values, run->values, key) ||
         (strcmp(key, "model.dims") == 0 && has_same_dims(search, run))) {
         return is_job(run) && (is_given || given_then != NULL) ? FIT_ADJUSTED : FIT_SAME;
     }

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "data/text/charset.h"
+#include "run/revisions.h"
 #include "run/sizing.h"
 #include "settings/table.h"
 
@@ -99,6 +100,7 @@ Status resume_adopt(const SavedModel *saved, const RunOptions *options, Settings
         return needs_other_moments("train.freeze", checkpoint);
     }
     settings_keep_fit(settings, before);
+    TRY(revisions_keep(checkpoint->state.settings, settings));
     TRY(keep_encoding(saved, settings));
     TRY(keep_examples(saved, settings));
     if (settings->run.stop_after > 0 && settings->run.stop_after < options->resume_from) {

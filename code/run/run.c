@@ -8,6 +8,7 @@
 #include "run/claim.h"
 #include "run/disk_room.h"
 #include "run/resume.h"
+#include "run/revisions.h"
 #include "run/sample_text.h"
 #include "run/sizing.h"
 #include "run/validation.h"
@@ -20,6 +21,7 @@
 static Status open_blueprint(Run *run, int64_t last_step) {
     const char *folder = run->settings->run.dir;
     run->resumed = run->options.resume_from > 0 || (run->options.resume && last_step > 0);
+    TRY(run->resumed ? STATUS_OK : revisions_pin(run->settings));
     if (run->options.resume_from == 0) {
         return blueprint_open(run->settings, run->resumed ? folder : NULL, &run->blueprint);
     }
@@ -64,6 +66,7 @@ static Status find_origin(Run *run) {
         TRY(open_blueprint(run, last_step));
     }
     TRY(share_folder(run, run->settings->run.dir == NULL));
+    TRY(revisions_share(team, run->settings));
     char *checkpoint;
     Status status =
         team_share(team, run->resumed ? run->blueprint.origin.checkpoint.folder : "", &checkpoint);

@@ -4,6 +4,7 @@
 #include "base/size.h"
 #include "dist/launcher.h"
 #include "run/example_length.h"
+#include "run/revisions.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -241,6 +242,7 @@ static Status choose_all(Settings *settings, const Blueprint *blueprint,
 Status settings_suit_data(Settings *settings, bool dry) {
     BackendTraits device;
     TRY(find_traits(settings, dry, &device));
+    TRY(revisions_pin(settings));
     Blueprint blueprint;
     Status status = blueprint_open(settings, NULL, &blueprint);
     if (status == STATUS_OK) {

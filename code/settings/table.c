@@ -112,7 +112,8 @@ const Setting SETTINGS[] = {
      .help = "llama: how far back a token sees in generation and in exports; training raises it to "
              "train.length"},
     {SETTING(model.init, INPUT, ""),
-     .help = "A model to start from: its weights, shape and tokenizer, with a fresh optimizer"},
+     .help = "A model to start from, as a folder or hf:ORG/NAME: its weights, shape and tokenizer, "
+             "with a fresh optimizer"},
 
     {SETTING(data.train, INPUTS, ""),
      .help = "Training data: text, JSON, JSONL, CSV, TSV, Parquet, shards or .bin files; files, "
@@ -122,7 +123,8 @@ const Setting SETTINGS[] = {
      .help = "The part at the end that is held out for validation; auto is a twentieth, at most "
              "2M tokens"},
     {SETTING(data.tokenizer, INPUT, "auto"), .choices = TOKENIZERS,
-     .help = "bytes, or a tokenizer.json or its folder; auto is that of init or of the shards, or "
+     .help = "bytes, a tokenizer.json or its folder, or hf:ORG/NAME; auto is that of init or of "
+             "the shards, or "
              "bytes for text"},
     {SETTING(data.field, TEXT, "text"), .help = "The column that holds each document's text"},
     {SETTING(data.prompt_field, TEXT, ""),

@@ -12,8 +12,8 @@ typedef enum {
     SETTING_WORD,   // char *, in lower case
     SETTING_TEXT,   // char *
     SETTING_OUTPUT, // char *: a path, relative to the working folder
-    SETTING_INPUT,  // char *: a path, relative to the config file
-    SETTING_INPUTS, // PathList, likewise
+    SETTING_INPUT,  // char *: a path, relative to the config file; or a name on the hub
+    SETTING_INPUTS, // PathList: paths, relative to the config file
 } SettingKind;
 
 typedef enum {

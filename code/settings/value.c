@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "hub/name.h"
 #include "settings/config.h"
 #include "settings/table.h"
 
@@ -134,6 +135,10 @@ static Status parse_text(const Setting *setting, char *value, const char *folder
     const Choice word = choice_named(setting, value);
     if (word.name != NULL) {
         return text_format(field, "%s", word.name);
+    }
+    if (setting->kind == SETTING_INPUT && is_hub_name(value)) {
+        TRY(hub_name_parse(value, &(HubName){0}));
+        return text_format(field, "%s", value);
     }
     if (setting->kind == SETTING_INPUT || setting->kind == SETTING_OUTPUT) {
         return resolve_path(value, setting->kind == SETTING_INPUT ? folder : ".", field);

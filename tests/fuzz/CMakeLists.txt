@@ -9,7 +9,7 @@ endif()
 
 # The parsers and what they call, without the kernels, which take long to compile.
 set(patterns base/*.c data/*.c data/*/*.c dist/*.c gpt/*.c gpt/*/*.c jinja/*.c ops/*.c settings/*.c
-    store/*.c store/*/*.c tokenizer/*.c tokenizer/*/*.c load/saved_model.c)
+    store/*.c store/*/*.c tokenizer/*.c tokenizer/*/*.c hub/*.c load/saved_model.c)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/code/)
 file(GLOB parsers CONFIGURE_DEPENDS ${patterns})
 add_library(fuzzed STATIC ${parsers})
