@@ -47,6 +47,22 @@ size_t white_space_at(Text text, size_t place) {
     return white ? size : 0;
 }
 
+size_t white_space_before(Text text, size_t limit, size_t place) {
+    for (size_t size = 1; size <= 3 && size <= place - limit; size++) {
+        if (white_space_at(text, place - size) == size) {
+            return size;
+        }
+    }
+    return 0;
+}
+
+size_t utf8_character_start(Text text, size_t place) {
+    while (place > 0 && ((uint8_t)text.bytes[place] & 0xc0) == 0x80) {
+        place--;
+    }
+    return place;
+}
+
 Status buffer_reserve(Buffer *buffer, size_t more) {
     const size_t size = size_max(size_add(buffer->size, more), 1);
     return RESERVE(&buffer->bytes, &buffer->capacity, size < INT64_MAX ? (int64_t)size : INT64_MAX);

@@ -60,6 +60,10 @@ size_t utf8_valid_size(Text text);
 
 // The size of the character at `place` if Unicode calls it white space, and otherwise 0.
 size_t white_space_at(Text text, size_t place);
+size_t white_space_before(Text text, size_t limit, size_t place); // that starts at `limit` or later
+
+// Where the character starts that has the byte at `place`, in valid UTF-8.
+size_t utf8_character_start(Text text, size_t place);
 
 // Start from {0}, and free `bytes`.
 typedef struct {

@@ -20,13 +20,13 @@ typedef struct {
     TokenizeTotals *totals;
 } Job;
 
-static Status encode(void *context, int worker, Text text, bool ends_document) {
+static Status encode(void *context, int worker, Text text, DocumentPart part) {
     const Job *job = context;
     Share *share = &job->shares[worker];
-    share->documents += ends_document;
+    share->documents += part.ends;
     share->bytes += (int64_t)text.size;
-    TRY(encoder_encode(share->encoder, text, &share->tokens));
-    if (ends_document) {
+    TRY(encoder_encode_part(share->encoder, text, part.continues, &share->tokens));
+    if (part.ends) {
         TRY(RESERVE(&share->ends, &share->end_capacity, share->end_count + 1));
         share->ends[share->end_count++] = share->tokens.count;
     }

@@ -130,11 +130,10 @@ static Status ignore_token(void *words, int32_t id) {
     return STATUS_OK;
 }
 
-static Status count_text(void *context, int worker, Text text, bool ends_document) {
-    (void)ends_document;
+static Status count_text(void *context, int worker, Text text, DocumentPart part) {
     const Census *census = context;
     const PieceSink sink = {&census->shares[worker], count_word, ignore_token};
-    return splitter_split(census->splitter, text, &sink);
+    return splitter_split(census->splitter, text, part.continues, &sink);
 }
 
 static Status commit_counts(void *context, int worker) {

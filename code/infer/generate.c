@@ -63,8 +63,10 @@ static Status release_text(Generator *generator, size_t size) {
     return status;
 }
 
-static Status show_token(Generator *generator, int32_t id) {
-    const Text token = tokenizer_token(generator->generation->tokenizer, id);
+static Status show_last_token(Generator *generator, const TokenList *tokens) {
+    const int64_t last = tokens->count - 1;
+    const Text token = tokenizer_token_after(generator->generation->tokenizer, tokens->ids, last,
+                                             tokens->ids[last]);
     if (token.size == 0) {
         return STATUS_OK;
     }
@@ -106,7 +108,7 @@ static Status decode(Generator *generator, TokenList *tokens, int64_t *passes) {
             break;
         }
         TRY(append(tokens, id));
-        TRY(show_token(generator, id));
+        TRY(show_last_token(generator, tokens));
     }
     return release_text(generator, (size_t)generator->held_count);
 }

@@ -48,15 +48,6 @@ static const TableEntry *longest_at(const AddedTokens *added, Text text, size_t 
     return entry;
 }
 
-static size_t white_space_before(Text text, size_t limit, size_t place) {
-    for (size_t size = 1; size <= 3 && size <= place - limit; size++) {
-        if (white_space_at(text, place - size) == size) {
-            return size;
-        }
-    }
-    return 0;
-}
-
 bool added_find(const AddedTokens *added, Text text, size_t from, AddedMatch *match) {
     for (size_t start = from; added->table.count > 0 && start < text.size; start++) {
         const TableEntry *entry =
@@ -64,7 +55,8 @@ bool added_find(const AddedTokens *added, Text text, size_t from, AddedMatch *ma
         if (entry == NULL) {
             continue;
         }
-        *match = (AddedMatch){start, start + entry->key_size, (int32_t)(entry->value & INT32_MAX)};
+        const size_t end = start + entry->key_size;
+        *match = (AddedMatch){start, end, end, (int32_t)(entry->value & INT32_MAX)};
         for (size_t step = 1; (entry->value & STRIPS_LEFT) && step > 0; match->start -= step) {
             step = white_space_before(text, from, match->start);
         }

@@ -18,7 +18,8 @@ typedef struct {
 } AddedTokens;
 
 typedef struct {
-    size_t start, end;
+    size_t start, end;  // with the white space that it takes in
+    size_t content_end; // where the search goes on: as in Hugging Face, tokens count in that space
     int32_t id;
 } AddedMatch;
 

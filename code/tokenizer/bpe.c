@@ -9,6 +9,7 @@ void bpe_free(Bpe *bpe) {
     table_free(&bpe->tokens);
     table_free(&bpe->ranks);
     free(bpe->merged.ids);
+    characters_destroy(bpe->characters);
 }
 
 Status bpe_add_merge(Bpe *bpe, TokenPair pair, int32_t merged) {
@@ -17,6 +18,14 @@ Status bpe_add_merge(Bpe *bpe, TokenPair pair, int32_t merged) {
 }
 
 uint64_t bpe_fingerprint(const Bpe *bpe, uint64_t seed) {
+    const Characters *characters = bpe->characters;
+    if (characters != NULL) {
+        seed = hash_bytes(characters->byte_ids, sizeof characters->byte_ids, seed);
+    }
+    if (characters != NULL && !characters->spells_all) {
+        seed = hash_number(characters->fuses_unknown,
+                           hash_number((uint64_t)characters->unknown, seed));
+    }
     const uint64_t rules = table_fingerprint(&bpe->ranks, hash_number(bpe->whole_words, seed));
     return table_fingerprint(&bpe->tokens, rules);
 }
@@ -24,6 +33,7 @@ uint64_t bpe_fingerprint(const Bpe *bpe, uint64_t seed) {
 void bpe_scratch_free(BpeScratch *scratch) {
     free(scratch->symbols);
     free(scratch->queue.keys);
+    free(scratch->spelt.ids);
 }
 
 static Status enqueue(BpeScratch *scratch, int32_t place) {
@@ -117,6 +127,17 @@ static Status encode_symbols(const Bpe *bpe, BpeScratch *scratch, int32_t count,
     return STATUS_OK;
 }
 
+static Status encode_characters(const Bpe *bpe, BpeScratch *scratch, Text word, TokenList *tokens) {
+    TokenList *spelt = &scratch->spelt;
+    spelt->count = 0;
+    TRY(characters_spell(bpe->characters, word, spelt, &scratch->skipped_bytes));
+    for (int32_t i = 0; i < spelt->count; i++) {
+        scratch->symbols[i] = (Symbol){.id = spelt->ids[i], .previous = i - 1, .next = i + 1};
+    }
+    return spelt->count > 0 ? encode_symbols(bpe, scratch, (int32_t)spelt->count, tokens)
+                            : STATUS_OK;
+}
+
 Status bpe_encode(const Bpe *bpe, BpeScratch *scratch, Text word, TokenList *tokens) {
     const TableEntry *whole = bpe->whole_words ? table_find(&bpe->tokens, word) : NULL;
     if (whole != NULL) {
@@ -126,6 +147,9 @@ Status bpe_encode(const Bpe *bpe, BpeScratch *scratch, Text word, TokenList *tok
         return BAD_INPUT("a word of %s is too long to tokenize", readable_bytes(word.size).text);
     }
     TRY(RESERVE(&scratch->symbols, &scratch->capacity, (int64_t)word.size));
+    if (bpe->characters != NULL) {
+        return encode_characters(bpe, scratch, word, tokens);
+    }
     int32_t count = 0;
     for (size_t i = 0; i < word.size; i++) {
         const int32_t id = bpe->byte_ids[(uint8_t)word.bytes[i]];

@@ -1,10 +1,10 @@
-// Byte-pair encoding of one word: start from its bytes, and keep joining the pair of neighbours
-// whose merge has the lowest rank, leftmost first.
+// Byte-pair encoding of one word: start from its bytes or characters, and keep joining the pair of
+// neighbours whose merge has the lowest rank, leftmost first.
 #pragma once
 
 #include "base/heap.h"
 #include "base/table.h"
-#include "tokenizer/tokens.h"
+#include "tokenizer/characters.h"
 
 typedef struct {
     int32_t left, right;
@@ -16,11 +16,12 @@ static inline Text pair_key(const TokenPair *pair) {
 
 // Start from {0}.
 typedef struct {
-    Table tokens;          // bytes -> id
-    Table ranks;           // TokenPair -> the rank of its merge
-    TokenList merged;      // by rank: the token that the merge gives
-    int32_t byte_ids[256]; // NO_TOKEN for a byte that the vocabulary lacks
-    bool whole_words;      // a word that is a token is not taken apart: `ignore_merges`
+    Table tokens;           // bytes, or over characters the spelling -> id
+    Table ranks;            // TokenPair -> the rank of its merge
+    TokenList merged;       // by rank: the token that the merge gives
+    int32_t byte_ids[256];  // NO_TOKEN for a byte that the vocabulary lacks
+    bool whole_words;       // a word that is a token is not taken apart: `ignore_merges`
+    Characters *characters; // owned; NULL if a word starts from its bytes
 } Bpe;
 
 void bpe_free(Bpe *bpe);
@@ -40,6 +41,7 @@ typedef struct {
     int64_t capacity;
     Heap queue;         // of the merges up to the rank `horizon`
     TokenList *waiting; // by rank, the places of those beyond it; only during a long word
+    TokenList spelt;    // a word's characters
     int64_t horizon;
     int64_t skipped_bytes; // which have no token
 } BpeScratch;

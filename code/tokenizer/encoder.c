@@ -79,11 +79,27 @@ static Status take_word(void *context, Text word) {
     return remember(encoder, word, &output->ids[start], (int32_t)(output->count - start));
 }
 
+// Over characters a word may be a whole document, but its parts repeat as words do.
+static Status take_parts(void *context, Text word) {
+    const Characters *characters = ((Encoder *)context)->rules->bpe.characters;
+    while (word.size > 0) {
+        const size_t size = characters_first_part(characters, word);
+        TRY(take_word(context, text_head(word, size)));
+        word = text_slice(word, size, word.size);
+    }
+    return STATUS_OK;
+}
+
 Status encoder_encode(Encoder *encoder, Text text, TokenList *tokens) {
+    return encoder_encode_part(encoder, text, false, tokens);
+}
+
+Status encoder_encode_part(Encoder *encoder, Text text, bool continues, TokenList *tokens) {
     if (encoder->rules->splitter != NULL) {
         encoder->output = tokens;
-        const PieceSink sink = {encoder, take_word, take_token};
-        return splitter_split(encoder->rules->splitter, text, &sink);
+        const bool has_parts = encoder->rules->bpe.characters != NULL;
+        const PieceSink sink = {encoder, has_parts ? take_parts : take_word, take_token};
+        return splitter_split(encoder->rules->splitter, text, continues, &sink);
     }
     if (text.size > 0) {
         TRY(RESERVE(&tokens->ids, &tokens->capacity, tokens->count + (int64_t)text.size));

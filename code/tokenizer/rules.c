@@ -1,9 +1,12 @@
 #include "tokenizer/rules.h"
 
-#include "base/json.h"
 #include "base/size.h"
 #include "tokenizer/alphabet.h"
+#include "tokenizer/parts.h"
 #include "tokenizer/post_processor.h"
+#include "tokenizer/pre_tokenizer.h"
+
+#include <stdio.h>
 
 // A tokenizer.json does not say which token ends a text, so we go by name, the earliest first.
 static const char *const END_OF_TEXT_NAMES[] = {
@@ -18,45 +21,8 @@ void rules_free(Rules *rules) {
     free(rules->token_bytes.bytes);
 }
 
-// These read an absent or ill-typed value as "", or as the fallback.
-static Text string_text(const json_t *string) {
-    return json_is_string(string) ? (Text){json_string_value(string), json_string_length(string)}
-                                  : text_of("");
-}
-
-static const char *string_in(const json_t *object, const char *key) {
-    return string_text(json_object_get(object, key)).bytes;
-}
-
-static bool flag_in(const json_t *object, const char *key, bool fallback) {
-    const json_t *value = json_object_get(object, key);
-    return json_is_boolean(value) ? json_is_true(value) : fallback;
-}
-
-static bool has_type(const json_t *object, const char *type) {
-    return strcmp(string_in(object, "type"), type) == 0;
-}
-
-static Status unsupported(const char *part, const char *name) {
-    return BAD_INPUT("%s \"%s\" is not supported; octet reads byte-level BPE tokenizers, such as "
-                     "those of GPT-2, SmolLM2 and Llama 3",
-                     part, name);
-}
-
-static Status check_normalizer(const json_t *normalizer) {
-    if (has_type(normalizer, "Sequence")) {
-        const json_t *parts = json_object_get(normalizer, "normalizers");
-        for (size_t i = 0; i < json_array_size(parts); i++) {
-            TRY(check_normalizer(json_array_get(parts, i)));
-        }
-    } else if (normalizer != NULL && !json_is_null(normalizer)) {
-        return unsupported("the normalizer", string_in(normalizer, "type"));
-    }
-    return STATUS_OK;
-}
-
 static Status check_model(const json_t *model) {
-    static const char *const options[] = {"byte_fallback", "dropout", "continuing_subword_prefix",
+    static const char *const options[] = {"dropout", "continuing_subword_prefix",
                                           "end_of_word_suffix"};
     if (json_object_get(model, "type") != NULL && !has_type(model, "BPE")) {
         return unsupported("the model", string_in(model, "type"));
@@ -72,47 +38,6 @@ static Status check_model(const json_t *model) {
         return BAD_INPUT("it is not a BPE tokenizer.json: model.vocab or model.merges is missing");
     }
     return STATUS_OK;
-}
-
-static Status read_split(const json_t *step, Splitter *splitter) {
-    const json_t *regex = json_object_get(json_object_get(step, "pattern"), "Regex");
-    if (strcmp(string_in(step, "behavior"), "Isolated") != 0) {
-        return unsupported("the Split behavior", string_in(step, "behavior"));
-    }
-    if (flag_in(step, "invert", false) || !json_is_string(regex)) {
-        return unsupported("the Split option", json_is_string(regex) ? "invert" : "String");
-    }
-    return splitter_add_pattern(splitter, json_string_value(regex));
-}
-
-static Status read_pre_tokenizer(const json_t *step, Splitter *splitter, bool *byte_level) {
-    if (has_type(step, "Sequence")) {
-        const json_t *steps = json_object_get(step, "pretokenizers");
-        for (size_t i = 0; i < json_array_size(steps); i++) {
-            TRY(read_pre_tokenizer(json_array_get(steps, i), splitter, byte_level));
-        }
-        return STATUS_OK;
-    }
-    if (*byte_level) {
-        return unsupported("after ByteLevel, the pre-tokenizer", string_in(step, "type"));
-    }
-    if (has_type(step, "Split")) {
-        return read_split(step, splitter);
-    }
-    if (has_type(step, "Digits")) {
-        const bool individual = flag_in(step, "individual_digits", false);
-        return splitter_add_pattern(splitter, individual ? DIGIT_PATTERN : NUMBER_PATTERN);
-    }
-    if (!has_type(step, "ByteLevel")) {
-        return json_is_object(step) ? unsupported("the pre-tokenizer", string_in(step, "type"))
-                                    : STATUS_OK;
-    }
-    *byte_level = true;
-    if (flag_in(step, "add_prefix_space", true)) {
-        TRY(splitter_add_prefix_space(splitter));
-    }
-    return flag_in(step, "use_regex", true) ? splitter_add_pattern(splitter, GPT2_PATTERN)
-                                            : STATUS_OK;
 }
 
 static Status read_id(const json_t *value, const char *token, int32_t *id) {
@@ -133,11 +58,29 @@ static Status set_token_bytes(Rules *rules, int32_t id, Text bytes) {
     return buffer_append(&rules->token_bytes, bytes);
 }
 
+// A token of characters stands for its spelling with spaces for their marks, or else for a byte.
+static Status set_token_characters(Rules *rules, int32_t id, Text spelling, Buffer *bytes) {
+    const int byte = fallback_byte(spelling);
+    if (byte >= 0 && rules->bpe.characters->byte_ids[byte] == id) {
+        return set_token_bytes(rules, id, (Text){&(char){(char)byte}, 1});
+    }
+    bytes->size = 0;
+    TRY(replace_string(spelling, text_of(SPACE_MARK), text_of(" "), bytes));
+    return set_token_bytes(rules, id, buffer_text(bytes));
+}
+
 static Status read_token(Rules *rules, const char *spelling, const json_t *value, Buffer *bytes) {
     int32_t id;
     TRY(read_id(value, spelling, &id));
     if (id < rules->vocab && rules->places[id].size > 0) {
         return BAD_INPUT("two tokens have the id %d", id);
+    }
+    if (rules->bpe.characters != NULL) {
+        TRY(table_set(&rules->bpe.tokens, text_of(spelling), id));
+        if (spelling[0] != '\0') {
+            characters_note_token(rules->bpe.characters, text_of(spelling), id);
+        }
+        return set_token_characters(rules, id, text_of(spelling), bytes);
     }
     bytes->size = 0;
     TRY(buffer_reserve(bytes, strlen(spelling)));
@@ -152,6 +95,45 @@ static Status read_token(Rules *rules, const char *spelling, const json_t *value
     return set_token_bytes(rules, id, buffer_text(bytes));
 }
 
+// What stands for the characters that have no token.
+static Status read_fallbacks(const json_t *model, Characters *characters) {
+    const json_t *vocab = json_object_get(model, "vocab");
+    for (int byte = 0; byte < 256 && flag_in(model, "byte_fallback", false); byte++) {
+        char name[sizeof "<0x00>"];
+        snprintf(name, sizeof name, "<0x%02X>", byte);
+        const json_t *id = json_object_get(vocab, name);
+        TRY(id != NULL ? read_id(id, name, &characters->byte_ids[byte]) : STATUS_OK);
+    }
+    characters->fuses_unknown = flag_in(model, "fuse_unk", false);
+    const char *unknown = string_in(model, "unk_token");
+    const json_t *id = json_object_get(vocab, unknown);
+    return id != NULL && unknown[0] != '\0' ? read_id(id, unknown, &characters->unknown)
+                                            : STATUS_OK;
+}
+
+static Status finish_characters(const json_t *model, Characters *characters) {
+    characters_finish(characters);
+    const char *unknown = string_in(model, "unk_token");
+    if (!characters->spells_all && unknown[0] != '\0' && characters->unknown == NO_TOKEN) {
+        return BAD_INPUT("the unk_token \"%s\" is not in model.vocab", unknown);
+    }
+    return flag_in(model, "ignore_merges", false)
+               ? unsupported("over characters, the model's option", "ignore_merges")
+               : STATUS_OK;
+}
+
+static Status finish_bytes(const json_t *model, Bpe *bpe) {
+    for (int byte = 0; byte < 256; byte++) {
+        if (bpe->byte_ids[byte] == NO_TOKEN && string_in(model, "unk_token")[0] != '\0') {
+            return unsupported("for bytes without a token, the model's option", "unk_token");
+        }
+    }
+    bpe->whole_words = flag_in(model, "ignore_merges", false);
+    return flag_in(model, "byte_fallback", false)
+               ? unsupported("with ByteLevel, the model's option", "byte_fallback")
+               : STATUS_OK;
+}
+
 static Status read_vocab(Rules *rules, const json_t *model, Buffer *scratch) {
     for (int byte = 0; byte < 256; byte++) {
         rules->bpe.byte_ids[byte] = NO_TOKEN;
@@ -161,12 +143,8 @@ static Status read_vocab(Rules *rules, const json_t *model, Buffer *scratch) {
     json_object_foreach(json_object_get(model, "vocab"), spelling, id) {
         TRY(read_token(rules, spelling, id, scratch));
     }
-    for (int byte = 0; byte < 256; byte++) {
-        if (rules->bpe.byte_ids[byte] == NO_TOKEN && string_in(model, "unk_token")[0] != '\0') {
-            return unsupported("for bytes without a token, the model's option", "unk_token");
-        }
-    }
-    rules->bpe.whole_words = flag_in(model, "ignore_merges", false);
+    TRY(rules->bpe.characters != NULL ? finish_characters(model, rules->bpe.characters)
+                                      : finish_bytes(model, &rules->bpe));
     return rules->vocab > 0 ? STATUS_OK : BAD_INPUT("model.vocab is empty");
 }
 
@@ -200,11 +178,15 @@ static Status read_merge(Rules *rules, const json_t *vocab, const json_t *merge,
     TRY(merged_token(vocab, left, &pair.left));
     TRY(merged_token(vocab, right, &pair.right));
     TRY(merged_token(vocab, buffer_text(joined), &merged));
+    if (rules->bpe.characters != NULL) {
+        characters_note_merge(rules->bpe.characters, left, right);
+    }
     return bpe_add_merge(&rules->bpe, pair, merged);
 }
 
 // Hugging Face ignores the id in the file: a token has its id in the model, or the next free one.
-static Status read_added_token(Rules *rules, const json_t *vocab, const json_t *entry) {
+static Status read_added_token(Rules *rules, const json_t *vocab, const json_t *entry,
+                               Buffer *scratch) {
     const Text content = string_text(json_object_get(entry, "content"));
     if (content.size == 0) {
         return BAD_INPUT("an added token has no content");
@@ -223,7 +205,11 @@ static Status read_added_token(Rules *rules, const json_t *vocab, const json_t *
     }
     // A special token may be an ordinary one under its spelling, such as Ċ for a newline.
     const bool special = flag_in(entry, "special", false);
-    if (known == NULL || !special) {
+    if (rules->bpe.characters != NULL) {
+        const bool is_name = special && fallback_byte(content) < 0;
+        TRY(is_name ? set_token_bytes(rules, token.id, content)
+                    : set_token_characters(rules, token.id, content, scratch));
+    } else if (known == NULL || !special) {
         TRY(set_token_bytes(rules, token.id, content));
     }
     if (special && rules->splits_special_tokens) {
@@ -243,12 +229,15 @@ static int32_t find_end_of_text(const Rules *rules) {
 static Status read_root(const json_t *root, Rules *rules, Buffer *scratch) {
     const json_t *model = json_object_get(root, "model");
     TRY(check_model(model));
-    TRY(check_normalizer(json_object_get(root, "normalizer")));
     TRY(splitter_create(&rules->splitter));
+    TRY(splitter_read_normalizer(rules->splitter, json_object_get(root, "normalizer")));
     bool byte_level = false;
-    TRY(read_pre_tokenizer(json_object_get(root, "pre_tokenizer"), rules->splitter, &byte_level));
+    TRY(pre_tokenizer_read(json_object_get(root, "pre_tokenizer"), rules->splitter, &byte_level));
     if (!byte_level) {
-        return unsupported("BPE without the pre-tokenizer", "ByteLevel");
+        TRY(decoder_read(json_object_get(root, "decoder"), &rules->strips_first_space));
+        TRY(characters_create(&rules->bpe.characters));
+        TRY(read_fallbacks(model, rules->bpe.characters));
+        splitter_use_characters(rules->splitter, rules->bpe.characters);
     }
     TRY(read_vocab(rules, model, scratch));
     const json_t *vocab = json_object_get(model, "vocab");
@@ -258,7 +247,7 @@ static Status read_root(const json_t *root, Rules *rules, Buffer *scratch) {
     }
     const json_t *added = rules->added = json_incref(json_object_get(root, "added_tokens"));
     for (size_t i = 0; i < json_array_size(added); i++) {
-        TRY(read_added_token(rules, vocab, json_array_get(added, i)));
+        TRY(read_added_token(rules, vocab, json_array_get(added, i), scratch));
     }
     rules->end_of_text = find_end_of_text(rules);
     return post_processor_read(json_object_get(root, "post_processor"), rules);
@@ -310,7 +299,15 @@ static const json_t *find_added(const Rules *rules, Text content, int32_t id) {
     return NULL;
 }
 
+bool rules_is_special(const Rules *rules, int32_t id) {
+    return json_flag_at(find_added(rules, text_of(""), id), "special");
+}
+
 int32_t rules_vocabulary_token(const Rules *rules, Text name) {
+    if (rules->bpe.characters != NULL) {
+        const TableEntry *entry = table_find(&rules->bpe.tokens, name);
+        return entry != NULL ? (int32_t)entry->value : NO_TOKEN;
+    }
     char bytes[1024];
     Text token = {bytes, 0};
     const bool is_spelt = name.size <= sizeof bytes && alphabet_read(name, bytes, &token.size);
@@ -335,6 +332,13 @@ json_t *rules_token_name(const Rules *rules, int32_t id) {
     const json_t *added = find_added(rules, text_of(""), id);
     if (added != NULL) {
         return json_incref(json_object_get(added, "content"));
+    }
+    const Table *spellings = &rules->bpe.tokens;
+    for (int64_t i = 0; rules->bpe.characters != NULL && i < spellings->count; i++) {
+        if (spellings->entries[i].value == id) {
+            const Text spelling = table_key(spellings, &spellings->entries[i]);
+            return json_stringn(spelling.bytes, spelling.size);
+        }
     }
     const Text token = rules_token(rules, id);
     if (token.size == 0 || table_find(&rules->unspelt, token) != NULL) {

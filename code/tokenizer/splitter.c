@@ -3,17 +3,24 @@
 #include "base/hash.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "tokenizer/pattern.h"
 
-enum { TOKEN_PASSES = 2, MAX_STEPS = 8 };
+enum { RAW_TOKENS, NORMALIZED_TOKENS, TOKEN_PASSES };
+enum { MAX_STEPS = 8, SEAM_BYTES = 16 };
 
 // No match of these patterns runs on from a letter or digit into a character of another kind, none
 // looks back, and they look ahead only after white space. So a text can be cut at such a place.
-static const char *const CUTTABLE[] = {GPT2_PATTERN, LLAMA3_PATTERN, DIGIT_PATTERN, NUMBER_PATTERN};
+// The last two may run on, but only within one word, which a cut then parts and does not change.
+static const char *const CUTTABLE[] = {GPT2_PATTERN,       LLAMA3_PATTERN, QWEN2_PATTERN,
+                                       DIGIT_PATTERN,      NUMBER_PATTERN, (BEFORE_MARK_PATTERN),
+                                       AFTER_SPACE_PATTERN};
 static const char CUT_PATTERN[] = "(?<=[\\p{L}\\p{N}])[^\\p{L}\\p{N}]";
 
 struct Splitter {
     AddedTokens added[TOKEN_PASSES];
+    Table normalized_names; // -> id, of the normalized tokens as they were given
+    Normalizer normalizer;
+    Metaspace metaspace;
+    const Characters *characters; // or NULL
     pcre2_code *steps[MAX_STEPS]; // NULL for the prefix space
     int step_count;
     uint64_t steps_fingerprint;
@@ -42,12 +49,53 @@ void splitter_destroy(Splitter *splitter) {
     for (int step = 0; step < splitter->step_count; step++) {
         pcre2_code_free(splitter->steps[step]);
     }
+    table_free(&splitter->normalized_names);
+    normalizer_free(&splitter->normalizer);
     pcre2_code_free(splitter->cut);
     free(splitter);
 }
 
+Status splitter_read_normalizer(Splitter *splitter, json_t *description) {
+    return normalizer_read(description, &splitter->normalizer);
+}
+
+const Normalizer *splitter_normalizer(const Splitter *splitter) {
+    return &splitter->normalizer;
+}
+
+void splitter_use_metaspace(Splitter *splitter, SpacePrefix prefix) {
+    splitter->metaspace = (Metaspace){true, prefix};
+}
+
+Metaspace splitter_metaspace(const Splitter *splitter) {
+    return splitter->metaspace;
+}
+
+void splitter_use_characters(Splitter *splitter, const Characters *characters) {
+    splitter->characters = characters;
+}
+
+static Status add_normalized(Splitter *splitter, Text name, AddedToken token,
+                             NormalizerScratch *scratch) {
+    AddedTokens *added = &splitter->added[NORMALIZED_TOKENS];
+    Text content = name;
+    TRY(normalizer_apply(&splitter->normalizer, scratch, false, &content));
+    if (content.size == 0 || (added_id(added, content) != NO_TOKEN &&
+                              table_find(&splitter->normalized_names, name) == NULL)) {
+        return BAD_INPUT(
+            "the normalizer makes the added token \"%.*s\" empty, or the same as another",
+            (int)name.size, name.bytes);
+    }
+    TRY(table_set(&splitter->normalized_names, name, token.id));
+    return added_add(added, content, token);
+}
+
 Status splitter_add_token(Splitter *splitter, Text content, AddedToken token, bool normalized) {
-    return added_add(&splitter->added[normalized], content, token);
+    NormalizerScratch scratch = {0};
+    const Status status = normalized ? add_normalized(splitter, content, token, &scratch)
+                                     : added_add(&splitter->added[RAW_TOKENS], content, token);
+    normalizer_scratch_free(&scratch);
+    return status;
 }
 
 static Status add_step(Splitter *splitter, const char *pattern) {
@@ -75,7 +123,11 @@ Status splitter_add_prefix_space(Splitter *splitter) {
 }
 
 uint64_t splitter_fingerprint(const Splitter *splitter) {
-    uint64_t fingerprint = splitter->steps_fingerprint;
+    uint64_t fingerprint =
+        normalizer_fingerprint(&splitter->normalizer, splitter->steps_fingerprint);
+    if (splitter->metaspace.is_used) {
+        fingerprint = hash_number(splitter->metaspace.prefix, fingerprint);
+    }
     for (int pass = 0; pass < TOKEN_PASSES; pass++) {
         fingerprint = table_fingerprint(&splitter->added[pass].table, fingerprint);
     }
@@ -83,8 +135,9 @@ uint64_t splitter_fingerprint(const Splitter *splitter) {
 }
 
 int32_t splitter_added_token(const Splitter *splitter, Text content) {
-    const int32_t id = added_id(&splitter->added[0], content);
-    return id != NO_TOKEN ? id : added_id(&splitter->added[1], content);
+    const int32_t id = added_id(&splitter->added[RAW_TOKENS], content);
+    const TableEntry *entry = table_find(&splitter->normalized_names, content);
+    return id == NO_TOKEN && entry != NULL ? (int32_t)entry->value : id;
 }
 
 bool splitter_has_patterns(const Splitter *splitter, const char *const *patterns) {
@@ -99,6 +152,9 @@ typedef struct {
     const Splitter *splitter;
     const PieceSink *sink;
     Matcher matcher;
+    bool continues;
+    NormalizerScratch normalized;
+    Buffer marked;
 } Job;
 
 static Status run_steps(const Job *job, int step, Text text, bool known_valid);
@@ -154,25 +210,107 @@ static Status run_steps(const Job *job, int step, Text text, bool known_valid) {
     return known_valid ? split_by_pattern(job, step, text) : split_valid_runs(job, step, text);
 }
 
-static Status split_at_tokens(const Job *job, int pass, Text text) {
-    if (pass == TOKEN_PASSES) {
+// `is_first` says that a piece lies at the start of the text that was given.
+static Status split_piece(Job *job, Text text, bool is_first) {
+    const Metaspace metaspace = job->splitter->metaspace;
+    if (!metaspace.is_used || text.size == 0) {
         return run_steps(job, 0, text, false);
     }
-    size_t from = 0;
-    AddedMatch match;
-    for (; added_find(&job->splitter->added[pass], text, from, &match); from = match.end) {
-        TRY(split_at_tokens(job, pass + 1, text_slice(text, from, match.start)));
-        TRY(job->sink->token(job->sink->context, match.id));
+    const bool is_due = is_first ? metaspace.prefix != PREFIX_NEVER && !job->continues
+                                 : metaspace.prefix == PREFIX_ALWAYS;
+    job->marked.size = 0;
+    if (is_due && text.bytes[0] != ' ' && !text_starts_with(text, text_of(SPACE_MARK))) {
+        TRY(buffer_append(&job->marked, text_of(SPACE_MARK)));
     }
-    return split_at_tokens(job, pass + 1, text_slice(text, from, text.size));
+    TRY(mark_spaces(text, &job->marked));
+    return run_steps(job, 0, buffer_text(&job->marked), false);
 }
 
-Status splitter_split(const Splitter *splitter, Text text, const PieceSink *sink) {
-    Job job = {.splitter = splitter, .sink = sink};
+static Status split_at_tokens(Job *job, int pass, Text text, bool is_first) {
+    if (pass == TOKEN_PASSES) {
+        return split_piece(job, text, is_first);
+    }
+    if (pass == NORMALIZED_TOKENS) {
+        TRY(normalizer_apply(&job->splitter->normalizer, &job->normalized,
+                             is_first && job->continues, &text));
+    }
+    size_t from = 0;
+    AddedMatch match = {0};
+    for (; added_find(&job->splitter->added[pass], text, match.content_end, &match);
+         from = match.end) {
+        const Text before = text_slice(text, from, size_max(from, match.start));
+        TRY(split_at_tokens(job, pass + 1, before, is_first && from == 0));
+        TRY(job->sink->token(job->sink->context, match.id));
+    }
+    return split_at_tokens(job, pass + 1, text_slice(text, from, text.size), is_first && from == 0);
+}
+
+Status splitter_split(const Splitter *splitter, Text text, bool continues, const PieceSink *sink) {
+    Job job = {.splitter = splitter, .sink = sink, .continues = continues};
     TRY(matcher_create(&job.matcher));
-    const Status status = split_at_tokens(&job, 0, text);
+    const Status status = split_at_tokens(&job, RAW_TOKENS, text, true);
     matcher_destroy(&job.matcher);
+    normalizer_scratch_free(&job.normalized);
+    free(job.marked.bytes);
     return status;
+}
+
+// The characters on both sides of a place, as the steps will see them.
+typedef struct {
+    char bytes[8];
+    size_t size;
+    uint32_t characters[2];
+} Seam;
+
+// Adds the last character of the left side, or the first of the right, if it has any.
+static Status add_side(const Splitter *splitter, Text text, bool is_right, Seam *seam) {
+    NormalizerScratch scratch = {0};
+    const Status status = normalizer_apply(&splitter->normalizer, &scratch, true, &text);
+    if (status == STATUS_OK && text.size > 0) {
+        text =
+            text_slice(text, is_right ? 0 : utf8_character_start(text, text.size - 1), text.size);
+        text = splitter->metaspace.is_used && text.bytes[0] == ' ' ? text_of(SPACE_MARK) : text;
+        const size_t size = utf8_decode(text, &seam->characters[is_right]);
+        memcpy(seam->bytes + seam->size, text.bytes, size);
+        seam->size += size;
+    }
+    normalizer_scratch_free(&scratch);
+    return status;
+}
+
+// Marks are reordered, and composed with what is before them.
+static bool has_mark(Text valid) {
+    bool found = false;
+    for (size_t place = 0; place < valid.size;) {
+        uint32_t character;
+        place += utf8_decode(text_slice(valid, place, valid.size), &character);
+        found |= unicode_is_mark(character);
+    }
+    return found;
+}
+
+// Whether a match of CUT_PATTERN in valid text is still one after the normalizer, and is either the
+// end of a word or a place that no merge crosses.
+static Status check_cut(const Splitter *splitter, const Matcher *matcher, Text run, size_t place,
+                        bool *holds) {
+    *holds = splitter->normalizer.count == 0 && splitter->splits_words;
+    if (*holds || place < SEAM_BYTES || place + SEAM_BYTES >= run.size) {
+        return STATUS_OK;
+    }
+    const Text left = text_slice(run, utf8_character_start(run, place - SEAM_BYTES), place);
+    const Text right = text_slice(run, place, utf8_character_start(run, place + SEAM_BYTES));
+    if (has_mark(right)) {
+        return STATUS_OK;
+    }
+    Seam seam = {0};
+    TRY(add_side(splitter, left, false, &seam));
+    TRY(add_side(splitter, right, true, &seam));
+    Match match;
+    TRY(matcher_find(matcher, splitter->cut, (Text){seam.bytes, seam.size}, 0, &match));
+    *holds = match.start < match.end &&
+             (splitter->splits_words ||
+              !characters_may_join(splitter->characters, seam.characters[0], seam.characters[1]));
+    return STATUS_OK;
 }
 
 // Looks through the valid run of text[start, end).
@@ -183,17 +321,28 @@ static Status find_cut_in_run(const Splitter *splitter, const Matcher *matcher, 
     for (size_t from = 0; from < run.size && *cut == 0; from = match.end) {
         TRY(matcher_find(matcher, splitter->cut, run, from, &match));
         const size_t place = start + match.start;
-        if (place < end && !added_may_touch(&splitter->added[0], text, place) &&
-            !added_may_touch(&splitter->added[1], text, place)) {
-            *cut = place;
+        if (place < end && !added_may_touch(&splitter->added[RAW_TOKENS], text, place) &&
+            !added_may_touch(&splitter->added[NORMALIZED_TOKENS], text, place)) {
+            bool holds;
+            TRY(check_cut(splitter, matcher, run, match.start, &holds));
+            *cut = holds ? place : 0;
         }
     }
     return STATUS_OK;
 }
 
+// Normalized tokens could not be seen in the text as it is read.
+static bool has_cuts(const Splitter *splitter) {
+    const Normalizer *normalizer = &splitter->normalizer;
+    return !splitter->has_unknown_step &&
+           (splitter->splits_words || splitter->characters != NULL) &&
+           !normalizer_edits_strings(normalizer) &&
+           (normalizer->count == 0 || splitter->normalized_names.count == 0);
+}
+
 Status splitter_find_cut(const Splitter *splitter, Text text, size_t from, size_t *cut) {
     *cut = 0;
-    if (splitter->has_unknown_step || !splitter->splits_words) {
+    if (!has_cuts(splitter)) {
         return STATUS_OK;
     }
     Matcher matcher;

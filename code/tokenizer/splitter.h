@@ -1,14 +1,20 @@
-// Finds the added tokens in a text, and cuts what lies between them into words, which BPE then
-// encodes one by one. A run of bytes that are not UTF-8 is a word of its own.
+// Finds the added tokens in a text, normalizes what lies between them, and cuts that into words,
+// which BPE then encodes one by one. Under a pattern, a run of bytes that are not UTF-8 is a word.
 #pragma once
 
 #include "tokenizer/added.h"
+#include "tokenizer/characters.h"
+#include "tokenizer/normalizer.h"
 
 #define GPT2_PATTERN                                                                               \
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
-#define LLAMA3_PATTERN                                                                             \
-    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}{1,3}|"                      \
+#define PATTERN_WITH_NUMBERS(numbers)                                                              \
+    "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|" numbers "|"                      \
     " ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define LLAMA3_PATTERN PATTERN_WITH_NUMBERS("\\p{N}{1,3}")
+#define QWEN2_PATTERN PATTERN_WITH_NUMBERS("\\p{N}")
+#define BEFORE_MARK_PATTERN SPACE_MARK "[^" SPACE_MARK "]*"
+#define AFTER_SPACE_PATTERN "[^ ]+ ?| "
 #define DIGIT_PATTERN "\\p{N}"
 #define NUMBER_PATTERN "\\p{N}+"
 
@@ -17,7 +23,26 @@ typedef struct Splitter Splitter;
 Status splitter_create(Splitter **splitter);
 void splitter_destroy(Splitter *splitter); // accepts NULL
 
-// Tokens that are not `normalized` are looked for first.
+Status splitter_read_normalizer(Splitter *splitter, json_t *description); // before any token
+const Normalizer *splitter_normalizer(const Splitter *splitter);
+
+// Metaspace comes before the steps. It marks the spaces, and puts a mark before no piece between
+// added tokens, before the one that starts the text, or before each, unless it starts with one.
+typedef enum { PREFIX_NEVER, PREFIX_FIRST, PREFIX_ALWAYS } SpacePrefix;
+
+typedef struct {
+    bool is_used;
+    SpacePrefix prefix;
+} Metaspace;
+
+void splitter_use_metaspace(Splitter *splitter, SpacePrefix prefix);
+Metaspace splitter_metaspace(const Splitter *splitter);
+
+// Lets a long text be cut within a word, where no merge can cross. They must outlive the splitter.
+void splitter_use_characters(Splitter *splitter, const Characters *characters);
+
+// Tokens that are not `normalized` are looked for first. The others are normalized, and looked for
+// in the normalized text.
 Status splitter_add_token(Splitter *splitter, Text content, AddedToken token, bool normalized);
 
 // Each step works on the pieces that the one before left. A pattern's matches, and the gaps between
@@ -37,8 +62,9 @@ typedef struct {
     Status (*token)(void *context, int32_t id);
 } PieceSink;
 
-Status splitter_split(const Splitter *splitter, Text text, const PieceSink *sink);
+// A text that `continues` another, as after a cut, gets nothing from Prepend or Metaspace's prefix.
+Status splitter_split(const Splitter *splitter, Text text, bool continues, const PieceSink *sink);
 
-// A place after `from` where a long text can be cut without changing its pieces, whatever follows
+// A place after `from` where a long text can be cut without changing its tokens, whatever follows
 // `text`; or 0 if none is known.
 Status splitter_find_cut(const Splitter *splitter, Text text, size_t from, size_t *cut);

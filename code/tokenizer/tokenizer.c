@@ -170,6 +170,17 @@ Text tokenizer_token(const Tokenizer *tokenizer, int32_t id) {
     return rules_token(&tokenizer->rules, id);
 }
 
+Text tokenizer_token_after(const Tokenizer *tokenizer, const int32_t *before, int64_t count,
+                           int32_t id) {
+    const Rules *rules = &tokenizer->rules;
+    const Text token = rules_token(rules, id);
+    bool strips = rules->strips_first_space && text_starts_with(token, text_of(" "));
+    for (int64_t i = count - 1; i >= 0 && strips; i--) {
+        strips = rules_is_special(rules, before[i]);
+    }
+    return text_slice(token, strips, token.size);
+}
+
 const TokenizerUsage *tokenizer_usage(const Tokenizer *tokenizer) {
     return &tokenizer->record.usage;
 }
@@ -183,6 +194,7 @@ SplitStyle tokenizer_split_style(const Tokenizer *tokenizer) {
         [SPLIT_GPT2] = {GPT2_PATTERN},
         [SPLIT_SMOLLM2] = {DIGIT_PATTERN, GPT2_PATTERN},
         [SPLIT_LLAMA3] = {LLAMA3_PATTERN},
+        [SPLIT_QWEN2] = {QWEN2_PATTERN},
     };
     const Splitter *splitter = tokenizer->rules.splitter;
     SplitStyle style = splitter != NULL ? SPLIT_GPT2 : SPLIT_NONE;

@@ -1,4 +1,4 @@
-// Text to token ids and back: plain bytes, or the byte-level BPE of a Hugging Face tokenizer.json.
+// Text to token ids and back: plain bytes, or the BPE of a Hugging Face tokenizer.json.
 // Threads may share a Tokenizer.
 #pragma once
 
@@ -55,6 +55,11 @@ Text tokenizer_json(const Tokenizer *tokenizer);
 // The bytes that a token stands for, which may be part of a character. Empty for an unknown id.
 Text tokenizer_token(const Tokenizer *tokenizer, int32_t id);
 
+// The same, for a token that follows `count` others. After none but special tokens it lacks the
+// space that some tokenizers put before every text.
+Text tokenizer_token_after(const Tokenizer *tokenizer, const int32_t *before, int64_t count,
+                           int32_t id);
+
 // Appends the ids of `text`, which may hold any bytes. Adds no start or end token.
 Status tokenizer_encode(const Tokenizer *tokenizer, Text text, TokenList *tokens);
 
@@ -71,7 +76,14 @@ Status tokenizer_with_usage(const Tokenizer *tokenizer, const TokenizerUsage *us
                             Tokenizer **copy);
 
 // How text is split into words, for formats that can only name the way.
-typedef enum { SPLIT_NONE, SPLIT_GPT2, SPLIT_SMOLLM2, SPLIT_LLAMA3, SPLIT_OTHER } SplitStyle;
+typedef enum {
+    SPLIT_NONE,
+    SPLIT_GPT2,
+    SPLIT_SMOLLM2,
+    SPLIT_LLAMA3,
+    SPLIT_QWEN2,
+    SPLIT_OTHER
+} SplitStyle;
 
 SplitStyle tokenizer_split_style(const Tokenizer *tokenizer); // SPLIT_NONE only for bytes
 

@@ -16,6 +16,7 @@ import torch
 from safetensors.numpy import save_file
 from support import export_samples as samples
 from support import runs
+from support import tokenizer_kinds as kinds
 from support.export_samples import AWKWARD, CPU
 from support.model_files import write_json, write_random_llama
 from support.tokenizer_folders import IDS, ROBERTA, STARTS, write_model
@@ -224,3 +225,23 @@ def test_bytes_with_an_added_token_give_the_same_ids(octet, serve):
     write_json("grown/added_tokens.json", {"owls": 256})
     assert 256 in samples.octet_ids(octet, "grown")
     assert_same_ids(octet, "grown", serve("grown"))
+
+
+@pytest.mark.parametrize("kind", ["qwen", *kinds.CHARACTER_KINDS])
+def test_each_kind_of_tokenizer_gives_the_same_ids(octet, serve, root, kind):
+    prose = (root / "doc/data.md").read_text()
+    if kind == "qwen":
+        tokenizer = kinds.qwen([prose, AWKWARD], 1500)
+    else:
+        tokenizer = kinds.over_characters(kind, kinds.learn_characters([prose], 1500, 80, True))
+    write_random_llama("llama", vocab_size=tokenizer.get_vocab_size() + 3)
+    tokenizer.save("llama/tokenizer.json")
+    server = serve("llama")
+    texts = [AWKWARD, prose.replace("</s>", ""), (root / "code/tokenizer/bpe.c").read_text()]
+    # llama.cpp has only Llama 2's way to put a space first.
+    texts += ["  a</s>b</s> c<unk><b>"] if kind != "mistral" else []
+    for text in texts:
+        ids = server.ask("/tokenize", content=text, add_special=True)["tokens"]
+        assert ids == tokenizer.encode(text).ids
+    ids = tokenizer.encode("One  two é 🙂\n", add_special_tokens=False).ids
+    assert server.ask("/detokenize", tokens=ids)["content"].lstrip() == "One  two é 🙂\n"

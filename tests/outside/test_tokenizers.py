@@ -1,5 +1,6 @@
 """Our ids against those of Hugging Face tokenizers."""
 
+import json
 import random
 import sys
 import unicodedata
@@ -7,12 +8,17 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
-from tokenizers import AddedToken, Regex, Tokenizer, models, trainers
+from support import tokenizer_kinds as kinds
+from support.model_files import write_json, write_random_llama
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, trainers
+from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
+from transformers import AutoTokenizer
 
 PUBLISHED = [
     "openai-community/gpt2",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM3-3B",
     "FacebookAI/roberta-base",  # its <mask> strips white space
 ]
 LLAMA3 = (
@@ -27,6 +33,9 @@ FRAGMENTS = [
     *["\u180e", "\u2003", "\u2028", "\u200b", "\u3000", "\ufeff", "\x00", "\x04", "\x7f", "\xad"],
     *["!", "...", "->", "(x)", "{}", "_", "/", "<", "<|", "|>", "<|endoftext|>", "<|im_start|>"],
     *["<s>", "</s>", "<mask>", "<left>", "<right>", "two words", "<a>", "<a>b", "b<c"],
+    *["\u0323", "\u0301", "\u0307", "\u0338", "=", "\u212b", "\u0958", "\u0344", "\u1dfa", "İΣ"],
+    *["\u1112", "\u1161", "\u11ab", "\u11a7", "가", "ﬁ", "ｶ", "ﾞ", "㈱", "㋿", "™", "\u037a", "，"],
+    *["\u2581", "\u2581\u2581", "<unk>", "<0x41>", "<b>", " <a>", "É", "TWO WORDS", "\U0010fffd"],
 ]
 
 
@@ -49,6 +58,7 @@ STYLES = {
     "smollm2": after(pre.Digits(individual_digits=True)),
     "numbers": after(pre.Digits(), add_prefix_space=True),
     "llama3": after(pre.Split(Regex(LLAMA3), "isolated"), use_regex=False),
+    "qwen2": after(pre.Split(Regex(kinds.QWEN2), "isolated"), use_regex=False),
     "own pattern": after(pre.Split(Regex(r"\s?\p{Lu}\p{Ll}*|\d{2}|\S\s"), "isolated")),
     "no pattern": byte_level(use_regex=False),
 }
@@ -120,6 +130,136 @@ def test_styles(octet, unsplit, style, ignore_merges):
     tokenizer.add_tokens([AddedToken("<right>", rstrip=True)])
     tokenizer.save("tokenizer.json")
     assert_same_ids(octet, "tokenizer.json", jumble(2, 150_000))
+
+
+NORMALIZERS = {
+    "NFC": norm.NFC(),
+    "NFD": norm.NFD(),
+    "NFKC": norm.NFKC(),
+    "NFKD": norm.NFKD(),
+    "Lowercase": norm.Lowercase(),
+    "StripAccents": norm.StripAccents(),
+    "Strip": norm.Strip(),
+    "Strip left": norm.Strip(right=False),
+    "Prepend": norm.Prepend("é "),
+    "Replace": norm.Replace("  ", "$0"),
+    "Replace a pattern": norm.Replace(Regex(r"\s{2,}|\d"), ""),
+    "Sequence": norm.Sequence([norm.NFKD(), norm.StripAccents(), norm.Lowercase(), norm.NFC()]),
+}
+
+
+def assert_same_on_rows_and_a_long_text(octet, tokenizer):
+    """Rows try many starts and ends, and a long text is cut into chunks."""
+    tokenizer.save("tokenizer.json")
+    assert_same_ids(octet, "tokenizer.json", jumble(2, 150_000))
+    tokenizer.post_processor = None
+    tokenizer.save("tokenizer.json")
+    rows = [jumble(seed, 1 + seed % 5)[1:] for seed in range(3000)]
+    Path("rows.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
+    flags = ["--tokenizer=tokenizer.json", "--document-token=0"]
+    expected = []
+    for row in tokenizer.encode_batch_fast(rows):
+        expected += row.ids if row.ids[-1:] == [0] else [*row.ids, 0]
+    ours = octet.json("tokenize", "rows.jsonl", *flags)["ids"]
+    assert ours in (expected, expected[:-1])  # the last row gets no end token
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("name", NORMALIZERS)
+def test_normalizers(octet, unsplit, name, normalized):
+    tokenizer = Tokenizer.from_str(unsplit)
+    tokenizer.normalizer = NORMALIZERS[name]
+    tokenizer.pre_tokenizer = STYLES["qwen2"]
+    tokenizer.add_special_tokens(["<|endoftext|>", "b<c"])
+    added = ["Two Words", "two words!", "<a>", "e\u0301ﬁ", "naïve"]
+    tokenizer.add_tokens([AddedToken(content, normalized=normalized) for content in added])
+    assert_same_on_rows_and_a_long_text(octet, tokenizer)
+
+
+@pytest.mark.parametrize("name", ["NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents"])
+def test_every_character_is_normalized_alike(octet, name):
+    """Alone, decomposed, between marks of a low and a high class, and after a syllable."""
+    spelling = pre.ByteLevel.alphabet()
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(spelling)}, []))
+    tokenizer.normalizer = NORMALIZERS[name]
+    tokenizer.pre_tokenizer = byte_level()
+    tokenizer.save("tokenizer.json")
+    if int(unicodedata.unidata_version.split(".")[0]) > 15:
+        pytest.skip("Python lists characters that utf8proc may not know")
+    characters = map(chr, range(sys.maxunicode + 1))
+    known = [c for c in characters if unicodedata.category(c) not in ("Cn", "Cs", "Co")]
+    known = [c for c in known if not unicodedata.name(c, "").startswith("CJK UNIFIED")]
+    text = "".join(f"{c} {unicodedata.normalize('NFD', c)} a\u0345{c}\u0334가{c}" for c in known)
+    assert_same_ids(octet, "tokenizer.json", text, "--encoding=bytes")
+
+
+@pytest.fixture(scope="module", params=["in words", "across words"])
+def learnt(request):
+    texts = [jumble(seed, 20).replace("\0", "") for seed in range(3000)]  # as SentencePiece does
+    return kinds.learn_characters(texts, 3000, 110, request.param == "in words")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("kind", kinds.CHARACTER_KINDS)
+def test_families_over_characters(octet, learnt, kind, normalized):
+    tokenizer = kinds.over_characters(kind, learnt)
+    tokenizer.add_tokens([AddedToken(text, normalized=normalized) for text in ["<a>", "two words"]])
+    tokenizer.add_special_tokens([AddedToken("<right>", rstrip=True), AddedToken("<left>", lstrip=True)])
+    assert_same_on_rows_and_a_long_text(octet, tokenizer)
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("scheme", ["first", "always", "never"])
+def test_metaspace(octet, learnt, scheme, split):
+    tokenizer = kinds.over_characters("mistral", learnt)
+    tokenizer.normalizer = norm.NFKC()
+    tokenizer.pre_tokenizer = pre.Metaspace(prepend_scheme=scheme, split=split)
+    tokenizer.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    assert_same_on_rows_and_a_long_text(octet, tokenizer)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"byte_fallback": False},
+        {"byte_fallback": False, "fuse_unk": False},
+        {"byte_fallback": False, "unk_token": None},
+        {"byte_tokens": kinds.BYTE_TOKENS[:0xE8]},
+    ],
+    ids=["fused", "not fused", "left out", "some bytes"],
+)
+def test_unknown_characters(octet, learnt, options):
+    assert_same_on_rows_and_a_long_text(octet, kinds.over_characters("llama2", learnt, **options))
+
+
+def test_merges_of_byte_tokens(octet, learnt):
+    merges = [["<0xF4>", "<0x8F>"], ["e", "<0xF4><0x8F>"], ["<0xBD>", kinds.MARK]]
+    vocab = [*learnt["vocab"], *("".join(merge) for merge in merges)]
+    extended = {"vocab": vocab, "merges": merges + learnt["merges"]}
+    assert_same_on_rows_and_a_long_text(octet, kinds.over_characters("llama2", extended))
+
+
+@pytest.mark.parametrize("kind", kinds.CHARACTER_KINDS)
+def test_generated_text_and_exports_over_characters(octet, kind):
+    words = kinds.learn_characters([" one two three four five six"], 60, 50, True)
+    tokenizer = kinds.over_characters(kind, words)
+    write_random_llama("llama", vocab_size=tokenizer.get_vocab_size())
+    tokenizer.save("llama/tokenizer.json")
+    write_json("llama/tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>"})
+    Path("rows.jsonl").write_text('{"text": "one two é three\\nfour"}\n' * 400)
+    sizes = ["train.length=32", "train.batch=4", "train.steps=80", "optimizer.lr=0.003"]
+    octet.run("train", "--data=rows.jsonl", "model.init=llama", "run.dir=run", *sizes)
+    octet.run("export", "run", "exported", "--format=hf")
+    theirs = AutoTokenizer.from_pretrained("exported")
+    text = jumble(5, 300)
+    assert theirs(text)["input_ids"] == tokenizer.encode(text).ids
+    for model in ["run", "exported"]:
+        for prompt, rest in [("", "one two é three\nfour"), ("one", " two é three\nfour")]:
+            made = octet.json("generate", model, f"--prompt={prompt}", "--temperature=0")
+            assert made["text"] == rest
+            assert tokenizer.decode(tokenizer.encode(prompt).ids + made["ids"]) == prompt + rest
 
 
 def test_every_character_of_unicode_14_is_classed_alike(octet):

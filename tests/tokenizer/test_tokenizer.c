@@ -20,7 +20,7 @@ static Status note_token(void *notes, int32_t id) {
 }
 
 static void note_pieces(const Splitter *splitter, Text text, Buffer *notes) {
-    ASSERT_OK(splitter_split(splitter, text, &(PieceSink){notes, note_word, note_token}));
+    ASSERT_OK(splitter_split(splitter, text, false, &(PieceSink){notes, note_word, note_token}));
 }
 
 enum { GPT2, SMOLLM2, LLAMA3, STYLES };

@@ -67,8 +67,11 @@ static int64_t count_newlines(Text text) {
 static Status hand_over(Chunker *chunker, size_t cut, Chunk *chunk) {
     const Buffer spare = chunk->text;
     const Text read = buffer_text(&chunker->pending);
-    *chunk =
-        (Chunk){.text = chunker->pending, .origin = chunker->origin, .ends_file = cut == read.size};
+    *chunk = (Chunk){.text = chunker->pending,
+                     .origin = chunker->origin,
+                     .continues_file = chunker->is_cut,
+                     .ends_file = cut == read.size};
+    chunker->is_cut = !chunk->ends_file;
     chunk->text.size = cut;
     chunker->pending = spare;
     chunker->origin.line += reads_rows(chunker) ? count_newlines(buffer_text(&chunk->text)) : 0;

@@ -12,7 +12,7 @@ enum { CHUNK_BYTES = 1 << 18 }; // about; more if there is no place to cut
 typedef struct {
     Buffer text; // empty after the last chunk
     Origin origin;
-    bool ends_file;
+    bool continues_file, ends_file;
 } Chunk;
 
 static inline bool chunk_has_rows(const Chunk *chunk) {
@@ -30,6 +30,7 @@ typedef struct {
     Reader *reader;         // NULL between files
     Buffer pending;         // read, and in no chunk yet
     Origin origin;          // of that
+    bool is_cut;            // a chunk has the start of this file
     int64_t finished_bytes; // stored bytes of the files before this one
 } Chunker;
 

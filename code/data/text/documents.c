@@ -99,7 +99,9 @@ static Status take_line(void *context, json_t *line) {
     }
     Text text;
     TRY(row_text(line, &worker->team->documents->fields, &text));
-    return text.size > 0 ? sink->take(sink->context, worker->index, text, true) : STATUS_OK;
+    return text.size > 0
+               ? sink->take(sink->context, worker->index, text, (DocumentPart){.ends = true})
+               : STATUS_OK;
 }
 
 static Status work_on_chunk(Worker *worker) {
@@ -112,7 +114,8 @@ static Status work_on_chunk(Worker *worker) {
     if (sink->take_line != NULL) {
         return BAD_INPUT("%s is text, which cannot be mixed with examples", chunk->origin.name);
     }
-    return sink->take(sink->context, worker->index, text, chunk->ends_file);
+    return sink->take(sink->context, worker->index, text,
+                      (DocumentPart){chunk->continues_file, chunk->ends_file});
 }
 
 static void commit_chunk(const Worker *worker, Status status) {

@@ -16,11 +16,16 @@ typedef struct {
 // How many threads will work on them.
 int documents_workers(const Documents *documents);
 
+// Where a text lies in its document.
+typedef struct {
+    bool continues, ends;
+} DocumentPart;
+
 typedef struct {
     void *context;
 
     // Runs on many threads at once. A document may come in parts, on different workers.
-    Status (*take)(void *context, int worker, Text text, bool ends_document);
+    Status (*take)(void *context, int worker, Text text, DocumentPart part);
 
     // Optional. Runs on one thread at a time and in the order of the input, to collect what a
     // worker has taken since its last commit.

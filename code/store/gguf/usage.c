@@ -14,7 +14,8 @@ static const char *const END_KEYS[] = {"tokenizer.ggml.eos_token_id", "tokenizer
 
 // llama.cpp stops at these whether or not a key names them, so they are the last to get one.
 static const char *const KNOWN_ENDS[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>",
-                                         "<|eot_id|>",    "<|eom_id|>",      "<|end|>"};
+                                         "<|eot_id|>",    "<|eom_id|>",      "<|end|>",
+                                         "<end_of_turn>"};
 
 // The keys of generation_config.json that llama.cpp has too.
 static const struct {

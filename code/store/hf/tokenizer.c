@@ -56,6 +56,7 @@ Status hf_tokenizer_document(const Tokenizer *tokenizer, json_t **document) {
 
 static bool is_bytes(const Rules *rules) {
     bool same = rules->vocab == 256 && rules->suffix.count == 0 && rules->splits_special_tokens &&
+                splitter_normalizer(rules->splitter)->count == 0 &&
                 splitter_has_patterns(rules->splitter, (const char *[]){NULL});
     for (int32_t byte = 0; byte < 256; byte++) {
         same &= rules->bpe.byte_ids[byte] == byte;

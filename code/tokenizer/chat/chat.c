@@ -227,7 +227,7 @@ static Status add_texts(const ChatLayout *layout, Encoder *encoder, Text prompt,
     TRY(tokens_append(tokens, usage->prefix.ids, usage->prefix.count));
     TRY(encoder_encode(encoder, prompt, tokens));
     const int64_t first = tokens->count;
-    TRY(encoder_encode(encoder, completion, tokens));
+    TRY(encoder_encode_part(encoder, completion, prompt.size > 0, tokens));
     TRY(tokens_append(tokens, &usage->end, usage->end != NO_TOKEN));
     mark_answer(tokens, first, tokens->count);
     return STATUS_OK;
