@@ -193,6 +193,16 @@ static void layer_norm_backward(Backend *backend, const NormBackward *op) {
     cuda_layer_norm_backward(backend, op, scratch->gain_parts, scratch->gain_part_floats);
 }
 
+static void heads_backward(Backend *backend, const HeadsBackward *op) {
+    const Scratch *scratch = &as_cuda(backend)->scratch;
+    cuda_heads_backward(backend, op, scratch->gain_parts, scratch->gain_part_floats);
+}
+
+static void bias_gradient(Backend *backend, const BiasGradient *op) {
+    const Scratch *scratch = &as_cuda(backend)->scratch;
+    cuda_bias_gradient(backend, op, scratch->gain_parts, scratch->gain_part_floats);
+}
+
 static void recurrence_forward(Backend *backend, const RecurrenceForward *op) {
     cuda_recurrence_forward(backend, op, &as_cuda(backend)->scratch.recurrence);
 }
@@ -248,12 +258,14 @@ static const BackendOps OPS = {
     .copy = cuda_copy,
     .gather = cuda_gather,
     .scatter = cuda_scatter,
+    .add_bias = cuda_add_bias,
+    .bias_gradient = bias_gradient,
     .norm_forward = cuda_norm_forward,
     .norm_backward = norm_backward,
     .layer_norm_forward = cuda_layer_norm_forward,
     .layer_norm_backward = layer_norm_backward,
     .heads_forward = cuda_heads_forward,
-    .heads_backward = cuda_heads_backward,
+    .heads_backward = heads_backward,
     .combine_forward = cuda_combine_forward,
     .combine_backward = cuda_combine_backward,
     .activation_forward = cuda_activation_forward,

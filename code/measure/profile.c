@@ -98,12 +98,15 @@ static KernelTime attends(const AttentionShape *shape, int times_forward) {
 // The work of each of BACKEND_OPERATIONS, from its argument `op`.
 #define WORK_gather MOVES(op->addend, op->out, op->out)
 #define WORK_scatter MOVES(op->rows, op->rows, op->rows)
+#define WORK_add_bias MOVES(op->product, op->out)
+#define WORK_bias_gradient MOVES(op->dy)
 #define WORK_norm_forward MOVES(op->x, op->addend, op->sum, op->out)
 #define WORK_norm_backward moves(BYTES(op->x, op->product, op->dx) + op->accumulate * BYTES(op->dx))
 #define WORK_layer_norm_forward WORK_norm_forward
 #define WORK_layer_norm_backward WORK_norm_backward
-#define WORK_heads_forward MOVES(op->product, op->out)
-#define WORK_heads_backward MOVES(op->out, op->gradient, op->gradient)
+#define WORK_heads_forward MOVES(op->product, op->out, op->normed)
+#define WORK_heads_backward                                                                        \
+    MOVES(op->normed.data != NULL ? op->normed : op->out, op->gradient, op->gradient)
 #define WORK_combine_forward MOVES(op->gate, op->attended, op->out)
 #define WORK_combine_backward MOVES(op->gate, op->attended, op->product, op->d_gate, op->d_attended)
 #define WORK_activation_forward MOVES(op->product, op->hidden, op->out)

@@ -137,14 +137,45 @@ NUM_INLINE float silu_slope(Gate gate) {
     return gate.sigmoid * (1 + gate.x * (1 - gate.sigmoid));
 }
 
-NUM_INLINE float swiglu(bool narrow, Gate gate, float up) {
+// GELU's tanh approximation is x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x^2)), so it is the silu
+// of a Gate with that sigmoid. Beyond GELU_REACH the sigmoid is within 1e-21 of 0 or 1, and is
+// taken as that: the cube could overflow, and the tail would breed slow denormals.
+#define GELU_LINEAR 1.59576912F  // 2 * sqrt(2 / pi)
+#define GELU_CUBIC 0.0713548163F // 0.044715 times that
+#define GELU_REACH 8.0F
+
+// NaN stays NaN.
+NUM_INLINE float within_gelu_reach(float x) {
+    const float above = x < -GELU_REACH ? -GELU_REACH : x;
+    return above > GELU_REACH ? GELU_REACH : above;
+}
+
+NUM_INLINE float gelu_argument(float x) {
+    const float near = within_gelu_reach(x);
+    return near * (GELU_LINEAR + GELU_CUBIC * (near * near));
+}
+
+NUM_INLINE Gate gelu_gate(float x, float sigmoid_of_argument) {
+    const Gate gate = {x < -GELU_REACH ? -GELU_REACH : x,
+                       x < -GELU_REACH ? 0 : sigmoid_of_argument};
+    return gate;
+}
+
+NUM_INLINE float gelu_slope(Gate gate) {
+    const float near = within_gelu_reach(gate.x);
+    const float steepness = near * (GELU_LINEAR + 3 * GELU_CUBIC * (near * near));
+    return gate.sigmoid * (1 + steepness * (1 - gate.sigmoid));
+}
+
+// SwiGLU or GEGLU, as the gate is.
+NUM_INLINE float glu(bool narrow, Gate gate, float up) {
     return element_mul(narrow, silu(narrow, gate), up);
 }
 
-// The gradients of gate and of up.
-NUM_INLINE Pair swiglu_gradient(bool narrow, float dy, Gate gate, float up) {
+// The gradients of gate and of up, given the slope of x * sigmoid.
+NUM_INLINE Pair glu_gradient(bool narrow, float dy, Gate gate, float slope, float up) {
     const Pair gradient = {
-        element_mul(narrow, element_mul(narrow, dy, up), silu_slope(gate)),
+        element_mul(narrow, element_mul(narrow, dy, up), slope),
         element_mul(narrow, dy, silu(narrow, gate)),
     };
     return gradient;

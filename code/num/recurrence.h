@@ -52,7 +52,7 @@ NUM_INLINE Recurrent recur(bool narrow, Squash kind, float fed_back, float drive
                            float gate) {
     const float sum = element_add(narrow, element_add(narrow, fed_back, drive), bias);
     const float state = narrowed(narrow, squashed(kind, sum));
-    const Recurrent step = {sum, state, swiglu(narrow, gate_of(gate), state)};
+    const Recurrent step = {sum, state, glu(narrow, gate_of(gate), state)};
     return step;
 }
 
@@ -66,7 +66,8 @@ NUM_INLINE RecurrentGradient recur_backward(bool narrow, Squash kind, float fed_
                                             float sum, float gate) {
     const float unrounded = squashed(kind, sum);
     const float state = narrowed(narrow, unrounded);
-    const Pair gated = swiglu_gradient(narrow, d_out, gate_of(gate), state);
+    const Gate opening = gate_of(gate);
+    const Pair gated = glu_gradient(narrow, d_out, opening, silu_slope(opening), state);
     const float d_state = element_add(narrow, gated.second, fed_back);
     const RecurrentGradient step = {
         state, element_mul(narrow, d_state, squash_slope(kind, sum, unrounded)), gated.first};

@@ -36,6 +36,8 @@ typedef void Enqueue(void *context);
 #define BACKEND_OPERATIONS(X)                                                                      \
     X(void, gather, Gather)                                                                        \
     X(void, scatter, Scatter)                                                                      \
+    X(void, add_bias, AddBias)                                                                     \
+    X(void, bias_gradient, BiasGradient)                                                           \
     X(void, norm_forward, NormForward)                                                             \
     X(void, norm_backward, NormBackward)                                                           \
     X(void, layer_norm_forward, NormForward)                                                       \

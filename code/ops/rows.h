@@ -15,6 +15,7 @@ enum {
     GROUP_WIDTH = 128, // tscale normalises runs of this many values, and its heads are this wide
     COMBINE_WAYS = 4,
     MAX_HEAD_RUNS = 4,
+    MAX_GAINED_RUNS = 2, // of those
 };
 
 #define GROUP_EPSILON 1e-6F
@@ -37,6 +38,20 @@ typedef struct {
     float alpha;
     Tensor rows; // [T, width]
 } Scatter;
+
+// out = product + bias[col], added in fp32. A bias is a multiple of 32 wide.
+typedef struct {
+    Tensor product;
+    const float *bias;
+    Tensor out; // 16- or 32-bit
+} AddBias;
+
+// d_bias[col] += the sum of dy over the tokens. It may come between the operation that notes dY's
+// peaks and linear_backward, and leaves those peaks and any product as they are.
+typedef struct {
+    Tensor dy; // 16- or 32-bit
+    float *d_bias;
+} BiasGradient;
 
 // y = x / sqrt(mean(x^2) + epsilon) * gain, the mean taken over each group of values.
 //
@@ -70,34 +85,52 @@ typedef struct {
     Peaks peaks;     // of dx; never for layer_norm
 } NormBackward;
 
-// Neighbouring heads that are treated alike: normalised (with GROUP_EPSILON), then turned by RoPE.
+// Neighbouring heads that are treated alike: normalised, multiplied by a gain, then turned by RoPE.
+// Runs with a gain come first, and are at most MAX_GAINED_RUNS.
 typedef struct {
     int64_t heads; // 0 in unused runs
     bool norm, rope;
+    const float *gain; // [head_width], for each of the heads; NULL for none; only with `norm`
+    float *d_gain;     // added to; NULL if the gain is not trained
 } HeadRun;
 
 // A row as a series of heads, such as queries, keys and values.
 typedef struct {
-    int64_t head_width; // 64 or 128
+    int64_t head_width; // 64, 128 or 256
     HeadRun runs[MAX_HEAD_RUNS];
-    const float *rope; // [length, head_width]: a position's cosines, then its sines
-    int64_t length;    // row t has position t % length
+    // [length, head_width]: a position's cosines, then its sines; may be NULL if no run is turned.
+    // Both may be scaled, as YaRN has them, unless a run is normalised without a gain and turned.
+    const float *rope;
+    int64_t length; // row t has position t % length
     bool narrow;
+    float epsilon; // of the norms
 } HeadLayout;
+
+static inline bool heads_train_gains(const HeadLayout *layout) {
+    bool trains = false;
+    for (int run = 0; run < MAX_GAINED_RUNS; run++) {
+        trains = trains || layout->runs[run].d_gain != NULL;
+    }
+    return trains;
+}
 
 typedef struct {
     HeadLayout layout;
     Tensor product;  // [T, heads * head_width]
     Tensor out;      // 16- or 32-bit
     float *inverses; // [T, heads]: each normalised head's 1/rms; NULL if there are none
+    // The heads that have a gain, before it and RoPE, in the format of `out`. Absent if there are
+    // none, or if no backward pass follows.
+    Tensor normed;
 } HeadsForward;
 
 typedef struct {
     HeadLayout layout;
-    Tensor out; // from the forward pass, as is `inverses`
+    Tensor out; // from the forward pass, as are `inverses` and `normed`
     const float *inverses;
     Tensor gradient; // of `out` on entry, and of the product on return
     Peaks peaks;     // of that
+    Tensor normed;
 } HeadsBackward;
 
 // tscale's gate: out[head, r, z] = g[head, z ^ r] * attended[head, z], for r < COMBINE_WAYS, where
@@ -119,8 +152,12 @@ typedef struct {
 typedef enum {
     // hidden = norm(product) by GROUP_WIDTH and GROUP_EPSILON; out = relu(hidden)
     ACTIVATION_NORM_RELU,
-    // hidden = product, which is gates, then as many values; out = swiglu(gate, value)
+    // hidden = product, which is gates, then as many values; out = silu(gate) * value
     ACTIVATION_SWIGLU,
+    // likewise, with out = gelu(gate) * value; GELU is in its tanh approximation
+    ACTIVATION_GEGLU,
+    // hidden = product; out = gelu(product)
+    ACTIVATION_GELU,
 } ActivationKind;
 
 // The middle of a feed-forward block. `out` is computed before `hidden` is rounded.
@@ -128,7 +165,7 @@ typedef struct {
     ActivationKind kind;
     Tensor product;
     Tensor hidden;   // 16- or 32-bit; kept for the backward pass
-    float *inverses; // [T, groups]: each group's 1/rms; NULL for swiglu
+    float *inverses; // [T, groups]: each group's 1/rms; only for ACTIVATION_NORM_RELU
     Tensor out;
     bool narrow;
 } ActivationForward;

@@ -74,6 +74,39 @@ Approx approx_silu_slope(Approx x) {
     return approx_mul(false, s, approx_add(false, exactly(1), bend));
 }
 
+// GELU is x * (1 + tanh(u)) / 2, or x * logistic(2u), with u = sqrt(2 / pi) * (x + 0.044715 * x^3).
+// Beyond 8 the logistic is within 1e-21 of 0 or 1, so any x there is as good as another.
+static Approx within_8(Approx x) {
+    return fabs(x.value) > 8
+               ? (Approx){copysign(8, x.value), fmax(8 - (fabs(x.value) - x.error), 0)}
+               : x;
+}
+
+// 2u; or with a `cubes` of 3, x times its slope.
+static Approx gelu_cubic(Approx x, double cubes) {
+    const double linear = 2 * sqrt(2 / acos(-1));
+    const Approx cubic = in_fp32(exactly(cubes * 0.044715 * linear), 1);
+    const Approx bend = approx_mul(false, cubic, approx_mul(false, x, x));
+    return approx_mul(false, x, approx_add(false, in_fp32(exactly(linear), 1), bend));
+}
+
+// It may be dropped below -8.
+static Approx gelu_logistic(Approx x) {
+    const Approx s = logistic(gelu_cubic(within_8(x), 1));
+    return loosened(s, x.value - x.error < -8 ? 1 : 0);
+}
+
+Approx approx_gelu(bool narrow, Approx x) {
+    return approx_mul(narrow, x.value < 0 ? within_8(x) : x, gelu_logistic(x));
+}
+
+Approx approx_gelu_slope(Approx x) {
+    const Approx s = gelu_logistic(x);
+    const Approx bend =
+        approx_mul(false, gelu_cubic(within_8(x), 3), approx_add(false, exactly(1), negated(s)));
+    return approx_mul(false, s, approx_add(false, exactly(1), bend));
+}
+
 Approx approx_dot(bool narrow, const Approx *a, const Approx *b, int64_t count) {
     Approx sum = {0, 0};
     const double lost = summation_error(count);

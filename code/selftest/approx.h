@@ -48,6 +48,8 @@ Approx approx_sqrt(Approx a);
 Approx approx_exp(Approx a);
 Approx approx_silu(bool narrow, Approx x);
 Approx approx_silu_slope(Approx x);
+Approx approx_gelu(bool narrow, Approx x);
+Approx approx_gelu_slope(Approx x);
 
 // The sums are fp32 even if the products are narrow.
 Approx approx_dot(bool narrow, const Approx *a, const Approx *b, int64_t count);

@@ -3,26 +3,34 @@
 #include "base/size.h"
 #include "num/scale.h"
 
+enum { MOST_VARIANTS = 7 };
+
 typedef struct {
     const char *name;
     TrialBody *body;
-    const char *variants[2];
+    const char *variants[MOST_VARIANTS];
 } RowOperation;
+
+#define HEAD_VARIANTS                                                                              \
+    "width-128", "width-64", "width-256", "norms-256", "gains-64", "gains-128", "gains-256"
+#define ACTIVATION_VARIANTS "norm-relu", "swiglu", "geglu", "gelu"
 
 static const RowOperation OPERATIONS[] = {
     {"copy", try_copy, {"plain"}},
     {"gather", try_gather, {"plain", "addend"}},
     {"scatter", try_scatter, {"plain", "factors"}},
+    {"add_bias", try_add_bias, {"plain"}},
+    {"bias_gradient", try_bias_gradient, {"plain"}},
     {"norm_forward", try_norm_forward, {"groups", "gain"}},
     {"norm_backward", try_norm_backward, {"groups", "gain"}},
     {"layer_norm_forward", try_layer_norm_forward, {"plain", "offset"}},
     {"layer_norm_backward", try_layer_norm_backward, {"plain", "offset"}},
-    {"heads_forward", try_heads_forward, {"width-128", "width-64"}},
-    {"heads_backward", try_heads_backward, {"width-128", "width-64"}},
+    {"heads_forward", try_heads_forward, {HEAD_VARIANTS}},
+    {"heads_backward", try_heads_backward, {HEAD_VARIANTS}},
     {"combine_forward", try_combine_forward, {"plain"}},
     {"combine_backward", try_combine_backward, {"plain"}},
-    {"activation_forward", try_activation_forward, {"norm-relu", "swiglu"}},
-    {"activation_backward", try_activation_backward, {"norm-relu", "swiglu"}},
+    {"activation_forward", try_activation_forward, {ACTIVATION_VARIANTS}},
+    {"activation_backward", try_activation_backward, {ACTIVATION_VARIANTS}},
     {"silu_forward", try_silu_forward, {"plain"}},
     {"silu_backward", try_silu_backward, {"plain"}},
     {"cross_entropy", try_cross_entropy, {"training", "logits"}},
@@ -69,6 +77,13 @@ static const RowCase CONVERSIONS[] = {
     {"edges",          5, 1,  37, ROW_FORMATS(FP32, FP32, FP32), .fill = FILL_EDGES},
     {"nan-anywhere", 134, 1, 133, ROW_FORMATS(FP32, FP32, FP32), .fill = FILL_NAN},
     {"infinity",      20, 1,  19, ROW_FORMATS(FP32, FP32, FP32), .fill = FILL_INFINITY},
+};
+
+// GELU's cube of these would overflow.
+static const RowCase HUGE_GATES[] = {
+    {"huge-fp32",   4, 1, 1, ROW_FORMATS(FP32, FP32, FP32), .fill = FILL_HUGE_GATES},
+    {"huge-bf16",   4, 1, 1, ROW_FORMATS(BF16, BF16, BF16), .fill = FILL_HUGE_GATES},
+    {"huge-narrow", 4, 1, 1, ROW_FORMATS(FP32, FP32, FP32), .fill = FILL_HUGE_GATES, .narrow = true},
 };
 // clang-format on
 
@@ -155,11 +170,22 @@ static void call_with_layout(Trial *trial, const void *parameters) {
 
 static void check_every_operation(Conformance *suite, const RowCase *row) {
     for (const RowOperation *op = OPERATIONS; op < OPERATIONS + COUNT_OF(OPERATIONS); op++) {
-        for (int variant = 0; variant < 2 && op->variants[variant] != NULL; variant++) {
+        for (int variant = 0; variant < MOST_VARIANTS && op->variants[variant] != NULL; variant++) {
             const RowCall call = {op->body, {row, variant}};
             trial_run(suite, call_with_layout, &call, "%s/%s/%s", op->name, op->variants[variant],
                       row->name);
         }
+    }
+}
+
+static void check_huge_gates(Conformance *suite, const RowCase *row) {
+    static const char *const NAMES[] = {ACTIVATION_VARIANTS};
+    for (int kind = ACTIVATION_GEGLU; kind <= ACTIVATION_GELU; kind++) {
+        const RowTrial given = {row, kind};
+        trial_run(suite, try_activation_forward, &given, "activation_forward/%s/%s", NAMES[kind],
+                  row->name);
+        trial_run(suite, try_activation_backward, &given, "activation_backward/%s/%s", NAMES[kind],
+                  row->name);
     }
 }
 
@@ -169,6 +195,9 @@ void check_rows(Conformance *suite) {
     }
     for (int64_t i = 0; suite->options.thorough && i < COUNT_OF(THOROUGH); i++) {
         check_every_operation(suite, &THOROUGH[i]);
+    }
+    for (int64_t i = 0; i < COUNT_OF(HUGE_GATES); i++) {
+        check_huge_gates(suite, &HUGE_GATES[i]);
     }
     for (int64_t i = 0; i < COUNT_OF(CONVERSIONS); i++) {
         for (Format format = FORMAT_BF16; format <= FORMAT_INT8; format++) {

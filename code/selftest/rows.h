@@ -61,6 +61,7 @@ void expect_column_sums(Trial *trial, const char *name, const float *sums, Matri
                         Matrix terms);
 
 TrialBody try_copy, try_gather, try_scatter, try_cross_entropy;
+TrialBody try_add_bias, try_bias_gradient;
 TrialBody try_norm_forward, try_norm_backward, try_heads_forward, try_heads_backward;
 TrialBody try_layer_norm_forward, try_layer_norm_backward, try_silu_forward, try_silu_backward;
 TrialBody try_combine_forward, try_combine_backward;

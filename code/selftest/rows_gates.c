@@ -98,10 +98,26 @@ typedef struct {
     int64_t width, hidden_width;
 } ActivationSetup;
 
+// The variants are in the order of the kinds.
 static ActivationSetup activation_of(const RowTrial *given) {
     const int64_t width = given->row->groups * GROUP_WIDTH;
-    return given->variant == 0 ? (ActivationSetup){ACTIVATION_NORM_RELU, width, width}
-                               : (ActivationSetup){ACTIVATION_SWIGLU, width - 32, 2 * (width - 32)};
+    const ActivationKind kind = (ActivationKind)given->variant;
+    if (kind == ACTIVATION_NORM_RELU) {
+        return (ActivationSetup){kind, width, width};
+    }
+    return (ActivationSetup){kind, width - 32, (kind == ACTIVATION_GELU ? 1 : 2) * (width - 32)};
+}
+
+// One column of `out`, from a row of `hidden`.
+static Approx activated(const ActivationSetup *setup, bool narrow, const Approx *hidden,
+                        int64_t c) {
+    switch (setup->kind) {
+    case ACTIVATION_NORM_RELU: return rectified(hidden[c]);
+    case ACTIVATION_GELU: return approx_gelu(narrow, hidden[c]);
+    case ACTIVATION_GEGLU:
+        return approx_mul(narrow, approx_gelu(narrow, hidden[c]), hidden[setup->width + c]);
+    default: return approx_mul(narrow, approx_silu(narrow, hidden[c]), hidden[setup->width + c]);
+    }
 }
 
 void try_activation_forward(Trial *trial, const void *parameters) {
@@ -129,9 +145,7 @@ void try_activation_forward(Trial *trial, const void *parameters) {
             *at(inverses, t, g) = normalize(row->narrow, group, GROUP_WIDTH, GROUP_EPSILON, group);
         }
         for (int64_t c = 0; c < setup.width; c++) {
-            const Approx silu = approx_silu(row->narrow, hidden[c]);
-            *at(out, t, c) = normed ? rectified(hidden[c])
-                                    : approx_mul(row->narrow, silu, hidden[setup.width + c]);
+            *at(out, t, c) = activated(&setup, row->narrow, hidden, c);
         }
     }
     expect_tensor(trial, "hidden", op.hidden, product.values);
@@ -156,13 +170,19 @@ static void norm_relu_backward(bool narrow, const Approx *hidden, const Approx *
     }
 }
 
-static void swiglu_backward(bool narrow, const Approx *hidden, const Approx *dy, int64_t width,
-                            Approx *gradient) {
+static void gate_backward(const ActivationSetup *setup, bool narrow, const Approx *hidden,
+                          const Approx *dy, Approx *gradient) {
+    const int64_t width = setup->width;
+    const bool is_silu = setup->kind == ACTIVATION_SWIGLU;
     for (int64_t c = 0; c < width; c++) {
-        const Approx silu = approx_silu(narrow, hidden[c]);
-        const Approx slope = approx_silu_slope(hidden[c]);
+        const Approx slope = (is_silu ? approx_silu_slope : approx_gelu_slope)(hidden[c]);
+        if (setup->kind == ACTIVATION_GELU) {
+            gradient[c] = approx_mul(narrow, dy[c], slope);
+            continue;
+        }
+        const Approx gate = (is_silu ? approx_silu : approx_gelu)(narrow, hidden[c]);
         gradient[c] = approx_mul(narrow, approx_mul(narrow, dy[c], hidden[width + c]), slope);
-        gradient[width + c] = approx_mul(narrow, dy[c], silu);
+        gradient[width + c] = approx_mul(narrow, dy[c], gate);
     }
 }
 
@@ -170,17 +190,21 @@ void try_activation_backward(Trial *trial, const void *parameters) {
     const RowCase *row = ((const RowTrial *)parameters)->row;
     const ActivationSetup setup = activation_of(parameters);
     const bool normed = setup.kind == ACTIVATION_NORM_RELU;
-    const Input hidden = new_input(trial, row->kept, row->tokens, setup.hidden_width, FILL_PLAIN);
+    const bool huge = row->fill == FILL_HUGE_GATES;
+    const Input hidden =
+        new_input(trial, row->kept, row->tokens, setup.hidden_width, huge ? row->fill : FILL_PLAIN);
     const Input inverses = new_floats(trial, row->tokens, row->groups, FILL_POSITIVE);
-    const Input dy = new_product(trial, row, setup.width);
+    const Input dy = huge ? new_input(trial, row->product, row->tokens, setup.width, FILL_PLAIN)
+                          : new_product(trial, row, setup.width);
     const NotedPeaks noted = new_peaks(trial, row, setup.hidden_width);
     const ActivationBackward op = {
         .kind = setup.kind,
         .hidden = hidden.tensor,
         .inverses = normed ? inverses.tensor.data : NULL,
         .product = dy.tensor,
-        .gradient = normed ? new_output_over(trial, row, dy.tensor, row->kept)
-                           : new_output(trial, row->kept, row->tokens, setup.hidden_width),
+        .gradient = setup.hidden_width == setup.width
+                        ? new_output_over(trial, row, dy.tensor, row->kept)
+                        : new_output(trial, row->kept, row->tokens, setup.hidden_width),
         .narrow = row->narrow,
         .peaks = noted.peaks,
     };
@@ -193,8 +217,8 @@ void try_activation_backward(Trial *trial, const void *parameters) {
             norm_relu_backward(row->narrow, at(hidden.values, t, 0), at(inverses.values, t, 0),
                                at(dy.values, t, 0), setup.width, at(gradient, t, 0));
         } else {
-            swiglu_backward(row->narrow, at(hidden.values, t, 0), at(dy.values, t, 0), setup.width,
-                            at(gradient, t, 0));
+            gate_backward(&setup, row->narrow, at(hidden.values, t, 0), at(dy.values, t, 0),
+                          at(gradient, t, 0));
         }
     }
     expect_tensor(trial, "gradient", op.gradient, gradient);

@@ -1,4 +1,5 @@
-// The cases of copy, and of the operations that look up tokens: gather, scatter and cross_entropy.
+// The cases of copy, of biases, and of the operations that look up tokens: gather, scatter and
+// cross_entropy.
 #include "selftest/rows.h"
 
 enum { TABLE_ROWS = 5 };
@@ -147,4 +148,35 @@ void try_cross_entropy(Trial *trial, const void *parameters) {
     if (training) {
         expect_floats(trial, "target_gradients", op.target_gradients, target_gradients);
     }
+}
+
+void try_add_bias(Trial *trial, const void *parameters) {
+    const RowCase *row = ((const RowTrial *)parameters)->row;
+    const int64_t width = row->groups * GROUP_WIDTH - 32;
+    const Input product = new_product(trial, row, width);
+    const Input bias = new_floats(trial, 1, width, FILL_PLAIN);
+    const AddBias op = {product.tensor, bias.tensor.data,
+                        new_output_over(trial, row, product.tensor, row->kept)};
+    bind_rows(trial, row);
+    trial->ops->add_bias(trial->backend, &op);
+
+    for (int64_t t = 0; t < row->tokens; t++) {
+        for (int64_t c = 0; c < width; c++) {
+            Approx *value = at(product.values, t, c);
+            *value = approx_add(false, *value, *at(bias.values, 0, c));
+        }
+    }
+    expect_tensor(trial, "out", op.out, product.values);
+}
+
+void try_bias_gradient(Trial *trial, const void *parameters) {
+    const RowCase *row = ((const RowTrial *)parameters)->row;
+    const int64_t width = row->groups * GROUP_WIDTH - 32;
+    const Input dy = new_input(trial, row->kept, row->tokens, width, row->fill);
+    const Input d_bias = new_floats(trial, 1, width, FILL_PLAIN);
+    const BiasGradient op = {dy.tensor, d_bias.tensor.data};
+    bind_rows(trial, row);
+    trial->ops->bias_gradient(trial->backend, &op);
+
+    expect_column_sums(trial, "d_bias", op.d_bias, d_bias.values, dy.values);
 }

@@ -45,6 +45,7 @@ static double fill_value(Fill fill, uint64_t key, Matrix matrix, int64_t row, in
     case FILL_NAN: return on_diagonal ? copysign(NAN, x) : x;
     case FILL_INFINITY: return on_diagonal ? copysign(INFINITY, x) : x;
     case FILL_TIES: return tie_value(bits, row, col);
+    case FILL_HUGE_GATES: return col < matrix.cols / 2 ? x * pow(10, (double)(col % 31)) : x;
     case FILL_POSITIVE: return 0.25 + fabs(x);
     case FILL_LARGE_CHANNELS:
         return col % LARGE_CHANNEL_STEP == 0 && col / LARGE_CHANNEL_STEP < LARGE_CHANNELS ? x * 1000

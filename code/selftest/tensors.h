@@ -15,6 +15,7 @@ typedef enum {
     FILL_SIGNS,       // likewise, with 1 in even rows and -1 in odd ones
     FILL_TIES,        // halfway between the values of narrower formats, and beyond their range
     FILL_POSITIVE,
+    FILL_HUGE_GATES,     // the first half of each row has every magnitude from 1 to 1e30
     FILL_LARGE_CHANNELS, // a few columns a thousand times the rest, as in a pretrained model
 } Fill;
 

@@ -6,8 +6,9 @@ from support.machine_code import instructions_by_kernel
 # How many kernels of each file have their formats fixed at compile time.
 HOT_KERNELS = {
     "kernels/norm": 7,
-    "kernels/heads": 4,
-    "kernels/gates": 16,
+    "kernels/heads": 8,
+    "kernels/bias": 4,
+    "kernels/gates": 22,
     "kernels/loss": 3,
     "kernels/tokens": 10,
     "kernels/operands": 6,

@@ -28,6 +28,15 @@ DISTORTED(norm_always_narrow, norm_backward, NormBackward, op.norm.narrow = true
 DISTORTED(norm_without_tally, norm_forward, NormForward, op.out.tally = NULL)
 DISTORTED(heads_at_position_0, heads_forward, HeadsForward, op.layout.length = 1)
 DISTORTED(heads_not_turned_back, heads_backward, HeadsBackward, op.layout.runs[0].rope = false)
+DISTORTED(heads_with_one_gain, heads_forward, HeadsForward,
+          op.layout.runs[1].gain = op.layout.runs[0].gain)
+DISTORTED(heads_with_fixed_epsilon, heads_forward, HeadsForward, op.layout.epsilon = GROUP_EPSILON)
+DISTORTED(heads_not_kept, heads_forward, HeadsForward, op.normed.data = NULL)
+DISTORTED(key_gain_not_trained, heads_backward, HeadsBackward, op.layout.runs[1].d_gain = NULL)
+DISTORTED(bias_on_raw_sums, add_bias, AddBias, op.product.col_scales = NULL)
+DISTORTED(bias_without_last_token, bias_gradient, BiasGradient, op.dy.rows--)
+DISTORTED(silu_for_gelu, activation_forward, ActivationForward, op.kind = ACTIVATION_SWIGLU)
+DISTORTED(silu_slope_for_gelu, activation_backward, ActivationBackward, op.kind = ACTIVATION_SWIGLU)
 DISTORTED(combine_swapped, combine_forward, CombineForward,
           (op.gate = given->attended, op.attended = given->gate))
 DISTORTED(combine_unscaled, combine_backward, CombineBackward, op.product.col_scales = NULL)
@@ -126,6 +135,14 @@ static const struct {
     {{.norm_forward = norm_without_tally}, "norm_forward", "tally"},
     {{.heads_forward = heads_at_position_0}, "heads_forward", "out["},
     {{.heads_backward = heads_not_turned_back}, "heads_backward", "gradient["},
+    {{.heads_forward = heads_with_one_gain}, "heads_forward/gains-128", "out["},
+    {{.heads_forward = heads_with_fixed_epsilon}, "heads_forward/gains-256", "out["},
+    {{.heads_forward = heads_not_kept}, "heads_forward/gains-64", "normed["},
+    {{.heads_backward = key_gain_not_trained}, "heads_backward/gains-128", "d_gain["},
+    {{.add_bias = bias_on_raw_sums}, "add_bias", "out["},
+    {{.bias_gradient = bias_without_last_token}, "bias_gradient/plain/int8", "d_bias["},
+    {{.activation_forward = silu_for_gelu}, "activation_forward/geglu", "out["},
+    {{.activation_backward = silu_slope_for_gelu}, "activation_backward/geglu", "gradient["},
     {{.combine_forward = combine_swapped}, "combine_forward/*/int8", "out["},
     {{.combine_backward = combine_unscaled}, "combine_backward", "d_gate["},
     {{.activation_forward = activation_narrow}, "activation_forward/*/fp16", "["},

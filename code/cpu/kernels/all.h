@@ -8,6 +8,7 @@
 #include "cpu/kernels/matmul/peak.h"
 #include "cpu/kernels/matmul/recurrence.h"
 #include "cpu/kernels/rows/activation.h"
+#include "cpu/kernels/rows/bias.h"
 #include "cpu/kernels/rows/combine.h"
 #include "cpu/kernels/rows/heads.h"
 #include "cpu/kernels/rows/layer_norm.h"

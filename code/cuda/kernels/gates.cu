@@ -143,59 +143,99 @@ template <typename Walk> ROW_KERNEL norm_relu_backward_kernel(const ActivationBa
     note_peaks<Walk>(op.peaks, blockIdx.x, gradient);
 }
 
-template <typename Walk> ROW_KERNEL swiglu_forward_kernel(const ActivationForward op) {
+// The kernels of gated units are compiled for one of these.
+struct Silu {
+    static MEMBER Gate gate(float x) {
+        return fast_gate(x);
+    }
+
+    static MEMBER float slope(Gate gate) {
+        return silu_slope(gate);
+    }
+
+    static MEMBER bool has_values(ActivationKind /*kind*/) {
+        return true;
+    }
+};
+
+// A plain GELU is a GEGLU whose values are ones.
+struct Gelu {
+    static MEMBER Gate gate(float x) {
+        return gelu_gate(x, fast_gate(gelu_argument(x)).sigmoid);
+    }
+
+    static MEMBER float slope(Gate gate) {
+        return gelu_slope(gate);
+    }
+
+    static MEMBER bool has_values(ActivationKind kind) {
+        return kind == ACTIVATION_GEGLU;
+    }
+};
+
+template <typename Walk, typename Unit> ROW_KERNEL glu_forward_kernel(const ActivationForward op) {
+    const bool has_values = Unit::has_values(op.kind);
     const int width = (int)op.out.cols;
+    const int values_width = has_values ? width : 0;
     const typename Walk::Product product(op.product, blockIdx.x);
     const typename Walk::Kept hidden(op.hidden, blockIdx.x);
     const auto gates = Walk::read(product.part(0, width));
-    const auto ups = Walk::read(product.part(width, width));
+    const auto ups = Walk::read(product.part(width, values_width));
     Walk::write_row(op.out, [&](Place place, bool last) {
         const Chunk gate = gates(place);
         const Chunk up = ups(place);
         if (last && op.product.data != op.hidden.data) {
             hidden.part(0, width).store(place.col, gate);
-            hidden.part(width, width).store(place.col, up);
+            hidden.part(width, values_width).store(place.col, up);
         }
         return chunk_of(Walk::narrow(op.narrow), [&](bool narrow, int i) {
-            return swiglu(narrow, fast_gate(gate.at[i]), up.at[i]);
+            return glu(narrow, Unit::gate(gate.at[i]), has_values ? up.at[i] : 1);
         });
     });
 }
 
-template <typename Walk> ROW_KERNEL swiglu_backward_kernel(const ActivationBackward op) {
+template <typename Walk, typename Unit>
+ROW_KERNEL glu_backward_kernel(const ActivationBackward op) {
     using Kept = typename Walk::Kept;
+    const bool has_values = Unit::has_values(op.kind);
     const int width = (int)op.product.cols;
+    const int values_width = has_values ? width : 0;
     const Kept hidden(op.hidden, blockIdx.x);
     const Kept gradient(op.gradient, blockIdx.x);
     const auto product = Walk::read(typename Walk::Product(op.product, blockIdx.x));
     const auto gates = Walk::read(hidden.part(0, width));
-    const auto ups = Walk::read(hidden.part(width, width));
+    const auto ups = Walk::read(hidden.part(width, values_width));
     typename Walk::template Written<Kept> d_gates = {gradient.part(0, width)};
-    typename Walk::template Written<Kept> d_ups = {gradient.part(width, width)};
+    typename Walk::template Written<Kept> d_ups = {gradient.part(width, values_width)};
     Walk::sweep(width, [&](Place place) {
         const Chunk dy = product(place);
         const Chunk gate = gates(place);
         const Chunk up = ups(place);
         Chunk d_up;
         const Chunk d_gate = chunk_of(Walk::narrow(op.narrow), [&](bool narrow, int i) {
-            const Pair both = swiglu_gradient(narrow, dy.at[i], fast_gate(gate.at[i]), up.at[i]);
+            const Gate own = Unit::gate(gate.at[i]);
+            const Pair both =
+                glu_gradient(narrow, dy.at[i], own, Unit::slope(own), has_values ? up.at[i] : 1);
             d_up.at[i] = both.second;
             return both.first;
         });
         d_gates.put(place, d_gate);
-        d_ups.put(place, d_up);
+        if (has_values) {
+            d_ups.put(place, d_up);
+        }
     });
     note_peaks<Walk>(op.peaks, blockIdx.x, d_gates, d_ups);
 }
 
 void cuda_activation_forward(Backend *backend, const ActivationForward *op) {
-    const bool in_place = op->kind == ACTIVATION_SWIGLU && op->product.data == op->hidden.data;
+    const bool in_place = op->kind != ACTIVATION_NORM_RELU && op->product.data == op->hidden.data;
     count_launch(backend, op->product, in_place ? Tensor{} : op->hidden, op->out);
     const HotIf hot = HotIf(op->out.cols, op->narrow).kept({op->hidden}).out(op->out);
     with_walk(hot, op->product, [&](auto walk) {
         using Walk = decltype(walk);
-        Walk::launch(op->kind == ACTIVATION_SWIGLU ? swiglu_forward_kernel<Walk>
-                                                   : norm_relu_forward_kernel<Walk>,
+        Walk::launch(op->kind == ACTIVATION_NORM_RELU ? norm_relu_forward_kernel<Walk>
+                     : op->kind == ACTIVATION_SWIGLU  ? glu_forward_kernel<Walk, Silu>
+                                                      : glu_forward_kernel<Walk, Gelu>,
                      backend, op->out.rows, op->out.cols, *op);
     });
 }
@@ -205,8 +245,9 @@ void cuda_activation_backward(Backend *backend, const ActivationBackward *op) {
     const HotIf hot = HotIf(op->product.cols, op->narrow).kept({op->hidden, op->gradient});
     with_walk(hot, op->product, [&](auto walk) {
         using Walk = decltype(walk);
-        Walk::launch(op->kind == ACTIVATION_SWIGLU ? swiglu_backward_kernel<Walk>
-                                                   : norm_relu_backward_kernel<Walk>,
+        Walk::launch(op->kind == ACTIVATION_NORM_RELU ? norm_relu_backward_kernel<Walk>
+                     : op->kind == ACTIVATION_SWIGLU  ? glu_backward_kernel<Walk, Silu>
+                                                      : glu_backward_kernel<Walk, Gelu>,
                      backend, op->product.rows, op->product.cols, *op);
     });
 }

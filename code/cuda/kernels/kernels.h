@@ -44,7 +44,18 @@ void cuda_norm_backward(Backend *backend, const NormBackward *op, float *parts,
 // heads.cu
 
 void cuda_heads_forward(Backend *backend, const HeadsForward *op);
-void cuda_heads_backward(Backend *backend, const HeadsBackward *op);
+
+// `parts` has room for at least two rows.
+void cuda_heads_backward(Backend *backend, const HeadsBackward *op, float *parts,
+                         int64_t part_floats);
+
+// bias.cu
+
+void cuda_add_bias(Backend *backend, const AddBias *op);
+
+// `parts` has room for at least one row.
+void cuda_bias_gradient(Backend *backend, const BiasGradient *op, float *parts,
+                        int64_t part_floats);
 
 // layer_norm.cu
 

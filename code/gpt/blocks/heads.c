@@ -108,6 +108,7 @@ static HeadLayout layout_of(const Stage *stage) {
         .rope = stage->pass->executor->rope,
         .length = stage->pass->length,
         .narrow = is_narrow(stage),
+        .epsilon = GROUP_EPSILON,
     };
     memcpy(layout.runs, options->runs, sizeof layout.runs);
     return layout;
@@ -176,7 +177,8 @@ static void attend_to_cache(const Stage *stage, AttentionForward *op) {
 void heads_attend(const Stage *stage, Tensor product) {
     const Pass *pass = stage->pass;
     const HeadTensors *tensors = stage->tensors;
-    const HeadsForward heads = {layout_of(stage), product, stage->opened, tensors->inverses};
+    const HeadsForward heads = {layout_of(stage), product, stage->opened,
+                                .inverses = tensors->inverses};
     pass->ops->heads_forward(pass->backend, &heads);
     AttentionForward attention = attention_of(stage);
     if (stage->cache != NULL) {
@@ -197,7 +199,8 @@ Gradient heads_differentiate(const Stage *stage) {
     };
     pass->ops->attention_backward(pass->backend, &attention);
     const HeadsBackward heads = {layout_of(stage), stage->opened, tensors->inverses,
-                                 tensors->d_heads, expect_gradient(pass, opening_of(stage))};
+                                 tensors->d_heads,
+                                 .peaks = expect_gradient(pass, opening_of(stage))};
     pass->ops->heads_backward(pass->backend, &heads);
     return (Gradient){heads.gradient, heads.peaks};
 }

@@ -3,16 +3,25 @@
 
 #include "cpu/kernels/rows/norm.h"
 
-ALWAYS_INLINE void swiglu_row(bool narrow, Row product, Row hidden, float *out, int64_t width) {
+ALWAYS_INLINE Gate gate_for(ActivationKind kind, float x) {
+    return kind == ACTIVATION_SWIGLU ? gate_of(x) : gelu_gate(x, sigmoid(gelu_argument(x)));
+}
+
+// `kind` is a constant. A plain GELU is a GEGLU whose values are ones.
+ALWAYS_INLINE void glu_row(ActivationKind kind, bool narrow, Row product, Row hidden, float *out,
+                           int64_t width) {
+    const bool has_values = kind != ACTIVATION_GELU;
     EACH_REGISTER (i, 0, width) {
         Floats gates = read_lanes(product, i);
-        const Floats values = read_lanes(product, width + i);
+        const Floats values = has_values ? read_lanes(product, width + i) : all_lanes(1);
         if (hidden.data != product.data) {
             write_lanes(hidden, i, gates);
-            write_lanes(hidden, width + i, values);
+            if (has_values) {
+                write_lanes(hidden, width + i, values);
+            }
         }
         EACH_LANE (lane) {
-            gates[lane] = swiglu(narrow, gate_of(gates[lane]), values[lane]);
+            gates[lane] = glu(narrow, gate_for(kind, gates[lane]), values[lane]);
         }
         store_lanes(FORMAT_FP32, out, i, gates);
     }
@@ -42,7 +51,11 @@ ALWAYS_INLINE void activation_forward_row(Style style, const Worker *worker,
     const Row hidden = output_row(style.kept, row_buffer(worker, 0), &op->hidden, token);
     float *out = row_buffer(worker, 1);
     if (op->kind == ACTIVATION_SWIGLU) {
-        swiglu_row(style.narrow, product, hidden, out, width);
+        glu_row(ACTIVATION_SWIGLU, style.narrow, product, hidden, out, width);
+    } else if (op->kind == ACTIVATION_GEGLU) {
+        glu_row(ACTIVATION_GEGLU, style.narrow, product, hidden, out, width);
+    } else if (op->kind == ACTIVATION_GELU) {
+        glu_row(ACTIVATION_GELU, style.narrow, product, hidden, out, width);
     } else {
         norm_relu_row(style.narrow, product, hidden, out, width,
                       op->inverses + token * width / GROUP_WIDTH);
@@ -61,19 +74,24 @@ static void activation_forward(Backend *backend, const ActivationForward *op) {
     run_rows(as_cpu(backend), activation_forward_task, op, op->out.rows, op->out.cols);
 }
 
-ALWAYS_INLINE void swiglu_backward_row(bool narrow, Row d_out, Row hidden, Row gradient,
-                                       int64_t width) {
+ALWAYS_INLINE void glu_backward_row(ActivationKind kind, bool narrow, Row d_out, Row hidden,
+                                    Row gradient, int64_t width) {
+    const bool has_values = kind != ACTIVATION_GELU;
     EACH_REGISTER (i, 0, width) {
         const Floats dy = read_lanes(d_out, i);
         Floats gates = read_lanes(hidden, i);
-        Floats values = read_lanes(hidden, width + i);
+        Floats values = has_values ? read_lanes(hidden, width + i) : all_lanes(1);
         EACH_LANE (lane) {
-            const Pair both = swiglu_gradient(narrow, dy[lane], gate_of(gates[lane]), values[lane]);
+            const Gate gate = gate_for(kind, gates[lane]);
+            const float slope = kind == ACTIVATION_SWIGLU ? silu_slope(gate) : gelu_slope(gate);
+            const Pair both = glu_gradient(narrow, dy[lane], gate, slope, values[lane]);
             gates[lane] = both.first;
             values[lane] = both.second;
         }
         write_lanes(gradient, i, gates);
-        write_lanes(gradient, width + i, values);
+        if (has_values) {
+            write_lanes(gradient, width + i, values);
+        }
     }
 }
 
@@ -106,7 +124,11 @@ ALWAYS_INLINE void activation_backward_row(Style style, const Worker *worker,
     const Row hidden = input_row(style.kept, row_buffer(worker, 1), &op->hidden, token);
     const Row gradient = output_row(style.kept, row_buffer(worker, 0), &op->gradient, token);
     if (op->kind == ACTIVATION_SWIGLU) {
-        swiglu_backward_row(style.narrow, d_out, hidden, gradient, width);
+        glu_backward_row(ACTIVATION_SWIGLU, style.narrow, d_out, hidden, gradient, width);
+    } else if (op->kind == ACTIVATION_GEGLU) {
+        glu_backward_row(ACTIVATION_GEGLU, style.narrow, d_out, hidden, gradient, width);
+    } else if (op->kind == ACTIVATION_GELU) {
+        glu_backward_row(ACTIVATION_GELU, style.narrow, d_out, hidden, gradient, width);
     } else {
         norm_relu_backward_row(style.narrow, d_out, hidden, gradient, width,
                                op->inverses + token * width / GROUP_WIDTH);

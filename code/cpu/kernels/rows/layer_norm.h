@@ -5,6 +5,7 @@
 
 enum { WELFORD_LANES = 32 };
 
+// Two rows of sums for each share, which also serve the gains of heads.
 static size_t layer_norm_shared_bytes(int64_t width) {
     return 2 * norm_shared_bytes(width);
 }
@@ -125,7 +126,7 @@ static void layer_norm_backward_share(const Worker *worker, const void *context,
 static void layer_norm_backward(Backend *backend, const NormBackward *op) {
     Cpu *cpu = as_cpu(backend);
     const int64_t width = op->x.cols;
-    const GainShares shares = gain_shares(cpu, op);
+    const GainShares shares = gain_shares(cpu, op, op->x.rows);
     run_rows(cpu, layer_norm_backward_share, &shares, shares.count, shares.each * width);
     add_rows(cpu, (RowSum){op->d_gain, shares.sums, shares.count, 2 * width, width});
     add_rows(cpu, (RowSum){op->d_bias, shares.sums + width, shares.count, 2 * width, width});

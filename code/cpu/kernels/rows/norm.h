@@ -6,7 +6,8 @@
 
 #include "cpu/kernels/vector/rows.h"
 
-// A gain's gradient is summed over this many fixed shares of the tokens, and then over the shares.
+// A gain's or a bias's gradient is summed over this many fixed shares of the tokens, and then over
+// the shares.
 enum { GAIN_SHARES = FINE_TASKS };
 
 static size_t norm_shared_bytes(int64_t width) {
@@ -14,14 +15,14 @@ static size_t norm_shared_bytes(int64_t width) {
 }
 
 typedef struct {
-    const NormBackward *op;
+    const void *op;
     float *sums;         // a row for each share
     int64_t count, each; // shares, and tokens in each but the last
 } GainShares;
 
-static GainShares gain_shares(const Cpu *cpu, const NormBackward *op) {
-    const int64_t each = ceil_div(op->x.rows, GAIN_SHARES);
-    return (GainShares){op, (float *)cpu->shared, ceil_div(op->x.rows, each), each};
+static GainShares gain_shares(const Cpu *cpu, const void *op, int64_t tokens) {
+    const int64_t each = ceil_div(tokens, GAIN_SHARES);
+    return (GainShares){op, (float *)cpu->shared, ceil_div(tokens, each), each};
 }
 
 // The gradient of x from that of y = x * inverse, given the group's mean of dy * y.
@@ -140,7 +141,7 @@ static void norm_backward_share(const Worker *worker, const void *context, int64
 static void norm_backward(Backend *backend, const NormBackward *op) {
     Cpu *cpu = as_cpu(backend);
     const int64_t width = op->x.cols;
-    const GainShares shares = gain_shares(cpu, op);
+    const GainShares shares = gain_shares(cpu, op, op->x.rows);
     run_rows(cpu, norm_backward_share, &shares, shares.count, shares.each * width);
     add_rows(cpu, (RowSum){op->d_gain, shares.sums, shares.count, width, width});
 }
