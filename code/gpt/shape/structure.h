@@ -26,7 +26,7 @@ typedef struct {
     NormSpec norm;
     int64_t first_matmul; // its own follow each other, and the last makes its result
     int64_t last_matmul;
-    _Alignas(max_align_t) char options[128]; // of the kind's own type
+    _Alignas(max_align_t) char options[256]; // of the kind's own type
 } Block;
 
 typedef struct {
