@@ -3,17 +3,17 @@
 #include "base/hash.h"
 #include "base/size.h"
 
-enum { NO_PLACE = -1, NO_RANK = -1 };
+enum { NO_PLACE = -1 };
 
 void bpe_free(Bpe *bpe) {
     table_free(&bpe->tokens);
-    table_free(&bpe->ranks);
+    free(bpe->ranks.slots);
     free(bpe->merged.ids);
     characters_destroy(bpe->characters);
 }
 
 Status bpe_add_merge(Bpe *bpe, TokenPair pair, int32_t merged) {
-    TRY(table_set(&bpe->ranks, pair_key(&pair), bpe->merged.count));
+    TRY(merges_set(&bpe->ranks, pair, (int32_t)bpe->merged.count));
     return tokens_append(&bpe->merged, &merged, 1);
 }
 
@@ -26,7 +26,7 @@ uint64_t bpe_fingerprint(const Bpe *bpe, uint64_t seed) {
         seed = hash_number(characters->fuses_unknown,
                            hash_number((uint64_t)characters->unknown, seed));
     }
-    const uint64_t rules = table_fingerprint(&bpe->ranks, hash_number(bpe->whole_words, seed));
+    const uint64_t rules = merges_fingerprint(&bpe->ranks, hash_number(bpe->whole_words, seed));
     return table_fingerprint(&bpe->tokens, rules);
 }
 
@@ -49,11 +49,10 @@ static Status offer(const Bpe *bpe, BpeScratch *scratch, int32_t place) {
         return STATUS_OK;
     }
     const TokenPair pair = {symbol->id, scratch->symbols[symbol->next].id};
-    const TableEntry *merge = table_find(&bpe->ranks, pair_key(&pair));
-    if (merge == NULL) {
+    symbol->rank = merges_rank(&bpe->ranks, pair);
+    if (symbol->rank == NO_RANK) {
         return STATUS_OK;
     }
-    symbol->rank = (int32_t)merge->value;
     return symbol->rank <= scratch->horizon
                ? enqueue(scratch, place)
                : tokens_append(&scratch->waiting[symbol->rank], &place, 1);
@@ -65,6 +64,10 @@ static Status join_with_next(const Bpe *bpe, BpeScratch *scratch, int32_t place)
     symbol->id = bpe->merged.ids[symbol->rank];
     symbol->next = absorbed->next;
     absorbed->rank = NO_RANK;
+    if (symbol->previous != NO_PLACE) {
+        merges_prefetch(&bpe->ranks,
+                        (TokenPair){scratch->symbols[symbol->previous].id, symbol->id});
+    }
     if (symbol->next != NO_PLACE) {
         scratch->symbols[symbol->next].previous = place;
     }

@@ -5,10 +5,7 @@
 #include "base/heap.h"
 #include "base/table.h"
 #include "tokenizer/characters.h"
-
-typedef struct {
-    int32_t left, right;
-} TokenPair;
+#include "tokenizer/merges.h"
 
 static inline Text pair_key(const TokenPair *pair) {
     return (Text){(const char *)pair, sizeof *pair};
@@ -16,8 +13,8 @@ static inline Text pair_key(const TokenPair *pair) {
 
 // Start from {0}.
 typedef struct {
-    Table tokens;           // bytes, or over characters the spelling -> id
-    Table ranks;            // TokenPair -> the rank of its merge
+    Table tokens; // bytes, or over characters the spelling -> id
+    Merges ranks;
     TokenList merged;       // by rank: the token that the merge gives
     int32_t byte_ids[256];  // NO_TOKEN for a byte that the vocabulary lacks
     bool whole_words;       // a word that is a token is not taken apart: `ignore_merges`

@@ -36,6 +36,10 @@ static inline size_t read_character(Text text, size_t place, uint32_t *character
     if (*character < 0x80) {
         return 1;
     }
+    if (text_starts_with(text_slice(text, place, text.size), text_of(SPACE_MARK))) {
+        *character = SPACE_MARK_CHARACTER;
+        return strlen(SPACE_MARK);
+    }
     const size_t size = utf8_decode(text_slice(text, place, text.size), character);
     *character = size > 0 ? *character : NO_CHARACTER;
     return size > 0 ? size : 1;

@@ -3,6 +3,10 @@
 
 #include "tokenizer/tokens.h"
 
+// Stands for a space in a vocabulary of characters.
+#define SPACE_MARK "\xe2\x96\x81"
+enum { SPACE_MARK_CHARACTER = 0x2581 };
+
 typedef struct {
     int32_t *ids;          // by code point: its token plus 1, or 0
     uint64_t *joins;       // a Bloom filter of the pairs of characters that meet in a merge

@@ -1,14 +1,13 @@
 #include "tokenizer/encoder.h"
 
 #include "tokenizer/rules.h"
+#include "tokenizer/word_cache.h"
 
-// An encoder forgets all its words when it has this many, and never remembers longer ones.
-enum { REMEMBERED_WORDS = 1 << 18, REMEMBERED_BYTES = 128 };
+enum { PARTS_AHEAD = 16 };
 
 struct Encoder {
     const Rules *rules;
-    Table words; // -> where its count, followed by its ids, lies in `remembered`
-    TokenList remembered;
+    WordCache words;
     BpeScratch scratch;
     TokenList *output;
 };
@@ -29,8 +28,7 @@ Status encoder_create(const Tokenizer *tokenizer, Encoder **encoder) {
 
 void encoder_destroy(Encoder *encoder) {
     if (encoder != NULL) {
-        table_free(&encoder->words);
-        free(encoder->remembered.ids);
+        word_cache_free(&encoder->words);
         bpe_scratch_free(&encoder->scratch);
         free(encoder);
     }
@@ -40,52 +38,48 @@ int64_t encoder_skipped_bytes(const Encoder *encoder) {
     return encoder->scratch.skipped_bytes;
 }
 
-// A word of one token, as most are, is stored as the negative value -1 - id, which saves a look-up.
-static Status remember(Encoder *encoder, Text word, const int32_t *ids, int32_t count) {
-    if (encoder->words.count == REMEMBERED_WORDS) {
-        table_free(&encoder->words);
-        encoder->remembered.count = 0;
-    }
-    if (count == 1) {
-        return table_set(&encoder->words, word, -1 - ids[0]);
-    }
-    const int64_t place = encoder->remembered.count;
-    TRY(tokens_append(&encoder->remembered, &count, 1));
-    TRY(tokens_append(&encoder->remembered, ids, count));
-    return table_set(&encoder->words, word, place);
-}
-
 static Status take_token(void *context, int32_t id) {
     return tokens_append(((Encoder *)context)->output, &id, 1);
 }
 
-static Status take_word(void *context, Text word) {
-    Encoder *encoder = context;
+static Status encode_word(Encoder *encoder, HashedWord word) {
     TokenList *output = encoder->output;
-    const TableEntry *known = table_find(&encoder->words, word);
-    if (known != NULL && known->value < 0) {
-        return take_token(encoder, (int32_t)(-1 - known->value));
-    }
+    const int32_t *known = word_cache_find(&encoder->words, word);
     if (known != NULL) {
-        const int32_t *record = &encoder->remembered.ids[known->value];
-        return tokens_append(output, record + 1, record[0]);
+        return tokens_append(output, known + 1, known[0]);
     }
     const int64_t start = output->count;
     const int64_t skipped = encoder->scratch.skipped_bytes;
-    TRY(bpe_encode(&encoder->rules->bpe, &encoder->scratch, word, output));
-    if (word.size > REMEMBERED_BYTES || encoder->scratch.skipped_bytes > skipped) {
-        return STATUS_OK;
-    }
-    return remember(encoder, word, &output->ids[start], (int32_t)(output->count - start));
+    TRY(bpe_encode(&encoder->rules->bpe, &encoder->scratch, word.text, output));
+    return encoder->scratch.skipped_bytes > skipped
+               ? STATUS_OK
+               : word_cache_add(&encoder->words, word, &output->ids[start],
+                                (int32_t)(output->count - start));
 }
 
-// Over characters a word may be a whole document, but its parts repeat as words do.
+static Status take_word(void *context, Text word) {
+    Encoder *encoder = context;
+    return encode_word(encoder, word_cache_hash(&encoder->words, word));
+}
+
+// Over characters a word may be a whole document, but its parts repeat as words do. Several are
+// hashed before the first is looked up, so that their slots are fetched together.
 static Status take_parts(void *context, Text word) {
-    const Characters *characters = ((Encoder *)context)->rules->bpe.characters;
+    Encoder *encoder = context;
     while (word.size > 0) {
-        const size_t size = characters_first_part(characters, word);
-        TRY(take_word(context, text_head(word, size)));
-        word = text_slice(word, size, word.size);
+        HashedWord parts[PARTS_AHEAD];
+        int count = 0;
+        for (; count < PARTS_AHEAD && word.size > 0; count++) {
+            const size_t size = characters_first_part(encoder->rules->bpe.characters, word);
+            parts[count] = word_cache_hash(&encoder->words, text_head(word, size));
+            word = text_slice(word, size, word.size);
+        }
+        for (int i = 0; i < count; i++) {
+            word_cache_fetch(&encoder->words, parts[i]);
+        }
+        for (int i = 0; i < count; i++) {
+            TRY(encode_word(encoder, parts[i]));
+        }
     }
     return STATUS_OK;
 }

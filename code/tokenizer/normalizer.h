@@ -1,14 +1,11 @@
 // The "normalizer" of a tokenizer.json: steps that rewrite a text before it is split into words.
 #pragma once
 
+#include "tokenizer/characters.h"
 #include "tokenizer/pattern.h"
 #include "tokenizer/unicode.h"
 
 #include <jansson.h>
-
-// Stands for a space in a vocabulary of characters.
-#define SPACE_MARK "\xe2\x96\x81"
-enum { SPACE_MARK_CHARACTER = 0x2581 };
 
 typedef enum {
     NORMALIZE_FORM,
