@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 os.environ["RAYON_NUM_THREADS"] = "1"
 
-from data import Bench, best_of_three, child_cpu_seconds, read_documents  # noqa: E402
+from data import Bench, child_cpu_seconds, read_documents  # noqa: E402
 from huggingface_hub import hf_hub_download  # noqa: E402
 from support import tokenizer_kinds as kinds  # noqa: E402
 from tokenizers import Tokenizer  # noqa: E402
@@ -31,16 +31,19 @@ def tokenizers(documents: list[str]) -> Iterator[tuple[str, Tokenizer]]:
         yield kind, kinds.over_characters(kind, learnt)
 
 
-def cpu_seconds(bench: Bench, documents: list[str]) -> float:
+def time_ours(bench: Bench, documents: list[str]) -> float:
     jsonl = bench.folder / "documents.jsonl"
     jsonl.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+    before = child_cpu_seconds()
+    bench.tokenize([jsonl], "--threads=1")
+    return child_cpu_seconds() - before
 
-    def measure() -> float:
-        before = child_cpu_seconds()
-        bench.tokenize([jsonl], "--threads=1")
-        return child_cpu_seconds() - before
 
-    return best_of_three(measure)
+def time_theirs(bench: Bench, documents: list[str]) -> float:
+    reference = Tokenizer.from_file(str(bench.tokenizer))
+    started = time.process_time()
+    reference.encode_batch_fast(documents, add_special_tokens=False)
+    return time.process_time() - started
 
 
 def main() -> None:
@@ -54,15 +57,18 @@ def main() -> None:
         bench = Bench(options.build, Path(folder, "tokenizer.json"), Path(folder))
         for kind, tokenizer in tokenizers(documents):
             tokenizer.save(str(bench.tokenizer))
-            started = time.process_time()
-            tokenizer.encode_batch_fast(documents, add_special_tokens=False)
-            theirs = time.process_time() - started
-            ours, start_up = cpu_seconds(bench, documents), cpu_seconds(bench, ["a"])
-            print(
-                f"{kind:<10}{megabytes / ours:.1f} MB/s, Hugging Face {megabytes / theirs:.1f} MB/s: "
-                f"{theirs / ours:.1f}x; of our {ours:.2f} s, starting takes {start_up:.2f} s",
-                flush=True,
-            )
+            rounds = [
+                (
+                    time_theirs(bench, documents),
+                    time_ours(bench, documents),
+                    time_ours(bench, ["a"]),
+                )
+                for _ in range(3)
+            ]
+            theirs, ours, start_up = map(min, zip(*rounds, strict=True))
+            rates = f"{megabytes / ours:.1f} MB/s, Hugging Face {megabytes / theirs:.1f} MB/s"
+            times = f"of our {ours:.2f} s, starting takes {start_up:.2f} s"
+            print(f"{kind:<10}{rates}: {theirs / ours:.1f}x; {times}", flush=True)
 
 
 if __name__ == "__main__":

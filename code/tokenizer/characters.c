@@ -80,8 +80,8 @@ int fallback_byte(Text spelling) {
         spelling.bytes[5] != '>') {
         return -1;
     }
-    const char *high = memchr(DIGITS, spelling.bytes[3], 16);
-    const char *low = memchr(DIGITS, spelling.bytes[4], 16);
+    const char *high = spelling.bytes[3] ? strchr(DIGITS, spelling.bytes[3]) : NULL;
+    const char *low = spelling.bytes[4] ? strchr(DIGITS, spelling.bytes[4]) : NULL;
     return high != NULL && low != NULL ? (int)(16 * (high - DIGITS) + (low - DIGITS)) : -1;
 }
 

@@ -206,7 +206,9 @@ def learnt(request):
 def test_families_over_characters(octet, learnt, kind, normalized):
     tokenizer = kinds.over_characters(kind, learnt)
     tokenizer.add_tokens([AddedToken(text, normalized=normalized) for text in ["<a>", "two words"]])
-    tokenizer.add_special_tokens([AddedToken("<right>", rstrip=True), AddedToken("<left>", lstrip=True)])
+    tokenizer.add_special_tokens(
+        [AddedToken("<right>", rstrip=True), AddedToken("<left>", lstrip=True)]
+    )
     assert_same_on_rows_and_a_long_text(octet, tokenizer)
 
 
