@@ -53,7 +53,6 @@ static void add_gain(Trial *trial, HeadSetup *setup, int run) {
     setup->gains[run] = write_tensor(trial, gain.tensor, gain.values);
     setup->gained_width += layout->runs[run].heads * layout->head_width;
     layout->runs[run].gain = gain.tensor.data;
-    layout->epsilon = 0.01F;
 }
 
 static HeadSetup new_heads(Trial *trial, const RowTrial *given) {
@@ -61,7 +60,7 @@ static HeadSetup new_heads(Trial *trial, const RowTrial *given) {
     const int64_t head_width = VARIANTS[given->variant].head_width;
     const int64_t many = ceil_div(row->groups, head_width == 256 ? 4 : 2);
     HeadSetup setup = {.layout = {head_width, .length = row->tokens / 2 + 1, .narrow = row->narrow,
-                                  .epsilon = GROUP_EPSILON}};
+                                  .epsilon = row->strided ? 0.01F : GROUP_EPSILON}};
     for (int run = 0; run < MAX_HEAD_RUNS; run++) {
         const int heads = VARIANTS[given->variant].runs[run].heads;
         const int treatment = VARIANTS[given->variant].runs[run].treatment;

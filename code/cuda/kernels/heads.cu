@@ -125,14 +125,15 @@ template <typename Walk, int WIDEST> class Heads {
     Chunk cosines_, sines_;
 };
 
-// Gains, and norms of 256 values, have kernels of their own, so that the others pay nothing for
-// them.
+// Gains have kernels of their own, so that other heads pay nothing for them. Those also take the
+// norms that tscale lacks: of 256 values, or with another epsilon.
 static bool needs_gained_kernel(const HeadLayout &layout) {
     bool has_norms = false;
     for (const HeadRun &run : layout.runs) {
         has_norms |= run.norm;
     }
-    return layout.runs[0].gain != nullptr || (layout.head_width == 256 && has_norms);
+    return layout.runs[0].gain != nullptr ||
+           (has_norms && (layout.head_width == 256 || layout.epsilon != GROUP_EPSILON));
 }
 
 static HotIf hot_if_aligned(const HeadLayout &layout, int64_t cols, const Tensor &out,
@@ -167,13 +168,14 @@ ROW_KERNEL heads_forward_kernel(const HeadsForward op, const __grid_constant__ R
     const auto product =
         Walk::read(Treated<typename Walk::Product, WRITTEN>{{op.product, blockIdx.x}, runs});
     const Treated<typename Walk::Kept, WRITTEN> out = {{op.out, blockIdx.x}, runs};
+    const float epsilon = GAINED ? op.layout.epsilon : GROUP_EPSILON;
     const Heads<Walk, GAINED ? 256 : 128> heads(op.layout, blockIdx.x, 1);
     float *inverses = op.inverses + (uint64_t)blockIdx.x * heads.head_of(cols);
     Walk::sweep(cols, [&](Place place) {
         Chunk values = product(place);
         const bool normalised = runs.has(place.col, NORMALISED);
         if (__any_sync(ALL_LANES, normalised)) {
-            const float inverse = fast_inverse_root(heads.mean(values, values) + op.layout.epsilon);
+            const float inverse = fast_inverse_root(heads.mean(values, values) + epsilon);
             if (normalised) {
                 values = multiply(Walk::narrow(op.layout.narrow), values, inverse);
                 if (heads.begins_head(place.col)) {
@@ -252,7 +254,6 @@ DEVICE void gained_backward_row(const HeadsBackward &op, const Runs &runs, unsig
     using Kept = typename Walk::Kept;
     const int cols = (int)op.gradient.cols;
     const Heads<Walk, 256> heads(op.layout, index, -1);
-    const float *inverses = op.inverses + (uint64_t)index * heads.head_of(cols);
     const Kept row(op.gradient, index);
     typename Walk::template Written<Treated<Kept, WRITTEN>> gradient = {{row, runs}};
     const auto d_out = Walk::read(row);
@@ -263,7 +264,8 @@ DEVICE void gained_backward_row(const HeadsBackward &op, const Runs &runs, unsig
         const bool normalised = runs.has(place.col, NORMALISED);
         Chunk dy = heads.turned(turned && gain != nullptr, d_out(place));
         if (__any_sync(ALL_LANES, normalised)) {
-            const float inverse = normalised ? inverses[heads.head_of(place.col)] : 0;
+            const uint64_t head = (uint64_t)index * heads.head_of(cols) + heads.head_of(place.col);
+            const float inverse = normalised ? op.inverses[head] : 0;
             const Chunk y = normed(place);
             if (gain != nullptr) {
                 const bool is_first = place.col < runs.ends[0];

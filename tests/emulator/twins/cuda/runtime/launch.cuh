@@ -7,7 +7,11 @@
 
 namespace emulator {
 
-template <typename T> void append_words(std::vector<uint64_t> &words, T argument) {
+template <typename T> void append_words(std::vector<uint64_t> &words, const T &given) {
+    // Outside a union, GCC 12 clears the wrong bytes after a long array of padded structs.
+    union {
+        T value;
+    } argument = {given};
 #if __has_builtin(__builtin_clear_padding)
     __builtin_clear_padding(&argument);
 #endif
