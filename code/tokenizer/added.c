@@ -38,7 +38,10 @@ int32_t added_id(const AddedTokens *added, Text content) {
     return entry != NULL ? (int32_t)(entry->value & INT32_MAX) : NO_TOKEN;
 }
 
-static const TableEntry *longest_at(const AddedTokens *added, Text text, size_t start) {
+static inline const TableEntry *longest_at(const AddedTokens *added, Text text, size_t start) {
+    if (!added->first_bytes[(uint8_t)text.bytes[start]]) {
+        return NULL;
+    }
     const TableEntry *entry = NULL;
     for (int64_t i = 0; i < added->size_count && entry == NULL; i++) {
         if (added->sizes[i] <= text.size - start) {
@@ -50,8 +53,7 @@ static const TableEntry *longest_at(const AddedTokens *added, Text text, size_t 
 
 bool added_find(const AddedTokens *added, Text text, size_t from, AddedMatch *match) {
     for (size_t start = from; added->table.count > 0 && start < text.size; start++) {
-        const TableEntry *entry =
-            added->first_bytes[(uint8_t)text.bytes[start]] ? longest_at(added, text, start) : NULL;
+        const TableEntry *entry = longest_at(added, text, start);
         if (entry == NULL) {
             continue;
         }

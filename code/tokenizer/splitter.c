@@ -321,11 +321,11 @@ static Status find_cut_in_run(const Splitter *splitter, const Matcher *matcher, 
     for (size_t from = 0; from < run.size && *cut == 0; from = match.end) {
         TRY(matcher_find(matcher, splitter->cut, run, from, &match));
         const size_t place = start + match.start;
-        if (place < end && !added_may_touch(&splitter->added[RAW_TOKENS], text, place) &&
+        bool holds = false;
+        TRY(place < end ? check_cut(splitter, matcher, run, match.start, &holds) : STATUS_OK);
+        if (holds && !added_may_touch(&splitter->added[RAW_TOKENS], text, place) &&
             !added_may_touch(&splitter->added[NORMALIZED_TOKENS], text, place)) {
-            bool holds;
-            TRY(check_cut(splitter, matcher, run, match.start, &holds));
-            *cut = holds ? place : 0;
+            *cut = place;
         }
     }
     return STATUS_OK;
