@@ -310,7 +310,8 @@ static void note_peaks(Trial *trial, LinearBackward *op) {
     if (trial->ops->expect_gradient != NULL && op->dw.data != NULL &&
         op->dy.cols % HEAD_WIDTH == 0) {
         op->peaks = trial->ops->expect_gradient(trial->backend, op->weight, &op->x);
-        const HeadLayout layout = {HEAD_WIDTH, .runs = {{op->dy.cols / HEAD_WIDTH}}, .length = 1};
+        const HeadLayout layout = {HEAD_WIDTH, .runs = {{.heads = op->dy.cols / HEAD_WIDTH}},
+                                   .length = 1};
         trial->ops->heads_backward(
             trial->backend, &(HeadsBackward){layout, op->dy, NULL, op->dy, .peaks = op->peaks});
         read_tensor(trial, op->dy); // a NaN may have been written with other bits

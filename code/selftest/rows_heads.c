@@ -185,6 +185,15 @@ static void add_terms(GainSums *sums, const Approx *dy, const Approx *y) {
     sums->filled++;
 }
 
+static void expect_gain_gradients(Trial *trial, const HeadLayout *layout, const GainSums *sums) {
+    for (int run = 0; run < MAX_GAINED_RUNS; run++) {
+        if (layout->runs[run].d_gain != NULL) {
+            expect_column_sums(trial, "d_gain", layout->runs[run].d_gain, sums[run].before,
+                               sums[run].terms);
+        }
+    }
+}
+
 void try_heads_backward(Trial *trial, const void *parameters) {
     const RowCase *row = ((const RowTrial *)parameters)->row;
     HeadSetup setup = new_heads(trial, parameters);
@@ -235,12 +244,7 @@ void try_heads_backward(Trial *trial, const void *parameters) {
     }
     expect_tensor(trial, "gradient", op.gradient, gradient.values);
     expect_peaks(trial, &noted, op.gradient);
-    for (int run = 0; run < MAX_GAINED_RUNS; run++) {
-        if (op.layout.runs[run].d_gain != NULL) {
-            expect_column_sums(trial, "d_gain", op.layout.runs[run].d_gain, sums[run].before,
-                               sums[run].terms);
-        }
-    }
+    expect_gain_gradients(trial, &op.layout, sums);
     if (row->narrow) {
         expect_narrow(trial, "narrow gradient", tensor_cols(op.gradient, 0, head_width));
     }

@@ -1,6 +1,8 @@
 // Attention's heads: their norms, their gains, and RoPE.
 #include "cuda/kernels/peaks.cuh"
 
+#include <type_traits>
+
 enum Treatment : unsigned {
     NORMALISED = 1,
     TURNED = 2,
@@ -162,8 +164,11 @@ DEVICE Chunk with_gain(const HeadLayout &layout, const float *gain, int col, con
                     typename Walk::Floats(gain, width).load(col & (width - 1)));
 }
 
+// Only the general walk needs a ROOMY_ROW_KERNEL.
 template <typename Walk, bool GAINED>
-ROW_KERNEL heads_forward_kernel(const HeadsForward op, const __grid_constant__ Runs runs) {
+static __global__
+__launch_bounds__(MAX_ROW_THREADS, std::is_same_v<Walk, General> ? 1 : 0) void heads_forward_kernel(
+    const HeadsForward op, const __grid_constant__ Runs runs) {
     const int cols = (int)op.out.cols;
     const auto product =
         Walk::read(Treated<typename Walk::Product, WRITTEN>{{op.product, blockIdx.x}, runs});
