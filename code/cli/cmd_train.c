@@ -47,7 +47,7 @@ static Status dry_run(const Run *run, Invocation *call) {
 
 // Whoever starts without a config may not have read the manual.
 static void warn_of_dead_end(const Run *run) {
-    if (!run->resumed && run->plan.model.shape.family->gguf_name == NULL) {
+    if (!run->resumed && run->plan.model.shape.family->gguf.name == NULL) {
         log_line("note    llama.cpp cannot run this architecture; if the model is meant for it, "
                  "stop and add model.arch=llama");
     }
@@ -60,7 +60,7 @@ static void suggest_next(const Run *run) {
     const bool is_chat = dataset_facts(run->blueprint.dataset)->examples.kind == LINE_CONVERSATION;
     log_line("next    octet generate %s%s%s%s %s", quote, folder, best, quote,
              is_chat ? "--chat --prompt \"Hello\"" : "--prompt \"The \"");
-    if (run->plan.model.shape.family->gguf_name != NULL) {
+    if (run->plan.model.shape.family->gguf.name != NULL) {
         log_line("        octet export %s%s%s%s model.gguf --dtype q8_0    # for llama.cpp", quote,
                  folder, best, quote);
     }

@@ -7,6 +7,7 @@
 
 Status executor_plan(const Weights *weights, Executor **executor) {
     const Structure *structure = &weights->structure;
+    TRY(shape_check_length(&structure->shape, weights->plan.length));
     TRY(ALLOCATE(executor, 1));
     (*executor)->weights = weights;
     Pass *pass = &(*executor)->pass;
@@ -94,6 +95,11 @@ static void take_stages(Executor *executor, Arena *arena, Cache *cache) {
                                                     : stage[-1].input;
         stage->normed = take_state(pass, kept, width);
         stage->block->kind->take(stage, kept, &passing);
+        if (stage->block->out_norm.gain != NULL) {
+            stage->result = tensor_take(kept, FORMAT_FP32, pass->tokens, width);
+            stage->d_result =
+                tensor_take(&passing, FORMAT_FP32, pass->training * pass->tokens, width);
+        }
         *sizes = (SharedBytes){size_max(sizes->kept, shared.used),
                                size_max(sizes->passing, passing.used)};
     }
@@ -155,7 +161,10 @@ static size_t lay_out(Executor *executor, Arena *arena) {
     const Weights *weights = executor->weights;
     const ModelPlan *plan = &weights->plan;
     const int64_t tokens = plan->sequences * plan->length;
-    executor->rope = ARENA_TAKE(arena, float, plan->length * plan->shape.head_width);
+    const int64_t rope_floats = plan->length * plan->shape.head_width;
+    executor->ropes[0] = plan->shape.rope_theta > 0 ? ARENA_TAKE(arena, float, rope_floats) : NULL;
+    executor->ropes[1] = plan->shape.local_theta > 0 ? ARENA_TAKE(arena, float, rope_floats) : NULL;
+    executor->positions = plan->shape.positions > 0 ? ARENA_TAKE(arena, int32_t, tokens) : NULL;
     executor->channel_mask = ARENA_TAKE(arena, float, plan->shape.width);
     executor->step = ARENA_TAKE(arena, StepInput, 1);
     executor->batch.tokens = ARENA_TAKE(arena, int32_t, tokens);
@@ -189,23 +198,58 @@ static void upload_words(const Executor *executor, void *memory, const void *hos
     }
 }
 
-Status executor_upload_rope(Executor *executor, int64_t first_position, int64_t count) {
-    const ModelShape *shape = &executor->weights->plan.shape;
-    const int64_t width = shape->head_width;
+static Status upload_rope(Executor *executor, float *rope, double theta, const RopeScaling *scaling,
+                          int64_t first_position, int64_t count) {
+    if (rope == NULL) {
+        return STATUS_OK;
+    }
+    const int64_t width = executor->weights->plan.shape.head_width;
     const int64_t half = width / 2;
+    const double size = scaling->kind == ROPE_YARN ? scaling->attention_factor : 1;
     float *table;
     TRY(ALLOCATE(&table, count * width));
     for (int64_t z = 0; z < half; z++) {
-        const double frequency =
-            shape_rope_frequency(shape, pow(shape->rope_theta, -(double)z / (double)half));
+        const double frequency = rope_frequency(theta, scaling, z, half);
         for (int64_t row = 0; row < count; row++) {
-            table[row * width + z] = (float)cos((double)(first_position + row) * frequency);
-            table[row * width + half + z] = (float)sin((double)(first_position + row) * frequency);
+            const double angle = (double)(first_position + row) * frequency;
+            table[row * width + z] = (float)(size * cos(angle));
+            table[row * width + half + z] = (float)(size * sin(angle));
         }
     }
-    upload_words(executor, executor->rope, table, count * width);
+    upload_words(executor, rope, table, count * width);
     free(table);
     return STATUS_OK;
+}
+
+// Each document counts from 0, as it would alone. `starts` may be NULL.
+static Status upload_learnt_positions(Executor *executor, const int32_t *starts,
+                                      int64_t first_position, int64_t count) {
+    if (executor->positions == NULL) {
+        return STATUS_OK;
+    }
+    int32_t *positions;
+    TRY(ALLOCATE(&positions, count));
+    for (int64_t t = 0; t < count; t++) {
+        positions[t] = (int32_t)(first_position + t % executor->batch.length) -
+                       (starts != NULL ? starts[t] : 0);
+    }
+    upload_words(executor, executor->positions, positions, count);
+    free(positions);
+    return STATUS_OK;
+}
+
+static Status upload_ropes(Executor *executor, int64_t first_position, int64_t count) {
+    const ModelShape *shape = &executor->weights->plan.shape;
+    TRY(upload_rope(executor, executor->ropes[0], shape->rope_theta, &shape->rope_scaling,
+                    first_position, count));
+    return upload_rope(executor, executor->ropes[1], shape->local_theta, &(RopeScaling){0},
+                       first_position, count);
+}
+
+Status executor_upload_positions(Executor *executor, int64_t first_position, int64_t count) {
+    TRY(shape_check_length(&executor->weights->plan.shape, first_position + count));
+    TRY(upload_ropes(executor, first_position, count));
+    return upload_learnt_positions(executor, NULL, first_position, count);
 }
 
 Status executor_allocate(Executor *executor) {
@@ -215,7 +259,7 @@ Status executor_allocate(Executor *executor) {
     lay_out(executor, &executor->memory);
     const Workload workload = executor_workload(executor);
     TRY(backend->ops->bind_scratch(backend, &workload, executor->scratch));
-    TRY(executor_upload_rope(executor, 0, plan->length));
+    TRY(upload_ropes(executor, 0, plan->length));
     float *ones;
     TRY(ALLOCATE(&ones, plan->shape.width));
     for (int64_t channel = 0; channel < plan->shape.width; channel++) {
@@ -270,6 +314,7 @@ void executor_set_batch(Executor *executor, const Batch *batch, int64_t first_to
     upload_words(executor, executor->batch.targets, batch->targets, tokens);
     upload_words(executor, executor->batch.weights, batch->weights, tokens);
     upload_words(executor, executor->batch.starts, batch->starts, tokens);
+    executor_note(executor, upload_learnt_positions(executor, batch->starts, 0, tokens));
 }
 
 void executor_set_channel_mask(Executor *executor, const float *mask) {

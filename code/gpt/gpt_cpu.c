@@ -22,8 +22,8 @@ static void array_widths(const ModelShape *shape, int64_t widths[MOST_LAYER_ARRA
     widths[RAW_F] = widths[F] = shape->ffn;
 }
 
-static PlainLinear matrix(const Reference *r, int64_t layer, const char *name) {
-    PlainLinear linear = reference_matrix(r, parameters_find(r->input.parameters, layer, name));
+static PlainLinear matrix(const Reference *r, int64_t layer, Role role) {
+    PlainLinear linear = reference_find(r, layer, role);
     linear.alpha = 1 / sqrtf((float)linear.in);
     return linear;
 }
@@ -75,10 +75,10 @@ static void attention_block(const Reference *r, int64_t layer) {
     const int64_t count = r->tokens * r->shape->heads * HEAD;
     plain_norm(NORM, r->tokens * r->shape->width, stream_before(r, layer), v[N1]);
     drop_channels(r, v[N1]);
-    plain_linear(matrix(r, layer, "q"), r->tokens, v[N1], v[RAW_Q]);
-    plain_linear(matrix(r, layer, "k"), r->tokens, v[N1], v[K]);
-    plain_linear(matrix(r, layer, "v"), r->tokens, v[N1], v[RAW_V]);
-    plain_linear(matrix(r, layer, "gate"), r->tokens, v[N1], v[RAW_G]);
+    plain_linear(matrix(r, layer, ROLE_QUERY), r->tokens, v[N1], v[RAW_Q]);
+    plain_linear(matrix(r, layer, ROLE_KEY), r->tokens, v[N1], v[K]);
+    plain_linear(matrix(r, layer, ROLE_VALUE), r->tokens, v[N1], v[RAW_V]);
+    plain_linear(matrix(r, layer, ROLE_ATTENTION_GATE), r->tokens, v[N1], v[RAW_G]);
     plain_norm(NORM, count, v[RAW_Q], v[Q]);
     plain_norm(NORM, count, v[RAW_V], v[V]);
     plain_norm(NORM, count, v[RAW_G], v[G]);
@@ -91,14 +91,15 @@ static void attention_block(const Reference *r, int64_t layer) {
             v[C][combined(i, way)] = v[G][i ^ way] * v[A][i];
         }
     }
-    add_to_stream(r, matrix(r, layer, "combine"), v[C], stream_before(r, layer), v[MIDDLE]);
+    add_to_stream(r, matrix(r, layer, ROLE_ATTENTION_OUT), v[C], stream_before(r, layer),
+                  v[MIDDLE]);
 }
 
 static void attention_block_backward(const Reference *r, int64_t layer) {
     float *const *v = r->value;
     float *const *d = r->d;
     const int64_t count = r->tokens * r->shape->heads * HEAD;
-    plain_linear_backward(matrix(r, layer, "combine"), r->tokens, v[C], r->d_stream, d[C]);
+    plain_linear_backward(matrix(r, layer, ROLE_ATTENTION_OUT), r->tokens, v[C], r->d_stream, d[C]);
     for (int64_t i = 0; i < count; i++) {
         for (int64_t way = 0; way < WAYS; way++) {
             d[G][i ^ way] += d[C][combined(i, way)] * v[A][i];
@@ -112,10 +113,10 @@ static void attention_block_backward(const Reference *r, int64_t layer) {
     plain_norm_backward(NORM, count, v[RAW_Q], d[Q], d[RAW_Q]);
     plain_norm_backward(NORM, count, v[RAW_V], d[V], d[RAW_V]);
     plain_norm_backward(NORM, count, v[RAW_G], d[G], d[RAW_G]);
-    plain_linear_backward(matrix(r, layer, "q"), r->tokens, v[N1], d[RAW_Q], d[N1]);
-    plain_linear_backward(matrix(r, layer, "k"), r->tokens, v[N1], d[K], d[N1]);
-    plain_linear_backward(matrix(r, layer, "v"), r->tokens, v[N1], d[RAW_V], d[N1]);
-    plain_linear_backward(matrix(r, layer, "gate"), r->tokens, v[N1], d[RAW_G], d[N1]);
+    plain_linear_backward(matrix(r, layer, ROLE_QUERY), r->tokens, v[N1], d[RAW_Q], d[N1]);
+    plain_linear_backward(matrix(r, layer, ROLE_KEY), r->tokens, v[N1], d[K], d[N1]);
+    plain_linear_backward(matrix(r, layer, ROLE_VALUE), r->tokens, v[N1], d[RAW_V], d[N1]);
+    plain_linear_backward(matrix(r, layer, ROLE_ATTENTION_GATE), r->tokens, v[N1], d[RAW_G], d[N1]);
     drop_channels(r, d[N1]);
     plain_norm_backward(NORM, r->tokens * r->shape->width, stream_before(r, layer), d[N1],
                         r->d_stream);
@@ -126,24 +127,24 @@ static void feed_forward_block(const Reference *r, int64_t layer) {
     const int64_t count = r->tokens * r->shape->ffn;
     plain_norm(NORM, r->tokens * r->shape->width, v[MIDDLE], v[N2]);
     drop_channels(r, v[N2]);
-    plain_linear(matrix(r, layer, "expand"), r->tokens, v[N2], v[RAW_F]);
+    plain_linear(matrix(r, layer, ROLE_MLP_UP), r->tokens, v[N2], v[RAW_F]);
     plain_norm(NORM, count, v[RAW_F], v[F]);
     for (int64_t i = 0; i < count; i++) {
         v[F][i] = v[F][i] < 0 ? 0 : v[F][i];
     }
-    add_to_stream(r, matrix(r, layer, "contract"), v[F], v[MIDDLE], stream_before(r, layer + 1));
+    add_to_stream(r, matrix(r, layer, ROLE_MLP_DOWN), v[F], v[MIDDLE], stream_before(r, layer + 1));
 }
 
 static void feed_forward_block_backward(const Reference *r, int64_t layer) {
     float *const *v = r->value;
     float *const *d = r->d;
     const int64_t count = r->tokens * r->shape->ffn;
-    plain_linear_backward(matrix(r, layer, "contract"), r->tokens, v[F], r->d_stream, d[F]);
+    plain_linear_backward(matrix(r, layer, ROLE_MLP_DOWN), r->tokens, v[F], r->d_stream, d[F]);
     for (int64_t i = 0; i < count; i++) {
         d[F][i] = v[F][i] > 0 ? d[F][i] : 0;
     }
     plain_norm_backward(NORM, count, v[RAW_F], d[F], d[RAW_F]);
-    plain_linear_backward(matrix(r, layer, "expand"), r->tokens, v[N2], d[RAW_F], d[N2]);
+    plain_linear_backward(matrix(r, layer, ROLE_MLP_UP), r->tokens, v[N2], d[RAW_F], d[N2]);
     drop_channels(r, d[N2]);
     plain_norm_backward(NORM, r->tokens * r->shape->width, v[MIDDLE], d[N2], r->d_stream);
 }
@@ -159,20 +160,20 @@ static void layer_backward(const Reference *r, int64_t layer) {
 }
 
 static void output(const Reference *r) {
-    const float *bias = matrix(r, NO_LAYER, "head_bias").w;
+    const float *bias = matrix(r, NO_LAYER, ROLE_HEAD_BIAS).w;
     plain_norm(NORM, r->tokens * r->shape->width, stream_before(r, r->shape->layers), r->value[N1]);
-    plain_linear(matrix(r, NO_LAYER, "head"), r->tokens, r->value[N1], r->logits);
+    plain_linear(matrix(r, NO_LAYER, ROLE_HEAD), r->tokens, r->value[N1], r->logits);
     for (int64_t i = 0; i < r->tokens * r->shape->vocab; i++) {
         r->logits[i] += bias[i % r->shape->vocab];
     }
 }
 
 static void output_backward(const Reference *r) {
-    plain_linear_backward(matrix(r, NO_LAYER, "head"), r->tokens, r->value[N1], r->logits,
+    plain_linear_backward(matrix(r, NO_LAYER, ROLE_HEAD), r->tokens, r->value[N1], r->logits,
                           r->d[N1]);
     plain_norm_backward(NORM, r->tokens * r->shape->width, stream_before(r, r->shape->layers),
                         r->d[N1], r->d_stream);
 }
 
 const ReferenceModel tscale_reference = {array_widths, layer_forward, layer_backward, output,
-                                         output_backward};
+                                         output_backward, .uses_gelu = false};

@@ -79,6 +79,16 @@ Status layerwise_logits(const Layerwise *run, const Precision *precision, const 
     return status;
 }
 
+// Such columns differ between tokens by less than bf16 can tell, so the largest are listed twice.
+static Outliers with_largest_twice(Outliers found) {
+    enum { DOUBLED = 5 };
+    Outliers twice;
+    for (int i = 0; i < OUTLIER_CHANNELS; i++) {
+        twice.channels[i] = found.channels[i < 2 * DOUBLED ? i / 2 : i - DOUBLED];
+    }
+    return twice;
+}
+
 static Status survey_inputs(Model *model, Outliers *outliers) {
     for (int64_t index = 0; index < model->weights.parameters->matmul_count; index++) {
         outliers[index] = outliers_unmeasured(); // as a recurrence's stay
@@ -86,6 +96,10 @@ static Status survey_inputs(Model *model, Outliers *outliers) {
     Survey survey = {model->executor, .found = outliers};
     executor_watch_inputs(model->executor, (InputWatcher){measure_input, &survey});
     executor_forward(model->executor);
+    if (model->weights.plan.shape.family->has_level_head) {
+        Outliers *head = &outliers[model->weights.parameters->matmul_count - 1];
+        *head = with_largest_twice(*head);
+    }
     free(survey.powers);
     free(survey.inputs);
     return executor_failure(model->executor);

@@ -16,7 +16,13 @@ Tensor apply_linear(const Pass *pass, Applied matmul, Tensor y) {
                                              matmul.linear - pass->weights->linears, matmul.x));
     }
     const LinearForward op = {matmul.linear->weight, matmul.x, y, matmul.linear->tallies};
-    return pass->ops->linear_forward(pass->backend, &op);
+    const AddBias biased = {pass->ops->linear_forward(pass->backend, &op),
+                            values_of(pass, matmul.linear->stack->first->bias), y};
+    if (biased.bias == NULL) {
+        return biased.product;
+    }
+    pass->ops->add_bias(pass->backend, &biased);
+    return y;
 }
 
 Peaks expect_gradient(const Pass *pass, Applied matmul) {
@@ -42,11 +48,19 @@ Tensor differentiate_linear(const Pass *pass, Applied matmul, int64_t first_row,
                    pass->executor->first_token + first_token},
         .tally = linear->tallies != NULL ? linear->tallies + 1 : NULL,
     };
+    const BiasGradient bias = {dy.tensor, gradient_of(pass, linear->stack->first->bias)};
+    if (bias.d_bias != NULL) {
+        pass->ops->bias_gradient(pass->backend, &bias);
+    }
     return pass->ops->linear_backward(pass->backend, &op);
 }
 
 static bool is_last_norm(const Pass *pass, const NormSpec *spec) {
     return spec == &pass->weights->structure.last_norm;
+}
+
+static const Parameter *bias_of(const NormSpec *spec) {
+    return spec->gain != NULL ? spec->gain->bias : NULL;
 }
 
 // A block's norm that has no gain of its own takes channel dropout's mask as one.
@@ -57,7 +71,7 @@ static Norm norm_of(const Pass *pass, const NormSpec *spec) {
         .epsilon = (float)pass->plan->shape.norm_epsilon,
         .gain = masked ? pass->executor->channel_mask : values_of(pass, spec->gain),
         .narrow = pass->plan->precision.narrow,
-        .bias = values_of(pass, spec->bias),
+        .bias = values_of(pass, bias_of(spec)),
     };
 }
 
@@ -81,7 +95,7 @@ static Peaks differentiate_norm(const Pass *pass, const NormSpec *spec, Tensor s
         .dx = pass->d_x,
         .accumulate = !is_last_norm(pass, spec),
         .d_gain = gradient_of(pass, spec->gain),
-        .d_bias = gradient_of(pass, spec->bias),
+        .d_bias = gradient_of(pass, bias_of(spec)),
         .peaks = spec->kind != NORM_LAYER ? expect_gradient(pass, next) : (Peaks){0},
     };
     (spec->kind == NORM_LAYER ? pass->ops->layer_norm_backward
@@ -101,9 +115,41 @@ static void open_block(const Stage *stage, Residual residual) {
     stage->block->kind->forward(stage, product, input_of(closing_of(stage).linear, stage->closing));
 }
 
+static bool has_out_norm(const Stage *stage) {
+    return stage->block->out_norm.gain != NULL;
+}
+
 static Residual close_block(const Stage *stage) {
-    return (Residual){stage->input,
-                      apply_linear(stage->pass, closing_of(stage), stage->pass->branch)};
+    const Pass *pass = stage->pass;
+    if (!has_out_norm(stage)) {
+        return (Residual){stage->input, apply_linear(pass, closing_of(stage), pass->branch)};
+    }
+    const Tensor product = apply_linear(pass, closing_of(stage), stage->result);
+    if (product.data != stage->result.data) {
+        pass->ops->copy(pass->backend, &product, &stage->result);
+    }
+    const NormForward op = {norm_of(pass, &stage->block->out_norm), stage->result,
+                            .sum = stage->result, .out = pass->branch};
+    pass->ops->norm_forward(pass->backend, &op);
+    return (Residual){stage->input, pass->branch};
+}
+
+// The dY of the closing matmul. `peaks` are those of pass->d_x.
+static Gradient differentiate_result(const Stage *stage, Peaks peaks) {
+    const Pass *pass = stage->pass;
+    if (!has_out_norm(stage)) {
+        return (Gradient){pass->d_x, peaks};
+    }
+    const NormBackward op = {
+        .norm = norm_of(pass, &stage->block->out_norm),
+        .x = stage->result,
+        .product = pass->d_x,
+        .dx = stage->d_result,
+        .d_gain = gradient_of(pass, stage->block->out_norm.gain),
+        .peaks = expect_gradient(pass, closing_of(stage)),
+    };
+    pass->ops->norm_backward(pass->backend, &op);
+    return (Gradient){op.dx, op.peaks};
 }
 
 // Turns pass->d_x from the gradient of the block's output into that of its input, and likewise its
@@ -113,8 +159,8 @@ static Peaks differentiate_block(const Stage *stage, Peaks peaks, Applied next) 
     if (stage->remakes_closing) {
         stage->block->kind->remake(stage, stage->closing);
     }
-    const Tensor d_closing = differentiate_linear(pass, closing_of(stage), 0,
-                                                  (Gradient){pass->d_x, peaks}, stage->d_closing);
+    const Tensor d_closing = differentiate_linear(
+        pass, closing_of(stage), 0, differentiate_result(stage, peaks), stage->d_closing);
     const Gradient d_opened = stage->block->kind->backward(stage, d_closing);
     Tensor offered = pass->branch;
     offered.format = pass->plan->precision.activations;
@@ -146,7 +192,7 @@ static Layer acquire_layer(const Stage *stage) {
     return layer;
 }
 
-// All of it but its last matmul, which recomputation has no need of.
+// All of it but the closing of its last block, which recomputation seldom needs.
 static void open_layer(Layer layer, Residual residual) {
     for (const Stage *stage = layer.first; stage < layer.last; stage++) {
         open_block(stage, residual);
@@ -165,15 +211,36 @@ static Residual release_forward(const Pass *pass, Residual residual) {
     return residual;
 }
 
+static float embedding_factor(const Pass *pass) {
+    return pass->plan->shape.family->scales_embedding ? sqrtf((float)pass->plan->shape.width) : 1;
+}
+
+static void embed(const Pass *pass, Tensor out) {
+    const Executor *executor = pass->executor;
+    const Gather tokens = {executor->embedding, executor->batch.tokens + pass->first_token,
+                           .alpha = embedding_factor(pass), .out = out};
+    pass->ops->gather(pass->backend, &tokens);
+    if (executor->positions != NULL) {
+        const Gather positions = {
+            stored_of(pass->weights, pass->weights->parameters->positions)->values,
+            executor->positions + pass->first_token, .alpha = 1, .addend = out, .out = out};
+        pass->ops->gather(pass->backend, &positions);
+    }
+}
+
+// `table` may be NULL.
+static void differentiate_table(const Pass *pass, const Parameter *table, const int32_t *ids,
+                                float factor) {
+    if (gradient_of(pass, table) != NULL) {
+        const Scatter op = {stored_of(pass->weights, table)->gradient, ids + pass->first_token,
+                            .alpha = factor, .rows = pass->d_x};
+        pass->ops->scatter(pass->backend, &op);
+    }
+}
+
 void pass_forward(const Pass *pass) {
-    const Gather embed = {
-        .table = pass->executor->embedding,
-        .ids = pass->executor->batch.tokens + pass->first_token,
-        .alpha = 1,
-        .out = pass->stages[0].input,
-    };
-    pass->ops->gather(pass->backend, &embed);
-    Residual residual = {.x = embed.out};
+    Residual residual = {.x = pass->stages[0].input};
+    embed(pass, residual.x);
     for (const Stage *stage = pass->stages; stage <= last_stage(pass);) {
         const Layer layer = acquire_layer(stage);
         open_layer(layer, residual);
@@ -196,8 +263,7 @@ static void release_backward(const Pass *pass, int64_t layer) {
     }
     int64_t first = list->trained_floats;
     for (const Parameter *item = list->items; item < list->items + list->count; item++) {
-        if (item->trained && item != list->embedding &&
-            (item->layer == NO_LAYER || item->layer >= layer)) {
+        if (item->trained && parameter_depth(list, item) >= layer) {
             first = min_i64(first, item->trained_offset);
         }
     }
@@ -206,9 +272,9 @@ static void release_backward(const Pass *pass, int64_t layer) {
 
 // The backward pass can stop there.
 static int64_t lowest_trained_layer(const ParameterList *list) {
-    int64_t lowest = list->embedding->trained ? 0 : list->layers;
+    int64_t lowest = list->layers;
     for (const Parameter *item = list->items; item < list->items + list->count; item++) {
-        lowest = item->trained && item->layer != NO_LAYER ? min_i64(lowest, item->layer) : lowest;
+        lowest = item->trained ? min_i64(lowest, max_i64(parameter_depth(list, item), 0)) : lowest;
     }
     return lowest;
 }
@@ -216,7 +282,8 @@ static int64_t lowest_trained_layer(const ParameterList *list) {
 // The matmul that reads the gradient of a stage's output, if its X is already there to balance that
 // against. One that will be recomputed is not.
 static Applied waiting_at(const Stage *stage, bool is_recomputed) {
-    return is_recomputed || stage->remakes_closing ? (Applied){0} : closing_of(stage);
+    return is_recomputed || stage->remakes_closing || has_out_norm(stage) ? (Applied){0}
+                                                                          : closing_of(stage);
 }
 
 static void pass_backward(const Pass *pass) {
@@ -230,6 +297,9 @@ static void pass_backward(const Pass *pass) {
         const Layer layer = acquire_layer(end - 1);
         if (pass->plan->recompute && layer.last != last_stage(pass)) {
             open_layer(layer, (Residual){.x = layer.first->input});
+            if (has_out_norm(layer.last)) {
+                close_block(layer.last);
+            }
         }
         for (end = layer.last; end > layer.first; end--) {
             peaks = differentiate_block(end, peaks, waiting_at(end - 1, false));
@@ -239,15 +309,9 @@ static void pass_backward(const Pass *pass) {
         peaks = differentiate_block(end, peaks, below);
         release_backward(pass, index);
     }
-    const Scatter embed = {
-        .table = stored_of(pass->weights, list->embedding)->gradient,
-        .ids = pass->executor->batch.tokens + pass->first_token,
-        .alpha = 1,
-        .rows = pass->d_x,
-    };
-    if (embed.table.data != NULL) {
-        pass->ops->scatter(pass->backend, &embed);
-    }
+    differentiate_table(pass, list->embedding, pass->executor->batch.tokens,
+                        embedding_factor(pass));
+    differentiate_table(pass, list->positions, pass->executor->positions, 1);
 }
 
 static void run_micro_batches(Executor *executor, bool training) {

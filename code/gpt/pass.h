@@ -29,14 +29,15 @@ typedef struct {
 typedef struct {
     const Pass *pass;
     const Block *block;
-    const Linear *linears; // its own
-    BlockCache *cache;     // NULL unless the pass extends a text
-    Tensor input, normed;  // the residual stream as it enters, in fp32; and its norm
-    void *tensors;         // of the kind's own type, and for the kind to carve with these:
-    Tensor opened;         // offered for the product of the opening matmul
-    Tensor closing;        // the input of the closing one
-    Tensor d_closing;      // offered for the gradient of that
-    bool remakes_closing;  // `closing` is not kept, and the backward pass calls `remake`
+    const Linear *linears;   // its own
+    BlockCache *cache;       // NULL unless the pass extends a text
+    Tensor input, normed;    // the residual stream as it enters, in fp32; and its norm
+    void *tensors;           // of the kind's own type, and for the kind to carve with these:
+    Tensor opened;           // offered for the product of the opening matmul
+    Tensor closing;          // the input of the closing one
+    Tensor d_closing;        // offered for the gradient of that
+    Tensor result, d_result; // fp32: what a norm of the result reads, and its gradient
+    bool remakes_closing;    // `closing` is not kept, and the backward pass calls `remake`
 } Stage;
 
 struct BlockKind {
@@ -96,7 +97,10 @@ struct Executor {
 
     // The arrays below are in this block of the back end's memory.
     Arena memory;
-    float *rope;         // [length, head_width]: the cosines and sines of the pass's positions
+    // [length, head_width]: the cosines and sines of the pass's positions, for the shape's RoPE and
+    // for its local one; NULL for one that it lacks
+    float *ropes[2];
+    int32_t *positions;  // [sequences, length]: in their documents, if the shape has learnt them
     float *channel_mask; // [width]
     StepInput *step;
     Batch batch;
@@ -114,7 +118,8 @@ struct Executor {
 // Keeps a failure for the next read.
 void executor_note(Executor *executor, Status status);
 
-Status executor_upload_rope(Executor *executor, int64_t first_position, int64_t count);
+// Has the batch's first `count` tokens be those from `first_position` on.
+Status executor_upload_positions(Executor *executor, int64_t first_position, int64_t count);
 
 // Points the executor's pass at some sequences of the batch, and carves its tensors. `cache` may be
 // NULL.

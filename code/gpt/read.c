@@ -80,7 +80,7 @@ Status executor_extend(Executor *executor, Cache *cache, const int32_t *tokens, 
         const int64_t length = min_i64(most, count - first);
         executor_set_batch(executor, &(Batch){1, length, .tokens = (int32_t *)tokens + first}, 0);
         TRY(executor_failure(executor));
-        TRY(executor_upload_rope(executor, cache->position, length));
+        TRY(executor_upload_positions(executor, cache->position, length));
         cache->position += length;
         if (first + length == count) {
             return read_logits(executor, cache, length - 1, 1, logits);

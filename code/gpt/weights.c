@@ -14,6 +14,7 @@ static Home home_of(const Weights *weights, const Parameter *parameter) {
         return HOME_TRAINED;
     }
     const bool is_read = parameter->is_vector || parameter->role == ROLE_RECURRENT_STATE ||
+                         parameter->role == ROLE_POSITIONS ||
                          (parameter->role == ROLE_EMBEDDING && plan->holding == HOLD_ALL) ||
                          (parameter->role == ROLE_HEAD && plan->training);
     if (is_read) {

@@ -77,12 +77,24 @@ static Status show_last_token(Generator *generator, const TokenList *tokens) {
     return release_text(generator, utf8_complete_prefix(generator->held, (size_t)count));
 }
 
+// Learnt positions cannot slide. When a text outgrows the context, the model starts again on the
+// last half of that, or on as much of a prompt as fits. Returns how many tokens it is to read.
+static int64_t keep_within_positions(Model *model, int64_t count, int64_t fresh) {
+    const ModelPlan *plan = &model->weights.plan;
+    if (plan->shape.positions == 0 || model->cache.position + fresh <= plan->context) {
+        return fresh;
+    }
+    cache_rewind(&model->cache);
+    return fresh == count ? plan->context : ceil_div(plan->context, 2);
+}
+
 // Leaves the logits of the token to follow. The last `fresh` tokens are new to the model.
 static Status read_tokens(Generator *generator, const TokenList *tokens, int64_t fresh) {
     enum { LENGTH_STEP = 32 }; // a GPU plans its matmuls anew for each length
     const int64_t most = generator->generation->reread;
     const int32_t *end = tokens->ids + tokens->count;
     if (most == 0) {
+        fresh = keep_within_positions(generator->model, tokens->count, fresh);
         return executor_extend(generator->model->executor, &generator->model->cache, end - fresh,
                                fresh, generator->logits);
     }

@@ -67,8 +67,11 @@ Status loaded_model_place_for_text(LoadedModel *loaded, int64_t tokens, int cach
                                [REACH_CONTEXT] = saved_model_context(saved),
                                [REACH_ALL] = tokens};
     const int64_t context = reaches[reach];
+    TRY(shape_check_length(&saved->shape, context));
+    const int64_t prefill =
+        saved->shape.positions > 0 ? min_i64(context, PREFILL_TOKENS) : PREFILL_TOKENS;
     ModelPlan plan;
-    TRY(start_plan(loaded, 1, min_i64(tokens, PREFILL_TOKENS), &plan));
+    TRY(start_plan(loaded, 1, min_i64(tokens, prefill), &plan));
     plan.context = min_i64(context, tokens);
     plan.cache = cache == PRECISION_AUTO ? plan.precision.activations : (Format)cache;
     TRY(place(loaded, &plan));

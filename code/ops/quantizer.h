@@ -15,10 +15,15 @@
 
 enum { OUTLIER_CHANNELS = 16 };
 
-// The input channels of one weight whose values are far the largest. No two are the same.
+// The input channels of one weight whose values are far the largest. One may be listed twice in a
+// row: W's second copy is then what rounding the first lost, which doubles its digits.
 typedef struct {
     int32_t channels[OUTLIER_CHANNELS];
 } Outliers;
+
+NUM_INLINE bool outlier_repeats(const Outliers *outliers, int64_t i) {
+    return i > 0 && outliers->channels[i] == outliers->channels[i - 1];
+}
 
 // What shares an 8-bit scale.
 typedef enum {

@@ -96,7 +96,7 @@ static int64_t window_length(const Size *size, const Blueprint *blueprint, int64
     int64_t length = size->length;
     if (blueprint->has_origin) {
         length = min_i64(length, saved_model_context(&blueprint->origin));
-    } else if (blueprint->shape.family->gguf_name != NULL) {
+    } else if (blueprint->shape.family->gguf.name != NULL) {
         length *= 2; // llama.cpp slides no window, so this is all the text that it can write well
     }
     return max_i64(min_i64(length, tokens / LEAST_SEQUENCES), 1);

@@ -155,6 +155,19 @@ typedef struct {
     Matrix outliers, rest; // the rest is rotated
 } Split;
 
+// The weights are exact, and so is what rounding them loses.
+static void keep_lost_digits(const Outliers *outliers, Matrix exact, Matrix rounded) {
+    for (int64_t row = 0; row < exact.rows; row++) {
+        for (int i = 1; i < OUTLIER_CHANNELS; i++) {
+            const float whole = (float)at(exact, row, i)->value;
+            if (outlier_repeats(outliers, i)) {
+                *at(rounded, row, i) =
+                    exactly(format_round(FORMAT_BF16, whole - format_round(FORMAT_BF16, whole)));
+            }
+        }
+    }
+}
+
 static Split split_outliers(Trial *trial, const Outliers *outliers, Matrix lines) {
     const Matrix apart = matrix_zeros(trial, lines.rows, OUTLIER_CHANNELS);
     const Matrix rest = matrix_zeros(trial, lines.rows, lines.cols);
@@ -184,6 +197,7 @@ static Matrix rotated_output(Trial *trial, const LinearForward *op, Matrix input
         *sum = loosened(*sum, sum_error);
     }
     const Matrix apart = matrix_rounded(trial, w.outliers, (Rounding){.format = FORMAT_BF16});
+    keep_lost_digits(&weight->outliers, w.outliers, apart);
     matrix_add(y, weight->alpha,
                matrix_product(trial, x.outliers, matrix_transposed(trial, apart), sum_error));
     return y;
@@ -204,6 +218,7 @@ static Outliers scattered_outliers(int64_t in) {
         const int64_t from_start = i / 2 * (in > 64 ? LARGE_CHANNEL_STEP : 1);
         outliers.channels[i] = (int32_t)(i % 2 == 0 ? in - 1 - i / 2 : from_start);
     }
+    outliers.channels[OUTLIER_CHANNELS - 1] = outliers.channels[OUTLIER_CHANNELS - 2];
     return outliers;
 }
 

@@ -182,6 +182,7 @@ Status settings_settle(Settings *settings, const ModelShape *shape) {
     }
     if (family->reach == REACH_CONTEXT) {
         settings->model.context = max_i64(settings->model.context, settings->train.length);
+        TRY(shape_check_length(shape, settings->model.context));
     }
     TRY(settings_adopt_shape(settings, shape));
     settle_optimizer(settings, family->unit_weights);

@@ -34,9 +34,7 @@ static Status check_place(const ExportTarget *target) {
 }
 
 Status export_check(const ExportedModel *model, const ExportTarget *target) {
-    if (target->kind == EXPORT_GGUF) {
-        TRY(gguf_check(model));
-    }
+    TRY(target->kind == EXPORT_GGUF ? gguf_check(model) : hf_check(model, target->format));
     return check_place(target);
 }
 

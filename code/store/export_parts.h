@@ -11,6 +11,8 @@ Status gguf_write(const ExportedModel *model, Format format, const char *path);
 // Whether hf_write can make a file of this name.
 bool hf_writes_file(const char *name);
 
+Status hf_check(const ExportedModel *model, Format format);
+
 // Refuses a model or a tokenizer that llama.cpp would not run as octet does.
 Status gguf_check(const ExportedModel *model);
 bool gguf_is_file(const char *path);
@@ -40,7 +42,9 @@ typedef struct {
     Format format; // of each code
     size_t row_bytes;
     void (*encode)(const float *row, int64_t cols, Format format, char *bytes);
-    int64_t paired_rows; // if not 0, the two halves of each run of so many rows are interleaved
+    int64_t paired_rows;  // if not 0, the two halves of each run of so many rows are interleaved
+    bool transposed;      // its columns are stored as the rows
+    float factor, offset; // each value is multiplied by one, and the other is added
 } RowLayout;
 
 // Rows of plain codes. An 8-bit row is first scaled to fill its format's range.

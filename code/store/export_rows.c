@@ -43,7 +43,8 @@ static void encode_plain(const float *row, int64_t cols, Format format, char *by
 RowLayout export_plain_rows(Format format, int64_t cols) {
     return (RowLayout){.format = format,
                        .row_bytes = (size_t)(cols * format_bytes(format)),
-                       .encode = encode_plain};
+                       .encode = encode_plain,
+                       .factor = 1};
 }
 
 static int64_t source_row(const RowLayout *layout, int64_t row) {
@@ -55,14 +56,21 @@ static int64_t source_row(const RowLayout *layout, int64_t row) {
     return row - place + place / 2 + place % 2 * (run / 2);
 }
 
+// `line` has room for a stored row.
 static Status write_chunks(const float *values, const Parameter *parameter, const RowLayout *layout,
-                           Buffer *chunk, AtomicFile *file) {
-    for (int64_t row = 0; row < parameter->rows; row++) {
+                           float *line, Buffer *chunk, AtomicFile *file) {
+    const int64_t rows = layout->transposed ? parameter->cols : parameter->rows;
+    const int64_t cols = parameter_values(parameter) / rows;
+    for (int64_t row = 0; row < rows; row++) {
+        const float *first = values + (layout->transposed ? row : source_row(layout, row) * cols);
+        for (int64_t col = 0; col < cols; col++) {
+            const float value = first[layout->transposed ? col * rows : col] * layout->factor;
+            line[col] = layout->offset != 0 ? value + layout->offset : value; // which keeps -0
+        }
         TRY(buffer_reserve(chunk, layout->row_bytes));
-        layout->encode(values + source_row(layout, row) * parameter->cols, parameter->cols,
-                       layout->format, chunk->bytes + chunk->size);
+        layout->encode(line, cols, layout->format, chunk->bytes + chunk->size);
         chunk->size += layout->row_bytes;
-        if (chunk->size >= CHUNK_BYTES || row == parameter->rows - 1) {
+        if (chunk->size >= CHUNK_BYTES || row == rows - 1) {
             TRY(atomic_file_write(file, chunk->bytes, chunk->size));
             chunk->size = 0;
         }
@@ -83,8 +91,11 @@ Status export_rows(const ExportedModel *model, const Parameter *parameter, const
         return BAD_INPUT("%s holds a weight of size %g, too large for %s; export it in fp32",
                          parameter->name, (double)peak, format_name(layout->format));
     }
+    float *line;
+    TRY(ALLOCATE(&line, max_i64(parameter->rows, parameter->cols)));
     Buffer chunk = {0};
-    const Status status = write_chunks(values, parameter, layout, &chunk, file);
+    const Status status = write_chunks(values, parameter, layout, line, &chunk, file);
+    free(line);
     free(chunk.bytes);
     return status;
 }

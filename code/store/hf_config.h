@@ -1,4 +1,4 @@
-// The config.json of a Hugging Face model: a Llama, or any model that octet exported.
+// The config.json of a Hugging Face model: one of a family that transformers has, or any export.
 #pragma once
 
 #include "gpt/shape/shape.h"

@@ -27,7 +27,7 @@ static bool read_channels(const json_t *channels, int64_t inputs, Outliers *outl
         const json_t *value = json_array_get(channels, i);
         const json_int_t channel = json_is_integer(value) ? json_integer_value(value) : -1;
         sound = channel >= 0 && channel < inputs;
-        for (size_t earlier = 0; earlier < i; earlier++) {
+        for (size_t earlier = 0; earlier + 1 < i; earlier++) {
             sound = sound && outliers->channels[earlier] != channel;
         }
         outliers->channels[i] = sound ? (int32_t)channel : 0;
@@ -40,7 +40,8 @@ Status outliers_from_json(const ParameterList *parameters, const json_t *object,
     for (int64_t index = 0; index < parameters->matmul_count; index++) {
         const Parameter *weight = parameters->matmuls[index].first;
         if (!read_channels(json_object_get(object, weight->name), weight->cols, &outliers[index])) {
-            return BAD_INPUT("the outliers of %s are not %d different channels below %" PRId64,
+            return BAD_INPUT("the outliers of %s are not %d channels, each listed once or twice in "
+                             "a row, below %" PRId64,
                              weight->name, OUTLIER_CHANNELS, weight->cols);
         }
     }

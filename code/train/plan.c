@@ -15,8 +15,9 @@ Status plan_measure(const Backend *backend, TrainingPlan *plan) {
     TRY(parameters_create(&plan->model.shape, &list));
     const Parameter *embedding = list.embedding;
     plan->parameters = list.trained;
-    plan->matmul_parameters =
-        list.trained - (embedding != list.head ? embedding->rows * embedding->cols : 0);
+    plan->matmul_parameters = list.trained -
+                              (embedding != list.head ? parameter_values(embedding) : 0) -
+                              (list.positions != NULL ? parameter_values(list.positions) : 0);
     Status status = parameters_freeze(&list, plan->model.frozen);
     plan->trained_parameters = list.trained;
     plan->bytes =

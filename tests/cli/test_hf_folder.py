@@ -58,7 +58,7 @@ def test_the_configs_of_transformers_4_and_5_agree(octet, weights):
     plain = loss(octet)
     configure("rope_theta", rope_parameters={"rope_type": "default", "rope_theta": 5000})
     assert loss(octet) == plain
-    configure(rope_scaling=None, attention_bias=False, attention_dropout=0.0, hidden_size=96.0)
+    configure(rope_scaling=None, attention_bias=False, attention_dropout=0.1, hidden_size=96.0)
     assert loss(octet) == plain
     configure("rope_theta")
     assert loss(octet) != plain
@@ -104,7 +104,7 @@ def test_generation_stops_at_the_ids_of_either_config(octet, weights):
 @pytest.mark.parametrize(
     ("key", "value", "words"),
     [
-        ("model_type", "qwen2", 'model_type = "qwen2"'),
+        ("model_type", "phi3", 'model_type = "phi3"'),
         ("architectures", ["LlamaForSequenceClassification"], "architectures"),
         ("attention_bias", True, "attention_bias = true"),
         ("mlp_bias", True, "mlp_bias"),
@@ -113,11 +113,12 @@ def test_generation_stops_at_the_ids_of_either_config(octet, weights):
         ("partial_rotary_factor", 0.5, "partial_rotary_factor"),
         ("auto_map", {"AutoModel": "x" * 100}, "auto_map is not supported"),
         ("quantization_config", {"quant_method": "gptq"}, "quantization_config"),
-        ("rope_scaling", {"type": "linear", "factor": 2}, 'rope_scaling: type = "linear"'),
-        ("rope_parameters", {"rope_type": "yarn"}, 'rope_parameters: rope_type = "yarn"'),
+        ("rope_scaling", {"type": "dynamic", "factor": 2}, 'rope_scaling: type = "dynamic"'),
+        ("rope_parameters", {"rope_type": "longrope"}, 'rope_parameters: rope_type = "longrope"'),
+        ("rope_scaling", {"rope_type": "yarn", "factor": 2, "truncate": False}, "truncate = false"),
         ("rope_scaling", {"rope_type": "llama3"}, "factor is missing"),
         ("rope_scaling", LLAMA3_SCALING | {"high_freq_factor": 1}, "above low_freq_factor"),
-        ("head_dim", 80, "64 or 128"),
+        ("head_dim", 80, "64, 128 or 256"),
         ("hidden_size", None, "hidden_size is missing"),
         ("hidden_size", "96", "hidden_size must be a whole number"),
         ("vocab_size", 2**40, "vocab_size must be a whole number"),

@@ -42,7 +42,7 @@ def test_only_a_family_knows_which_one_it_is(root):
     any_name = "(" + "|".join(names) + ")"
     naming = re.compile(
         rf"\b{any_name}_(family|reference)\b|\bmodeling_{any_name}\b|FAMILIES\[\d"
-        r"|cmp\([^;]*family\)?->(name|gguf_name|hf\.model_type)"
+        r"|cmp\([^;]*family\)?->(name|gguf\.name|hf\.model_type)"
     )
     exempt = {code / "gpt/families", code / "gpt/reference", code / "gpt/gpt_cpu.c"}
     others = [path for path in files_of(root) if not exempt & {path, path.parent}]

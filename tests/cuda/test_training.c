@@ -100,11 +100,18 @@ static double distance(Trained a, Trained b) {
     return sqrt(apart / moved);
 }
 
+#define RELATIVE(name) "model.arch=" name " model.width=64 model.layers=2 model.ffn=96 "
+#define GEMMA RELATIVE("gemma3") "model.head_width=256 model.window=5 model.full_every=2 "
+
 static const char *const MODELS[] = {
     TSCALE,
     "model.dims=e128h1d4w16 optimizer.lr=0.01 train.micro_batch=2 train.token_drop=0.1 "
     "train.channel_drop=0.1 optimizer.clip=0.1",
     LLAMA "train.micro_batch=2",
+    RELATIVE("qwen2") "train.micro_batch=2",
+    GEMMA "train.micro_batch=2",
+    RELATIVE(
+        "gpt2") "optimizer.epsilon=1e-5", // or AdamW would magnify the keys' bias, which is noise
 };
 
 // The two differ only in the order of their sums. fp32 gradients are good to 1e-3 of their norm.
@@ -132,6 +139,10 @@ static const struct {
     {LLAMA, "precision.matmul=int8 precision.attention=bf16 precision.rotate=true"},
     {LLAMA, "precision.matmul=fp8 precision.attention=fp8 optimizer.moments=bf16"},
     {LLAMA, "precision.matmul=bf16 precision.attention=bf16"},
+    {RELATIVE("qwen3"), "precision.matmul=int8 precision.rotate=false"},
+    {GEMMA, "precision.matmul=int8 precision.attention=bf16"},
+    {RELATIVE("qwen2"), "precision.matmul=fp8 precision.attention=bf16"},
+    {RELATIVE("gpt2") "optimizer.epsilon=1e-5", "precision.matmul=int8 precision.attention=bf16"},
     // tscale's error in fp16 is a handful of ReLUs that fall the other way, too few to compare.
     {LLAMA, "precision.matmul=fp16 precision.attention=fp16"},
     {LLAMA, "precision.matmul=fp16 precision.attention=fp16 precision.accumulate=fp16"},
@@ -156,6 +167,8 @@ static const char *const REPEATED[] = {
     "model.dims=e128h1d2 optimizer.lr=0.01 precision.matmul=int8",
     LLAMA "precision.matmul=fp8",
     LLAMA "precision.matmul=int8 precision.rotate=true",
+    GEMMA "precision.matmul=int8",
+    RELATIVE("gpt2") "precision.matmul=int8",
 };
 
 START_TEST(neither_the_order_of_threads_nor_recomputation_changes_a_bit) {

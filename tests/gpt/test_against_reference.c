@@ -161,6 +161,20 @@ START_TEST(llama_matches_in_every_format) {
 }
 END_TEST
 
+START_TEST(its_relatives_match_in_every_format) {
+    const Formats *formats = &FORMATS[_i / EXAMPLE_RELATIVES];
+    Example example = example_of_shape(example_relative(_i % EXAMPLE_RELATIVES), 2, 20);
+    Options options = options_for(formats);
+    if ((_i + _i / EXAMPLE_RELATIVES) % 2 == 0) {
+        example_add_options(&example);
+        options.micro_batch = 1;
+        options.recompute = true;
+    }
+    assert_matches_reference(&example, options, formats->rounding);
+    example_destroy(&example);
+}
+END_TEST
+
 static const Formats *const MATMULS[] = {&FORMATS[0], &FORMATS[1], &FORMATS[2],
                                          &FORMATS[3], &FORMATS[5], &FORMATS[7]};
 
@@ -204,6 +218,17 @@ START_TEST(frozen_parts_leave_the_other_gradients_right) {
     Options options = options_for(FP32);
     options.frozen = frozen;
     options.recompute = _i % 2 == 0;
+    assert_matches_reference(&example, options, FP32->rounding);
+    example_destroy(&example);
+}
+END_TEST
+
+START_TEST(so_they_do_in_the_relatives) {
+    const char *frozen = _i % 2 == 0 ? "embed,0" : "1";
+    Example example = example_of_shape(example_relative(_i / 2), 2, 9);
+    ASSERT_OK(parameters_freeze(&example.parameters, frozen));
+    Options options = options_for(FP32);
+    options.frozen = frozen;
     assert_matches_reference(&example, options, FP32->rounding);
     example_destroy(&example);
 }
@@ -293,6 +318,11 @@ START_TEST(recomputation_and_threads_change_no_bit) {
 }
 END_TEST
 
+START_TEST(nor_do_they_change_a_bit_of_the_relatives) {
+    assert_same_bits(example_of_shape(example_relative(_i), 2, 21), options_for(&FORMATS[7]));
+}
+END_TEST
+
 // One thread takes the 13 sequences through time together, and three take 4, 4 and 5.
 START_TEST(nor_do_they_change_a_bit_of_elman) {
     assert_same_bits(example_of_shape(example_elman(_i % SQUASH_COUNT), 13, 7),
@@ -368,6 +398,10 @@ START_TEST(no_squash_hides_a_nan) {
 END_TEST
 
 void add_tests(TCase *tests) {
+    tcase_add_loop_test(tests, its_relatives_match_in_every_format, 0,
+                        EXAMPLE_RELATIVES * COUNT_OF(FORMATS));
+    tcase_add_loop_test(tests, so_they_do_in_the_relatives, 0, 2 * EXAMPLE_RELATIVES);
+    tcase_add_loop_test(tests, nor_do_they_change_a_bit_of_the_relatives, 0, EXAMPLE_RELATIVES);
     const int formats = COUNT_OF(FORMATS);
     tcase_add_loop_test(tests, every_format_matches, 0, formats);
     tcase_add_loop_test(tests, every_format_matches_with_every_option, 0, formats);

@@ -76,7 +76,7 @@ static double relative_error(const float *got, const float *expected) {
     return sqrt(error / norm);
 }
 
-START_TEST(pieces_give_the_logits_of_a_whole_pass) {
+static void check_pieces(ModelPlan plan, const Case *test) {
     static float whole[TOKENS][VOCAB];
     int32_t tokens[TOKENS];
     for (int i = 0; i < TOKENS; i++) {
@@ -84,7 +84,6 @@ START_TEST(pieces_give_the_logits_of_a_whole_pass) {
     }
     Backend *backend;
     ASSERT_OK(device_open(&(DeviceChoice){.device = "cpu", .threads = 2}, &backend));
-    ModelPlan plan = plan_for(&CASES[_i]);
     Model *model = random_model(backend, &plan);
     executor_set_batch(model->executor, &(Batch){1, TOKENS, .tokens = tokens}, 0);
     ASSERT_OK(executor_read_logits(model->executor, 0, TOKENS, whole[0]));
@@ -93,7 +92,7 @@ START_TEST(pieces_give_the_logits_of_a_whole_pass) {
     // tscale's window is passed many times over, and a piece of 19 takes three passes.
     plan.length = 8;
     plan.context = TOKENS;
-    plan.cache = CASES[_i].cache;
+    plan.cache = test->cache;
     model = random_model(backend, &plan);
     float logits[VOCAB];
     ASSERT_OK(executor_extend(model->executor, &model->cache, tokens + 40, 30, logits));
@@ -106,11 +105,23 @@ START_TEST(pieces_give_the_logits_of_a_whole_pass) {
         ASSERT_OK(executor_extend(model->executor, &other, tokens + piece, 2, logits));
         ASSERT_OK(executor_extend(model->executor, &model->cache, tokens + done, count, logits));
         done += count;
-        ck_assert_double_lt(relative_error(logits, whole[done - 1]), CASES[_i].tolerance);
+        ck_assert_double_lt(relative_error(logits, whole[done - 1]), test->tolerance);
     }
     cache_destroy(&other);
     model_destroy(model);
     backend_close(backend);
+}
+
+START_TEST(pieces_give_the_logits_of_a_whole_pass) {
+    check_pieces(plan_for(&CASES[_i]), &CASES[_i]);
+}
+END_TEST
+
+START_TEST(so_they_do_in_the_relatives_of_llama) {
+    ModelPlan plan = plan_for(&CASES[1]);
+    plan.shape = example_relative(_i);
+    plan.shape.positions *= 2; // for the second text, which grows twice as fast
+    check_pieces(plan, &CASES[1]);
 }
 END_TEST
 
@@ -129,6 +140,7 @@ START_TEST(memory_follows_the_windows_or_the_state_and_not_the_context) {
 END_TEST
 
 void add_tests(TCase *tests) {
+    tcase_add_loop_test(tests, so_they_do_in_the_relatives_of_llama, 0, EXAMPLE_RELATIVES);
     tcase_add_loop_test(tests, pieces_give_the_logits_of_a_whole_pass, 0, COUNT_OF(CASES));
     tcase_add_loop_test(tests, memory_follows_the_windows_or_the_state_and_not_the_context, 0, 2);
 }

@@ -51,15 +51,15 @@ static Example new_model(void) {
     return example;
 }
 
-static const float *values_of(const Example *example, const char *name) {
-    return example->weights + parameters_find(&example->parameters, 1, name)->offset;
+static const float *values_of(const Example *example, Role role) {
+    return example->weights + parameters_find(&example->parameters, 1, role)->offset;
 }
 
 // Gram-Schmidt in fp32 loses 2^-24 times the condition number, which is a few times the width.
 START_TEST(a_new_recurrent_matrix_is_orthogonal) {
     Example example = new_model();
     const int64_t inner = example.shape.inner;
-    const float *w = values_of(&example, "w_h");
+    const float *w = values_of(&example, ROLE_RECURRENT_STATE);
     double worst = 0;
     for (int64_t pair = 0; pair < inner * inner; pair++) {
         double product = 0;
@@ -77,7 +77,7 @@ END_TEST
 START_TEST(a_new_projection_is_uniform) {
     Example example = new_model();
     const int64_t inner = example.shape.inner;
-    const float *w = values_of(&example, "w_out");
+    const float *w = values_of(&example, ROLE_RECURRENT_OUT);
     double squares = 0;
     float peak = 0;
     for (int64_t i = 0; i < example.shape.width * inner; i++) {
@@ -86,7 +86,8 @@ START_TEST(a_new_projection_is_uniform) {
     }
     ck_assert_double_eq_tol(squares / (double)example.shape.width, 1.0 / 3, 0.01);
     ck_assert_double_eq_tol(peak * sqrt((double)inner), 1, 1e-3);
-    ck_assert(values_of(&example, "norm.gain")[5] == 1 && values_of(&example, "b")[5] == 0);
+    ck_assert(values_of(&example, ROLE_MIXER_GAIN)[5] == 1 &&
+              values_of(&example, ROLE_RECURRENT_BIAS)[5] == 0);
     example_destroy(&example);
 }
 END_TEST

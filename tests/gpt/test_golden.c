@@ -1,7 +1,9 @@
 // The reference and the real model in fp32, against values that PyTorch computed in float64.
-// tests/outside/test_{tscale,llama_gradients,elman}.py make the files, and run this program with
-// OCTET_TEST_FAMILY naming one family. A sample of tscale's values is kept beside this file.
+// tests/outside/test_{tscale,llama_gradients,elman,families}.py make the files, and run this
+// program with OCTET_TEST_FAMILY naming one family. A sample of tscale's values is kept beside this
+// file.
 #include "device/device.h"
+#include "load/saved_model.h"
 #include "store/safetensors.h"
 #include "support/example_model.h"
 #include "support/harness.h"
@@ -130,6 +132,14 @@ START_TEST(elman_matches) {
 }
 END_TEST
 
+START_TEST(a_folders_model_matches) {
+    SavedModel saved;
+    ASSERT_OK(saved_model_open(optional_data("model"), NULL, &saved));
+    check_file(optional_data("model.safetensors"), example_of_shape(saved.shape, 2, 96));
+    saved_model_close(&saved);
+}
+END_TEST
+
 static bool is_asked_for(const char *family) {
     const char *only = getenv("OCTET_TEST_FAMILY");
     return only == NULL || strcmp(only, family) == 0;
@@ -150,6 +160,9 @@ void add_tests(TCase *tests) {
     }
     if (is_asked_for("llama")) {
         add_files(tests, llama_matches, LLAMA_FILES, EXAMPLE_LLAMAS);
+    }
+    if (is_asked_for("folder")) {
+        add_files(tests, a_folders_model_matches, (const char *[]){"model.safetensors"}, 1);
     }
     if (is_asked_for("elman")) {
         add_files(tests, elman_matches, ELMAN_FILES, SQUASH_COUNT);

@@ -54,7 +54,7 @@ START_TEST(impossible_llamas_are_refused) {
     ASSERT_ERROR(shape_complete(&shape), STATUS_BAD_INPUT, "must divide the 6 heads");
     shape = good;
     shape.head_width = 80;
-    ASSERT_ERROR(shape_complete(&shape), STATUS_BAD_INPUT, "64 or 128 wide");
+    ASSERT_ERROR(shape_complete(&shape), STATUS_BAD_INPUT, "64, 128 or 256 wide");
 }
 END_TEST
 
@@ -69,8 +69,8 @@ START_TEST(the_largest_benchmark_has_its_published_size) {
 }
 END_TEST
 
-static double root_mean_square(const Example *example, int64_t layer, const char *name) {
-    const Parameter *item = parameters_find(&example->parameters, layer, name);
+static double root_mean_square(const Example *example, int64_t layer, Role role) {
+    const Parameter *item = parameters_find(&example->parameters, layer, role);
     double sum = 0;
     for (int64_t i = item->offset; i < item->offset + item->rows * item->cols; i++) {
         sum += example->weights[i] * example->weights[i];
@@ -83,12 +83,12 @@ START_TEST(initial_values_follow_the_recipe) {
     Example example = example_create("e128h1d2", 128, 1, 1);
     const int64_t counts[128] = {[5] = 871, [6] = 1};
     parameters_initialize(&example.parameters, 1, counts, example.weights);
-    ck_assert_double_eq_tol(root_mean_square(&example, NO_LAYER, "embed"), 1, 0.03);
-    ck_assert_double_eq_tol(root_mean_square(&example, 1, "gate") / 0.5, 1, 0.03);
-    ck_assert(root_mean_square(&example, 0, "combine") == 0);
-    ck_assert(root_mean_square(&example, 1, "contract") == 0);
+    ck_assert_double_eq_tol(root_mean_square(&example, NO_LAYER, ROLE_EMBEDDING), 1, 0.03);
+    ck_assert_double_eq_tol(root_mean_square(&example, 1, ROLE_ATTENTION_GATE) / 0.5, 1, 0.03);
+    ck_assert(root_mean_square(&example, 0, ROLE_ATTENTION_OUT) == 0);
+    ck_assert(root_mean_square(&example, 1, ROLE_MLP_DOWN) == 0);
     const float *bias =
-        example.weights + parameters_find(&example.parameters, NO_LAYER, "head_bias")->offset;
+        example.weights + parameters_find(&example.parameters, NO_LAYER, ROLE_HEAD_BIAS)->offset;
     ck_assert_double_eq_tol(bias[5], log(0.872), 1e-6);
     ck_assert_double_eq_tol(bias[7], log(0.001), 1e-6);
     example_destroy(&example);

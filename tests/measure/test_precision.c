@@ -88,7 +88,7 @@ START_TEST(a_backward_fault_names_its_matrix) {
     ck_assert(faulty.rows[0].mean[FIGURE_STEP] > sound.rows[0].mean[FIGURE_STEP]);
     ck_assert(faulty.rows[0].mean[FIGURE_GRADIENT] > sound.rows[0].mean[FIGURE_GRADIENT]);
     ck_assert_ptr_eq(probe_worst_parameter(&faulty),
-                     parameters_find(&faulty.parameters, _i, "contract"));
+                     parameters_find(&faulty.parameters, _i, ROLE_MLP_DOWN));
     probe_table_release(&sound);
     probe_table_release(&faulty);
     backend_close(backend);

@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 from support import export_samples as samples
-from support import runs
+from support import relatives, runs
 from support import tokenizer_kinds as kinds
 from support.export_samples import AWKWARD, CPU
 from support.model_files import write_json, write_random_llama
@@ -245,3 +245,16 @@ def test_each_kind_of_tokenizer_gives_the_same_ids(octet, serve, root, kind):
         assert ids == tokenizer.encode(text).ids
     ids = tokenizer.encode("One  two é 🙂\n", add_special_tokens=False).ids
     assert server.ask("/detokenize", tokens=ids)["content"].lstrip() == "One  two é 🙂\n"
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen3", "mistral", "gemma3", "smollm3", "gpt2"])
+def test_each_family_writes_the_same_tokens(octet, serve, name):
+    """The prompt alone is longer than gemma3's window."""
+    model = relatives.save(name, tie_word_embeddings=False)
+    model.lm_head.weight.data[128:] = 0  # the server fails on text that is not UTF-8
+    model.get_input_embeddings().weight.data *= 1 if name == "gemma3" else 10
+    model.save_pretrained("model")
+    octet.run("export", "model", "ours", "--dtype=fp32", "data.tokenizer=bytes")
+    ours = greedy(octet, "ours", PROMPT)
+    assert len(set(ours)) > 3
+    assert serve("ours", "--dtype=f32").greedy(PROMPT) == ours

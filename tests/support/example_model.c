@@ -32,12 +32,37 @@ ModelShape example_llama(int index) {
                                 .ffn = 160,
                                 .rope_theta = 10000,
                                 .norm_epsilon = 1e-2,
-                                .rope_scaling = {8, 1, 4, 64}};
+                                .rope_scaling = {8, 1, 4, 64, ROPE_LLAMA3}};
     const ModelShape tied = {&llama_family,        .vocab = 131, .width = 128,
                              .layers = 2,          .heads = 1,   .kv_heads = 1,
                              .head_width = 128,    .ffn = 96,    .rope_theta = 500,
                              .norm_epsilon = 1e-5, .tied = true};
     return index == 0 ? grouped : tied;
+}
+
+ModelShape example_relative(int index) {
+    ModelShape shape = example_llama(0);
+    shape.family = FAMILIES[3 + index];
+    shape.heads = 4;
+    const RopeScaling yarn = {4, 1, 32, 16, ROPE_YARN, 1.2};
+    switch (index) {
+    case 0: shape.rope_scaling = yarn; break;
+    case 1:
+        shape.head_width = 128, shape.heads = 2, shape.kv_heads = 1, shape.rope_scaling = yarn;
+        break;
+    case 2: shape.window = 9; break;
+    case 3:
+        shape.head_width = 256, shape.heads = 2, shape.kv_heads = 1, shape.query_scalar = 400;
+        shape.window = 7, shape.full_every = 2, shape.local_theta = 100;
+        shape.rope_scaling = (RopeScaling){8, .kind = ROPE_LINEAR};
+        break;
+    case 4: shape.no_rope_every = 2, shape.tied = true; break;
+    default:
+        shape = (ModelShape){
+            shape.family,    67, 128, 2, 2, 2, 64, 160, .norm_epsilon = 1e-5, .tied = true,
+            .positions = 150};
+    }
+    return shape;
 }
 
 ModelShape example_elman(Squash squash) {

@@ -27,6 +27,10 @@ ModelShape example_tscale(const char *dims); // with no vocabulary
 enum { EXAMPLE_LLAMAS = 2 };
 ModelShape example_llama(int index);
 
+// One of each of llama's relatives, with two layers that differ where the family's can.
+enum { EXAMPLE_RELATIVES = 6 };
+ModelShape example_relative(int index);
+
 // An elman of two layers, whose state is narrower or wider than its stream by turns.
 ModelShape example_elman(Squash squash);
 

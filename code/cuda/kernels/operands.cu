@@ -29,7 +29,7 @@ template <typename Walk> ROW_KERNEL quantize_rows_kernel(const __grid_constant__
         return op.rotates ? rotated(without(outlier, source(place), place.col)) : source(place);
     });
     if (op.apart.data != nullptr) {
-        copy_outliers(outlier, from, op.apart);
+        copy_outliers(op.outliers, from, op.apart);
     }
     const float peak =
         op.fixed_peak != nullptr ? *op.fixed_peak : block_peak(own_peak<Walk>(cols, line));

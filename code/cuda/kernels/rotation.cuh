@@ -47,14 +47,18 @@ DEVICE Chunk without(int outlier, Chunk values, int col) {
 
 // Fills the block's row of `apart`, which is fp32 or bf16.
 template <typename From>
-DEVICE void copy_outliers(int outlier, const From &from, const Tensor &apart) {
+DEVICE void copy_outliers(const Outliers &outliers, const From &from, const Tensor &apart) {
     if (threadIdx.x >= OUTLIER_CHANNELS) {
         return;
     }
+    const int outlier = outliers.channels[threadIdx.x];
     const float value = value_at(outlier, from.load(outlier & -CHUNK));
     const int64_t index = blockIdx.x * apart.stride + threadIdx.x;
     if (apart.format == FORMAT_BF16) {
-        static_cast<uint16_t *>(apart.data)[index] = (uint16_t)pack_pair<FORMAT_BF16>(value, 0);
+        const float held =
+            outlier_repeats(&outliers, threadIdx.x) ? format_round(FORMAT_BF16, value) : 0;
+        static_cast<uint16_t *>(apart.data)[index] =
+            (uint16_t)pack_pair<FORMAT_BF16>(value - held, 0);
     } else {
         static_cast<float *>(apart.data)[index] = value;
     }

@@ -34,10 +34,12 @@ static const BlockKind KIND = {
 };
 
 void add_attention(Structure *model, NormKind norm, AttentionOptions options) {
-    const HeadOptions heads = {options,
-                               {[QUERY] = {options.heads, .rope = true},
-                                [KEY] = {options.kv_heads, .rope = true},
-                                [VALUE] = {.heads = options.kv_heads}}};
+    const bool turns = options.turn != TURN_NONE;
+    const HeadOptions heads = {
+        options,
+        {[QUERY] = {options.heads, .norm = options.head_norms, .rope = turns},
+         [KEY] = {options.kv_heads, .norm = options.head_norms, .rope = turns},
+         [VALUE] = {.heads = options.kv_heads}}};
     heads_add(model, &KIND, norm, &heads);
     structure_add_matmul(model, ROLE_ATTENTION_OUT, model->shape.width,
                          options.heads * options.head_width);

@@ -4,12 +4,17 @@
 #include "gpt/shape/structure.h"
 #include "ops/rows.h"
 
-// ops/attention.h says what these mean.
+typedef enum { TURN_USUAL, TURN_LOCAL, TURN_NONE } Turn; // by the shape's RoPE, or its local one
+
+// ops/attention.h says what the first seven mean.
 typedef struct {
     int64_t heads, kv_heads, head_width;
     int64_t window; // 0 for the whole context
     bool sees_self, null_slot;
     float scale, slope;
+    Turn turn;
+    bool head_norms; // each query and key passes an RMS norm with a gain before it is turned
+    bool one_matrix; // makes queries, keys and values
 } AttentionOptions;
 
 // Queries, keys and values, with RoPE on the first two; attention; and the output matrix.

@@ -9,10 +9,21 @@ static const HeadOptions *options_of(const Block *block) {
 void heads_add(Structure *model, const BlockKind *kind, NormKind norm, const HeadOptions *options) {
     static const Role ROLE_OF_RUN[] = {ROLE_QUERY, ROLE_KEY, ROLE_VALUE, ROLE_ATTENTION_GATE};
     structure_add_block(model, kind, norm, ROLE_MIXER_GAIN, options, sizeof *options);
-    for (int run = 0; run < MAX_HEAD_RUNS && options->runs[run].heads > 0; run++) {
-        (run == 0 ? structure_add_matmul : structure_stack)(
-            model, ROLE_OF_RUN[run], options->runs[run].heads * options->attention.head_width,
-            model->shape.width);
+    const AttentionOptions *attention = &options->attention;
+    int64_t rows[MAX_HEAD_RUNS] = {0};
+    int runs = 0;
+    for (; runs < MAX_HEAD_RUNS && options->runs[runs].heads > 0; runs++) {
+        rows[runs] = options->runs[runs].heads * attention->head_width;
+    }
+    if (attention->one_matrix) {
+        structure_add_matmul(model, ROLE_QUERY_KEY_VALUE, rows[QUERY] + rows[KEY] + rows[VALUE],
+                             model->shape.width);
+    } else {
+        structure_add_stack(model, ROLE_OF_RUN, rows, runs, model->shape.width);
+    }
+    if (attention->head_norms) {
+        structure_add_vector(model, ROLE_QUERY_GAIN, attention->head_width);
+        structure_add_vector(model, ROLE_KEY_GAIN, attention->head_width);
     }
 }
 
@@ -76,6 +87,11 @@ void heads_take(Stage *stage, Arena *kept, Arena *passing) {
         options->runs[QUERY].norm
             ? ARENA_TAKE(kept, float, cols / options->attention.head_width * pass->tokens)
             : NULL;
+    tensors->normed =
+        options->attention.head_norms && pass->training
+            ? take_activations(pass, kept,
+                               cols - options->attention.kv_heads * options->attention.head_width)
+            : (Tensor){0};
     tensors->attended = take_activations(pass, kept, attended);
     tensors->log_sums = ARENA_TAKE(kept, float, pass->tokens * options->attention.heads);
     // Where memory is slow, making this again takes little longer than fetching it would.
@@ -102,15 +118,22 @@ Tensor heads_run(const Stage *stage, Tensor heads, int run) {
 }
 
 static HeadLayout layout_of(const Stage *stage) {
+    const Pass *pass = stage->pass;
     const HeadOptions *options = options_of(stage->block);
     HeadLayout layout = {
         .head_width = options->attention.head_width,
-        .rope = stage->pass->executor->rope,
-        .length = stage->pass->length,
+        .rope = pass->executor->ropes[options->attention.turn == TURN_LOCAL],
+        .length = pass->length,
         .narrow = is_narrow(stage),
-        .epsilon = GROUP_EPSILON,
+        .epsilon = (float)pass->plan->shape.norm_epsilon,
     };
     memcpy(layout.runs, options->runs, sizeof layout.runs);
+    for (int run = QUERY; options->attention.head_norms && run <= KEY; run++) {
+        const Parameter *gain = parameters_find(pass->weights->parameters, stage->block->layer,
+                                                run == QUERY ? ROLE_QUERY_GAIN : ROLE_KEY_GAIN);
+        layout.runs[run].gain = values_of(pass, gain);
+        layout.runs[run].d_gain = gradient_of(pass, gain);
+    }
     return layout;
 }
 
@@ -177,8 +200,8 @@ static void attend_to_cache(const Stage *stage, AttentionForward *op) {
 void heads_attend(const Stage *stage, Tensor product) {
     const Pass *pass = stage->pass;
     const HeadTensors *tensors = stage->tensors;
-    const HeadsForward heads = {layout_of(stage), product, stage->opened,
-                                .inverses = tensors->inverses};
+    const HeadsForward heads = {layout_of(stage), product, stage->opened, tensors->inverses,
+                                tensors->normed};
     pass->ops->heads_forward(pass->backend, &heads);
     AttentionForward attention = attention_of(stage);
     if (stage->cache != NULL) {
@@ -198,9 +221,12 @@ Gradient heads_differentiate(const Stage *stage) {
         .dv = heads_run(stage, tensors->d_heads, VALUE),
     };
     pass->ops->attention_backward(pass->backend, &attention);
-    const HeadsBackward heads = {layout_of(stage), stage->opened, tensors->inverses,
+    const HeadsBackward heads = {layout_of(stage),
+                                 stage->opened,
+                                 tensors->inverses,
                                  tensors->d_heads,
-                                 .peaks = expect_gradient(pass, opening_of(stage))};
+                                 expect_gradient(pass, opening_of(stage)),
+                                 tensors->normed};
     pass->ops->heads_backward(pass->backend, &heads);
     return (Gradient){heads.gradient, heads.peaks};
 }

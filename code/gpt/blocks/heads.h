@@ -15,6 +15,7 @@ typedef struct {
 // Its tensors. The heads themselves are the stage's `opened`.
 typedef struct {
     float *inverses; // [T, heads of every run], if any is normalised
+    Tensor normed;   // queries and keys before their gains, if training needs them
     Tensor attended;
     float *log_sums;
     Tensor widened[2]; // an fp8 cache's keys and values in bf16, as attention takes them

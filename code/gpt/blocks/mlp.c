@@ -60,9 +60,9 @@ static const BlockKind KIND = {
 
 void add_mlp(Structure *model, NormKind norm, ActivationKind activation, int64_t width) {
     structure_add_block(model, &KIND, norm, ROLE_MLP_GAIN, &activation, sizeof activation);
-    if (activation == ACTIVATION_SWIGLU) {
-        structure_add_matmul(model, ROLE_MLP_GATE, width, model->shape.width);
-        structure_stack(model, ROLE_MLP_UP, width, model->shape.width);
+    if (activation == ACTIVATION_SWIGLU || activation == ACTIVATION_GEGLU) {
+        structure_add_stack(model, (Role[]){ROLE_MLP_GATE, ROLE_MLP_UP}, (int64_t[]){width, width},
+                            2, model->shape.width);
     } else {
         structure_add_matmul(model, ROLE_MLP_UP, width, model->shape.width);
     }

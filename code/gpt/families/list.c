@@ -1,7 +1,8 @@
 // The one list of families. NAME.c defines NAME_family.
 #include "gpt/shape/family.h"
 
-#define EACH_FAMILY(DO) DO(tscale) DO(llama) DO(elman)
+#define EACH_FAMILY(DO)                                                                            \
+    DO(tscale) DO(llama) DO(elman) DO(qwen2) DO(qwen3) DO(mistral) DO(gemma3) DO(smollm3) DO(gpt2)
 
 #define DECLARE(name) extern const Family name##_family;
 #define ADDRESS(name) &name##_family,

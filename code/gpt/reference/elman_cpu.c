@@ -16,10 +16,10 @@ static void array_widths(const ModelShape *shape, int64_t widths[MOST_LAYER_ARRA
 }
 
 static PlainNorm norm_of(const Reference *r, int64_t layer) {
-    const PlainLinear gain = reference_named(r, layer, "norm.gain");
-    const PlainLinear bias = reference_named(r, layer, "norm.bias");
-    return (PlainNorm){r->shape->width, (float)r->shape->norm_epsilon, gain.w, gain.dw, bias.w,
-                       bias.dw};
+    const PlainLinear gain =
+        reference_find(r, layer, layer != NO_LAYER ? ROLE_MIXER_GAIN : ROLE_LAST_GAIN);
+    return (PlainNorm){r->shape->width, (float)r->shape->norm_epsilon, gain.w, gain.dw, gain.bias,
+                       gain.d_bias};
 }
 
 static float activation(Squash kind, float x) {
@@ -49,15 +49,15 @@ static bool starts_document(const Reference *r, int64_t token) {
 
 static void layer_forward(const Reference *r, int64_t layer) {
     const int64_t inner = r->shape->inner;
-    const PlainLinear w_h = reference_named(r, layer, "w_h");
-    const float *b = reference_named(r, layer, "b").w;
+    const PlainLinear w_h = reference_find(r, layer, ROLE_RECURRENT_STATE);
+    const float *b = reference_find(r, layer, ROLE_RECURRENT_BIAS).w;
     float *const *v = r->value;
     plain_layer_norm(norm_of(r, layer), r->tokens, stream_before(r, layer), v[N]);
-    plain_linear(reference_named(r, layer, "w_in"), r->tokens, v[N], v[UZ]);
+    plain_linear(reference_find(r, layer, ROLE_RECURRENT_IN), r->tokens, v[N], v[UZ]);
     for (int64_t i = 0; i < r->tokens * inner; i++) {
         v[SILU_U][i] = plain_silu(v[UZ][i + i / inner * inner]);
     }
-    plain_linear(reference_named(r, layer, "w_x"), r->tokens, v[SILU_U], v[SUM]);
+    plain_linear(reference_find(r, layer, ROLE_RECURRENT_DRIVE), r->tokens, v[SILU_U], v[SUM]);
     for (int64_t t = 0; t < r->tokens; t++) {
         for (int64_t i = t * inner; i < (t + 1) * inner; i++) {
             v[BEFORE][i] = starts_document(r, t) ? 0 : v[H][i - inner];
@@ -69,18 +69,18 @@ static void layer_forward(const Reference *r, int64_t layer) {
             v[GATED][i] = v[H][i] * plain_silu(v[UZ][i + (t + 1) * inner]);
         }
     }
-    add_to_stream(r, reference_named(r, layer, "w_out"), v[GATED], stream_before(r, layer),
-                  stream_before(r, layer + 1));
+    add_to_stream(r, reference_find(r, layer, ROLE_RECURRENT_OUT), v[GATED],
+                  stream_before(r, layer), stream_before(r, layer + 1));
 }
 
 static void layer_backward(const Reference *r, int64_t layer) {
     const int64_t inner = r->shape->inner;
-    const PlainLinear w_h = reference_named(r, layer, "w_h");
-    float *d_b = reference_named(r, layer, "b").dw;
+    const PlainLinear w_h = reference_find(r, layer, ROLE_RECURRENT_STATE);
+    float *d_b = reference_find(r, layer, ROLE_RECURRENT_BIAS).dw;
     float *const *v = r->value;
     float *const *d = r->d;
-    plain_linear_backward(reference_named(r, layer, "w_out"), r->tokens, v[GATED], r->d_stream,
-                          d[GATED]);
+    plain_linear_backward(reference_find(r, layer, ROLE_RECURRENT_OUT), r->tokens, v[GATED],
+                          r->d_stream, d[GATED]);
     for (int64_t t = r->tokens - 1; t >= 0; t--) {
         for (int64_t i = t * inner; i < (t + 1) * inner; i++) {
             const int64_t z = i + (t + 1) * inner;
@@ -94,13 +94,14 @@ static void layer_backward(const Reference *r, int64_t layer) {
                                   d[H] + (t - 1) * inner);
         }
     }
-    plain_linear_backward(reference_named(r, layer, "w_x"), r->tokens, v[SILU_U], d[SUM],
-                          d[SILU_U]);
+    plain_linear_backward(reference_find(r, layer, ROLE_RECURRENT_DRIVE), r->tokens, v[SILU_U],
+                          d[SUM], d[SILU_U]);
     for (int64_t i = 0; i < r->tokens * inner; i++) {
         const int64_t u = i + i / inner * inner;
         d[UZ][u] = d[SILU_U][i] * plain_silu_slope(v[UZ][u]);
     }
-    plain_linear_backward(reference_named(r, layer, "w_in"), r->tokens, v[N], d[UZ], d[N]);
+    plain_linear_backward(reference_find(r, layer, ROLE_RECURRENT_IN), r->tokens, v[N], d[UZ],
+                          d[N]);
     plain_layer_norm_backward(norm_of(r, layer), r->tokens, stream_before(r, layer), d[N],
                               r->d_stream);
 }
@@ -108,15 +109,15 @@ static void layer_backward(const Reference *r, int64_t layer) {
 static void output(const Reference *r) {
     plain_layer_norm(norm_of(r, NO_LAYER), r->tokens, stream_before(r, r->shape->layers),
                      r->value[N]);
-    plain_linear(reference_named(r, NO_LAYER, "embed"), r->tokens, r->value[N], r->logits);
+    plain_linear(reference_find(r, NO_LAYER, ROLE_EMBEDDING), r->tokens, r->value[N], r->logits);
 }
 
 static void output_backward(const Reference *r) {
-    plain_linear_backward(reference_named(r, NO_LAYER, "embed"), r->tokens, r->value[N], r->logits,
-                          r->d[N]);
+    plain_linear_backward(reference_find(r, NO_LAYER, ROLE_EMBEDDING), r->tokens, r->value[N],
+                          r->logits, r->d[N]);
     plain_layer_norm_backward(norm_of(r, NO_LAYER), r->tokens, stream_before(r, r->shape->layers),
                               r->d[N], r->d_stream);
 }
 
 const ReferenceModel elman_reference = {array_widths, layer_forward, layer_backward, output,
-                                        output_backward};
+                                        output_backward, .uses_gelu = false};

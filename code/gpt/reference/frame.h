@@ -8,7 +8,7 @@
 #include "gpt/reference/reference.h"
 #include "gpt/shape/family.h"
 
-enum { MOST_LAYER_ARRAYS = 16 };
+enum { MOST_LAYER_ARRAYS = 20 };
 
 typedef struct {
     const ModelShape *shape;
@@ -33,17 +33,20 @@ struct ReferenceModel {
     // From the last stream to the logits; and back.
     void (*output)(const Reference *r);
     void (*output_backward)(const Reference *r);
+
+    bool uses_gelu; // a decoder's activation is that, not SiLU
 };
 
-extern const ReferenceModel tscale_reference, llama_reference, elman_reference;
+extern const ReferenceModel tscale_reference, elman_reference, silu_decoder_reference,
+    gelu_decoder_reference;
 
 static inline float *stream_before(const Reference *r, int64_t layer) {
     return r->stream + layer * r->tokens * r->shape->width;
 }
 
-// A parameter as a matrix with alpha 1.
+// A parameter, with any bias, as a matrix with alpha 1. An absent one has no `w`.
 PlainLinear reference_matrix(const Reference *r, const Parameter *parameter);
-PlainLinear reference_named(const Reference *r, int64_t layer, const char *name);
+PlainLinear reference_find(const Reference *r, int64_t layer, Role role);
 
 // sum = x + linear(input), where x and sum are [T, E]
 void add_to_stream(const Reference *r, PlainLinear linear, const float *input, const float *x,

@@ -41,7 +41,8 @@ void plain_linear(PlainLinear linear, int64_t tokens, const float *x, float *y) 
         for (int64_t o = 0; o < linear.out; o++) {
             for (int64_t t = first; t < min_i64(first + TOKEN_BLOCK, tokens); t++) {
                 y[t * linear.out + o] =
-                    linear.alpha * dot(x + t * linear.in, linear.w + o * linear.in, linear.in);
+                    linear.alpha * dot(x + t * linear.in, linear.w + o * linear.in, linear.in) +
+                    (linear.bias != NULL ? linear.bias[o] : 0);
             }
         }
     }
@@ -79,6 +80,9 @@ void plain_linear_backward(PlainLinear linear, int64_t tokens, const float *x, c
         for (int64_t t = 0; t < tokens; t++) {
             add_scaled(linear.dw + o * linear.in, linear.alpha * dy[t * linear.out + o],
                        x + t * linear.in, linear.in);
+            if (linear.bias != NULL) {
+                linear.d_bias[o] += dy[t * linear.out + o];
+            }
         }
     }
 }

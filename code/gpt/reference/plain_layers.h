@@ -6,12 +6,14 @@
 
 #include <stdbool.h>
 
-// y = alpha * x * w^T
+// y = alpha * x * w^T + bias
 typedef struct {
     const float *w; // [out, in]
     float *dw;
     int64_t out, in;
     float alpha;
+    const float *bias; // [out]; NULL for none
+    float *d_bias;
 } PlainLinear;
 
 void plain_linear(PlainLinear linear, int64_t tokens, const float *x, float *y);

@@ -2,20 +2,27 @@
 
 #include "base/memory.h"
 
+#include <math.h>
 #include <string.h>
 
 PlainLinear reference_matrix(const Reference *r, const Parameter *parameter) {
+    if (parameter == NULL) {
+        return (PlainLinear){0};
+    }
+    const Parameter *bias = parameter->bias;
     return (PlainLinear){
         .w = r->input.weights + parameter->offset,
         .dw = r->gradients != NULL ? r->gradients + parameter->offset : NULL,
         .out = parameter->rows,
         .in = parameter->cols,
         .alpha = 1,
+        .bias = bias != NULL ? r->input.weights + bias->offset : NULL,
+        .d_bias = bias != NULL && r->gradients != NULL ? r->gradients + bias->offset : NULL,
     };
 }
 
-PlainLinear reference_named(const Reference *r, int64_t layer, const char *name) {
-    return reference_matrix(r, parameters_find(r->input.parameters, layer, name));
+PlainLinear reference_find(const Reference *r, int64_t layer, Role role) {
+    return reference_matrix(r, parameters_find(r->input.parameters, layer, role));
 }
 
 void add_to_stream(const Reference *r, PlainLinear linear, const float *input, const float *x,
@@ -43,9 +50,22 @@ static int64_t embedded(const Reference *r, int64_t i) {
            i % width;
 }
 
+// Likewise the table of positions, or -1 if there is none. Each document counts from 0.
+static int64_t positioned(const Reference *r, int64_t i) {
+    const Parameter *table = r->input.parameters->positions;
+    const int64_t token = i / r->shape->width;
+    const int64_t position = token % r->input.batch->length - r->input.batch->starts[token];
+    return table != NULL ? table->offset + position * table->cols + i % table->cols : -1;
+}
+
+static float embedding_factor(const Reference *r) {
+    return r->shape->family->scales_embedding ? sqrtf((float)r->shape->width) : 1;
+}
+
 static void forward(const Reference *r, const ReferenceModel *model) {
     for (int64_t i = 0; i < r->tokens * r->shape->width; i++) {
-        r->stream[i] = r->input.weights[embedded(r, i)];
+        r->stream[i] = embedding_factor(r) * r->input.weights[embedded(r, i)];
+        r->stream[i] += positioned(r, i) >= 0 ? r->input.weights[positioned(r, i)] : 0;
     }
     for (int64_t layer = 0; layer < r->shape->layers; layer++) {
         model->layer(r, layer);
@@ -65,7 +85,10 @@ static void backward(const Reference *r, const ReferenceModel *model, const int6
         model->layer_backward(r, layer);
     }
     for (int64_t i = 0; i < r->tokens * r->shape->width; i++) {
-        r->gradients[embedded(r, i)] += r->d_stream[i];
+        r->gradients[embedded(r, i)] += embedding_factor(r) * r->d_stream[i];
+        if (positioned(r, i) >= 0) {
+            r->gradients[positioned(r, i)] += r->d_stream[i];
+        }
     }
     for (const Parameter *item = list->items; item < list->items + list->count; item++) {
         clear(r->gradients + item->offset, item->trained ? 0 : item->rows * item->cols);
@@ -81,6 +104,7 @@ static void give(float *wanted, const float *values, int64_t count) {
 static Status allocate_and_run(Reference *r, ReferenceOutput *output) {
     const ModelShape *shape = r->shape;
     const ReferenceModel *model = shape->family->reference;
+    TRY(shape_check_length(shape, r->input.batch->length));
     int64_t widths[MOST_LAYER_ARRAYS] = {0};
     model->array_widths(shape, widths);
     for (int array = 0; array < MOST_LAYER_ARRAYS; array++) {

@@ -19,13 +19,25 @@ typedef struct {
     const char *const *absent_keys; // options that octet lacks; the last is NULL
     bool built_in;           // transformers has the class, so others than octet make such models
     bool heads_divide_width; // or else transformers refuses the model
+    bool gains_from_zero;    // its files hold each gain less 1
+    bool transposed;         // and the layers' matrices as [in, out]
+    int64_t context;         // if config.json lacks it; 0 for 2048
     const char *module_file, *config_class, *source; // of the Python that exports carry, if any
 } HfNames;
 
+// How llama.cpp runs a family.
+typedef struct {
+    const char *name;      // NULL if it cannot
+    bool pairs_neighbours; // its RoPE turns values 2z and 2z + 1 of a head, not z and z + width / 2
+    bool has_llama3_rope, has_windows;
+    Status (*check)(const ModelShape *shape); // refuses what it takes for granted; may be NULL
+    double (*factor)(const ModelShape *shape, Role role); // for a tensor's values; NULL for 1
+} GgufNames;
+
 struct Family {
     const char *name;
-    const char *gguf_name; // NULL if llama.cpp cannot run it
     HfNames hf;
+    GgufNames gguf;
 
     const Field *fields;
     int64_t field_count;
@@ -46,7 +58,9 @@ struct Family {
     bool unit_weights;   // weights are of about unit size, and products are divided by sqrt(in)
     bool takes_dropout;  // its embedding has a row for a dropped token, and its norms have no gain
     bool grows_outliers; // training makes a few channels of its matmuls' inputs far the largest
-    bool even_queries;   // they are normalised, and so fit fp8
+    bool has_level_head; // its head's largest inputs meet columns that are nearly constant
+    bool scales_embedding; // by the root of the width
+    bool even_queries;     // they are normalised, and so fit fp8
 
     const ReferenceModel *reference;
 };
@@ -59,6 +73,14 @@ extern const Family *const FAMILIES[]; // the first is the default, and the last
 
 static inline bool is_recurrent(const Family *family) {
     return family->reach == REACH_ALL;
+}
+
+static inline bool hf_is_transposed(const Family *family, const Parameter *parameter) {
+    return family->hf.transposed && parameter->layer != NO_LAYER && !parameter->is_vector;
+}
+
+static inline bool hf_is_less_one(const Family *family, const Parameter *parameter) {
+    return family->hf.gains_from_zero && parameter->is_vector && parameter->role != ROLE_BIAS;
 }
 
 static inline bool transformers_refuses_heads(const ModelShape *shape) {

@@ -53,8 +53,7 @@ static bool holds(LayerRange range, int64_t layer) {
 
 static void freeze_range(ParameterList *list, int64_t layers, LayerRange range) {
     for (Parameter *item = list->items; item < list->items + list->count; item++) {
-        const int64_t outside = item == list->embedding ? -1 : layers;
-        const bool chosen = holds(range, item->layer != NO_LAYER ? item->layer : outside) ||
+        const bool chosen = holds(range, parameter_depth(list, item)) ||
                             (item == list->head && holds(range, layers));
         item->trained &= !chosen;
     }

@@ -35,7 +35,7 @@ void parameters_place(ParameterList *list) {
     }
 }
 
-const Parameter *parameters_find(const ParameterList *list, int64_t layer, const char *name) {
+const Parameter *parameters_find(const ParameterList *list, int64_t layer, Role role) {
     // The layers lie in order after the embedding, so the earlier ones can be leapt over.
     const Parameter *item = list->items;
     const Parameter *end = list->items + list->count;
@@ -45,7 +45,7 @@ const Parameter *parameters_find(const ParameterList *list, int64_t layer, const
         }
     }
     for (; item < end; item++) {
-        if (item->layer == layer && strcmp(item->spec.name, name) == 0) {
+        if (item->layer == layer && item->role == role) {
             return item;
         }
     }

@@ -8,27 +8,31 @@ enum { NO_LAYER = -1, NOT_TRAINED = -1 };
 // What a parameter is for. Blocks ask for theirs by role, and a family gives each a name.
 typedef enum {
     ROLE_EMBEDDING,
+    ROLE_POSITIONS,  // a learnt embedding of each position
     ROLE_MIXER_GAIN, // of the norm before attention or a recurrence
-    ROLE_MIXER_BIAS,
     ROLE_QUERY,
     ROLE_KEY,
     ROLE_VALUE,
+    ROLE_QUERY_KEY_VALUE, // as one matrix
     ROLE_ATTENTION_GATE,
+    ROLE_QUERY_GAIN, // of the norm of each head
+    ROLE_KEY_GAIN,
     ROLE_ATTENTION_OUT,
+    ROLE_MIXER_OUT_GAIN, // of a norm of the block's result
     ROLE_MLP_GAIN,
-    ROLE_MLP_BIAS,
     ROLE_MLP_GATE,
     ROLE_MLP_UP,
     ROLE_MLP_DOWN,
+    ROLE_MLP_OUT_GAIN,
     ROLE_RECURRENT_IN,
     ROLE_RECURRENT_DRIVE,
     ROLE_RECURRENT_STATE,
     ROLE_RECURRENT_BIAS,
     ROLE_RECURRENT_OUT,
     ROLE_LAST_GAIN,
-    ROLE_LAST_BIAS,
     ROLE_HEAD,
     ROLE_HEAD_BIAS, // is never trained
+    ROLE_BIAS,      // of a matrix or a gain
     ROLES,
 } Role;
 
@@ -47,16 +51,18 @@ typedef struct {
     const char *name;
     Initial initial;
     float scale;
-    const char *gguf_name; // without ".weight"
+    const char *gguf_name; // without ".weight" or ".bias"
+    const char *bias_name; // NULL unless it has a bias, which starts as zeros
 } TensorSpec;
 
-typedef struct {
+typedef struct Parameter {
     char name[64]; // as in checkpoints
     int64_t index; // in its list
     Role role;
     TensorSpec spec;
-    int64_t rows, cols; // [out, in]; a vector has one row
-    int64_t layer;      // or NO_LAYER
+    const struct Parameter *bias; // NULL for none
+    int64_t rows, cols;           // [out, in]; a vector has one row
+    int64_t layer;                // or NO_LAYER
     bool is_vector;
     bool row_per_token; // a row for each token of the vocabulary, as in `embed` and `head`
     bool trained;
@@ -65,7 +71,7 @@ typedef struct {
     int64_t offset, trained_offset;
 } Parameter;
 
-// A product with one parameter, or with several neighbours that are stacked.
+// A product with one parameter, or with several neighbours that are stacked, as are their biases.
 typedef struct {
     const Parameter *first;
     int64_t parameter_count;
@@ -79,6 +85,7 @@ typedef struct {
     int64_t trained;                // the number of trained values: the model's "parameter count"
     int64_t layers;
     const Parameter *embedding;
+    const Parameter *positions; // NULL for none
     const Parameter *head;      // the embedding itself if they are tied
     const Parameter *head_bias; // NULL for none
     Stack *matmuls;             // each layer's in order, and last the head's
@@ -88,8 +95,8 @@ typedef struct {
 Status parameters_create(const ModelShape *shape, ParameterList *list);
 void parameters_destroy(ParameterList *list);
 
-// NULL if there is none. `name` has no layer prefix: parameters_find(list, 3, "q") is "layers.3.q".
-const Parameter *parameters_find(const ParameterList *list, int64_t layer, const char *name);
+// NULL if there is none.
+const Parameter *parameters_find(const ParameterList *list, int64_t layer, Role role);
 
 // Lays out the two arrays, after any change to what is trained.
 void parameters_place(ParameterList *list);
@@ -105,4 +112,10 @@ void parameters_initialize(const ParameterList *list, uint64_t seed, const int64
 
 static inline int64_t parameter_values(const Parameter *parameter) {
     return parameter->rows * parameter->cols;
+}
+
+// Its layer, where those before the first count as -1, and those after the last as one more.
+static inline int64_t parameter_depth(const ParameterList *list, const Parameter *parameter) {
+    const bool embeds = parameter->role == ROLE_EMBEDDING || parameter->role == ROLE_POSITIONS;
+    return parameter->layer != NO_LAYER ? parameter->layer : embeds ? -1 : list->layers;
 }

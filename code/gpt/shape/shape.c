@@ -137,6 +137,7 @@ Status shape_complete(ModelShape *shape) {
         }
     }
     family->derive(shape);
+    TRY(rope_scaling_complete(&shape->rope_scaling));
     EACH_FIELD (field, family) {
         if (field->most > 0) {
             TRY(check_count(field->setting, (int64_t)field_get(field, shape), field->multiple,
@@ -146,16 +147,12 @@ Status shape_complete(ModelShape *shape) {
     return family->check != NULL ? family->check(shape) : STATUS_OK;
 }
 
-// Pairs that turn only a few times in the original context slow down by the factor, those that turn
-// many times keep their speed, and those between are blended.
-double shape_rope_frequency(const ModelShape *shape, double plain) {
-    const RopeScaling *scaling = &shape->rope_scaling;
-    if (scaling->factor == 0) {
-        return plain;
+Status shape_check_length(const ModelShape *shape, int64_t tokens) {
+    if (shape->positions > 0 && tokens > shape->positions) {
+        return BAD_INPUT("this %s model has learnt %" PRId64
+                         " positions (model.positions), so it cannot take a text of %" PRId64
+                         " tokens",
+                         shape->family->name, shape->positions, tokens);
     }
-    const double turns = (double)scaling->original_max_position_embeddings * plain / (2 * M_PI);
-    const double blend =
-        (turns - scaling->low_freq_factor) / (scaling->high_freq_factor - scaling->low_freq_factor);
-    const double kept = fmin(fmax(blend, 0), 1);
-    return plain * (kept + (1 - kept) / scaling->factor);
+    return STATUS_OK;
 }

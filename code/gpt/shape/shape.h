@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "gpt/shape/rope.h"
 #include "ops/recurrence.h"
 
 #include <stdbool.h>
@@ -11,13 +12,6 @@
 typedef struct Family Family; // gpt/shape/family.h
 
 enum { MOST_WIDTH = 1 << 16, MOST_FFN = 1 << 20, MOST_HEADS = 512, MOST_LAYERS = 4096 };
-
-// Llama 3's stretching of RoPE's long wavelengths, under the names of its config.json.
-typedef struct {
-    double factor; // 0 for none
-    double low_freq_factor, high_freq_factor;
-    int64_t original_max_position_embeddings;
-} RopeScaling;
 
 // A family has the members that its table of fields names; the others are 0.
 typedef struct {
@@ -29,23 +23,36 @@ typedef struct {
     int64_t ffn; // the feed-forward width
     double rope_theta;
     double norm_epsilon;
-    int64_t window; // the widest attention window
+    int64_t window; // the widest attention window; or how many tokens a sliding one holds
     int tied;       // the embedding is the output layer too
     RopeScaling rope_scaling;
     int64_t inner; // the width of the state
     Squash squash;
+    int64_t full_every;    // each layer whose number from 1 is a multiple of this has no window
+    int64_t no_rope_every; // likewise has no RoPE
+    double local_theta;    // the base of an unscaled RoPE for layers with a window
+    int64_t query_scalar;  // scores are divided by its root, instead of head_width's
+    int64_t positions;     // that have a learnt embedding
 } ModelShape;
+
+// For `full_every` and `no_rope_every`, which are 0 for never.
+static inline bool is_every(int64_t period, int64_t layer) {
+    return period > 0 && (layer + 1) % period == 0;
+}
 
 enum { SHAPE_AUTO = -1 }; // a member that is left to its family
 
 typedef enum {
     FIELD_COUNT,  // int64_t
     FIELD_NUMBER, // double
-    FIELD_FLAG,   // int
+    FIELD_FLAG,   // int, also for a choice
     FIELD_SQUASH,
     // These are keys of config.json that stand for no single member.
-    FIELD_WORD, // it can only be one of `hf_words`
-    FIELD_ROPE, // rope_theta and rope_scaling, in all their spellings
+    FIELD_WORD,        // it can only be one of `hf_words`
+    FIELD_TRUE,        // it can only be true
+    FIELD_ROPE,        // the members about RoPE, in all their spellings
+    FIELD_LAYER_TYPES, // a list that gives full_every
+    FIELD_ROPE_LAYERS, // a list that gives no_rope_every
 } FieldKind;
 
 // A row of a family's table: a member of its shapes, and its name in each place that has it.
@@ -79,8 +86,8 @@ ModelShape shape_open(const Family *family);
 // vocabulary, and names the nearest good values.
 Status shape_complete(ModelShape *shape);
 
-// A RoPE frequency, in radians a position, after the shape's scaling.
-double shape_rope_frequency(const ModelShape *shape, double plain);
+// Refuses a text that has more tokens than the shape has positions.
+Status shape_check_length(const ModelShape *shape, int64_t tokens);
 
 // Sets the sizes that dims such as "e256h2d4w128" give. Refuses impossible ones, and names the
 // nearest good values.

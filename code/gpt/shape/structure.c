@@ -8,7 +8,8 @@
 #include <stdio.h>
 
 // NULL while it only counts.
-static Parameter *add_parameter(Structure *structure, Role role, int64_t rows, int64_t cols) {
+static Parameter *add_as(Structure *structure, Role role, TensorSpec spec, int64_t rows,
+                         int64_t cols) {
     ParameterList *list = &structure->parameters;
     list->count++;
     if (list->items == NULL) {
@@ -19,7 +20,7 @@ static Parameter *add_parameter(Structure *structure, Role role, int64_t rows, i
     *added = (Parameter){
         .index = list->count - 1,
         .role = role,
-        .spec = family->tensors[role],
+        .spec = spec,
         .rows = rows,
         .cols = cols,
         .layer = structure->layer,
@@ -36,8 +37,15 @@ static Parameter *add_parameter(Structure *structure, Role role, int64_t rows, i
     return added;
 }
 
-static const Parameter *add_vector(Structure *structure, Role role, int64_t cols) {
-    Parameter *added = add_parameter(structure, role, 1, cols);
+static const TensorSpec *spec_of(const Structure *structure, Role role) {
+    return &structure->shape.family->tensors[role];
+}
+
+static Parameter *add_parameter(Structure *structure, Role role, int64_t rows, int64_t cols) {
+    return add_as(structure, role, *spec_of(structure, role), rows, cols);
+}
+
+static Parameter *as_vector(Parameter *added) {
     if (added != NULL) {
         added->is_vector = true;
     }
@@ -45,14 +53,35 @@ static const Parameter *add_vector(Structure *structure, Role role, int64_t cols
 }
 
 void structure_add_vector(Structure *structure, Role role, int64_t cols) {
-    add_vector(structure, role, cols);
+    as_vector(add_parameter(structure, role, 1, cols));
 }
 
-static NormSpec add_norm(Structure *structure, NormKind kind, Role gain) {
-    NormSpec norm = {.kind = kind};
-    norm.gain = kind != NORM_GROUPS ? add_vector(structure, gain, structure->shape.width) : NULL;
-    norm.bias = kind == NORM_LAYER ? add_vector(structure, gain + 1, structure->shape.width) : NULL;
-    return norm;
+// If the family's table gives one to this role.
+static void add_bias(Structure *structure, Parameter *owner, Role role, int64_t cols) {
+    const TensorSpec *spec = spec_of(structure, role);
+    if (spec->bias_name != NULL) {
+        const TensorSpec own = {spec->bias_name, .gguf_name = spec->gguf_name};
+        const Parameter *bias = as_vector(add_as(structure, ROLE_BIAS, own, 1, cols));
+        if (owner != NULL) {
+            owner->bias = bias;
+        }
+    }
+}
+
+static NormSpec add_norm(Structure *structure, NormKind kind, Role role) {
+    if (kind == NORM_GROUPS) {
+        return (NormSpec){.kind = kind};
+    }
+    Parameter *gain = as_vector(add_parameter(structure, role, 1, structure->shape.width));
+    add_bias(structure, gain, role, structure->shape.width);
+    return (NormSpec){kind, gain};
+}
+
+void add_output_norm(Structure *structure, Role gain) {
+    const NormSpec norm = add_norm(structure, NORM_RMS, gain);
+    if (structure->blocks != NULL) {
+        structure->blocks[structure->block_count - 1].out_norm = norm;
+    }
 }
 
 void structure_add_block(Structure *structure, const BlockKind *kind, NormKind norm, Role gain,
@@ -69,27 +98,27 @@ void structure_add_block(Structure *structure, const BlockKind *kind, NormKind n
     }
 }
 
-static void begin_matmul(ParameterList *list, const Parameter *first) {
-    list->matmul_count++;
-    if (first != NULL) {
-        list->matmuls[list->matmul_count - 1] = (Stack){first, 1, first->rows};
+void structure_add_stack(Structure *structure, const Role *roles, const int64_t *rows, int count,
+                         int64_t cols) {
+    ParameterList *list = &structure->parameters;
+    Parameter *first = list->items != NULL ? list->items + list->count : NULL;
+    Stack stack = {first, count, 0};
+    for (int part = 0; part < count; part++) {
+        add_parameter(structure, roles[part], rows[part], cols);
+        stack.rows += rows[part];
     }
+    for (int part = 0; part < count; part++) {
+        add_bias(structure, first != NULL ? first + part : NULL, roles[part], rows[part]);
+    }
+    if (first != NULL) {
+        list->matmuls[list->matmul_count] = stack;
+        structure->blocks[structure->block_count - 1].last_matmul = list->matmul_count;
+    }
+    list->matmul_count++;
 }
 
 void structure_add_matmul(Structure *structure, Role role, int64_t rows, int64_t cols) {
-    begin_matmul(&structure->parameters, add_parameter(structure, role, rows, cols));
-    if (structure->blocks != NULL) {
-        structure->blocks[structure->block_count - 1].last_matmul =
-            structure->parameters.matmul_count - 1;
-    }
-}
-
-void structure_stack(Structure *structure, Role role, int64_t rows, int64_t cols) {
-    if (add_parameter(structure, role, rows, cols) != NULL) {
-        Stack *stack = &structure->parameters.matmuls[structure->parameters.matmul_count - 1];
-        stack->parameter_count++;
-        stack->rows += rows;
-    }
+    structure_add_stack(structure, &role, &rows, 1, cols);
 }
 
 static void build(Structure *structure) {
@@ -100,6 +129,9 @@ static void build(Structure *structure) {
     structure->layer = NO_LAYER;
     list->embedding = add_parameter(structure, ROLE_EMBEDDING, shape->vocab + family->takes_dropout,
                                     shape->width);
+    if (shape->positions > 0) {
+        list->positions = add_parameter(structure, ROLE_POSITIONS, shape->positions, shape->width);
+    }
     for (structure->layer = 0; structure->layer < shape->layers; structure->layer++) {
         family->add_layer(structure, shape, structure->layer);
     }
@@ -107,9 +139,12 @@ static void build(Structure *structure) {
     structure->last_norm = add_norm(structure, family->last_norm, ROLE_LAST_GAIN);
     list->head = shape->tied ? list->embedding
                              : add_parameter(structure, ROLE_HEAD, shape->vocab, shape->width);
-    begin_matmul(list, list->head);
+    if (list->head != NULL) {
+        list->matmuls[list->matmul_count] = (Stack){list->head, 1, list->head->rows};
+    }
+    list->matmul_count++;
     if (family->tensors[ROLE_HEAD_BIAS].name != NULL) {
-        list->head_bias = add_vector(structure, ROLE_HEAD_BIAS, shape->vocab);
+        list->head_bias = as_vector(add_parameter(structure, ROLE_HEAD_BIAS, 1, shape->vocab));
     }
 }
 

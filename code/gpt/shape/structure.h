@@ -16,7 +16,7 @@ typedef enum {
 
 typedef struct {
     NormKind kind;
-    const Parameter *gain, *bias; // NULL if the kind has none
+    const Parameter *gain; // NULL if the kind has none
 } NormSpec;
 
 // A norm of the residual stream, and then something whose result is added to the stream.
@@ -24,6 +24,7 @@ typedef struct {
     const BlockKind *kind;
     int64_t layer;
     NormSpec norm;
+    NormSpec out_norm;    // of the result, if it has a gain
     int64_t first_matmul; // its own follow each other, and the last makes its result
     int64_t last_matmul;
     _Alignas(max_align_t) char options[256]; // of the kind's own type
@@ -45,12 +46,16 @@ void structure_destroy(Structure *structure);
 // For blocks, which call these in the order of their parameters. A structure is built twice, and
 // the first time they only count.
 
-// Begins a block with its norm, whose bias has the role after its gain's.
+// Begins a block with its norm.
 void structure_add_block(Structure *structure, const BlockKind *kind, NormKind norm, Role gain,
                          const void *options, size_t option_bytes);
 
-// Begins a matmul, and stacks one more parameter under it.
+// A matmul of one matrix, or of several that are stacked. Any biases follow them.
 void structure_add_matmul(Structure *structure, Role role, int64_t rows, int64_t cols);
-void structure_stack(Structure *structure, Role role, int64_t rows, int64_t cols);
+void structure_add_stack(Structure *structure, const Role *roles, const int64_t *rows, int count,
+                         int64_t cols);
 
 void structure_add_vector(Structure *structure, Role role, int64_t cols);
+
+// For families: has the last block's result pass through an RMS norm with this gain.
+void add_output_norm(Structure *structure, Role gain);

@@ -1,6 +1,7 @@
 // A model as a GGUF file of version 3.
 #include "store/gguf/header.h"
 
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/size.h"
 #include "gpt/shape/family.h"
@@ -10,7 +11,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-enum { VERSION = 3, QUANTIZATION_VERSION = 2, ALIGNMENT = 32, MOST_PAIRS = 64 };
+enum { VERSION = 3, QUANTIZATION_VERSION = 2, ALIGNMENT = 32, MOST_PAIRS = 128 };
 
 // A block of q8_0 is an fp16 scale and its int8 codes.
 enum { BLOCK_VALUES = 32, SCALE_BYTES = 2, BLOCK_BYTES = SCALE_BYTES + BLOCK_VALUES };
@@ -27,12 +28,30 @@ static const struct {
     [FORMAT_INT8] = {8, 7},
 };
 
-Status gguf_check(const ExportedModel *model) {
-    if (model->config.shape.family->gguf_name == NULL) {
-        return BAD_INPUT("llama.cpp runs only models trained with model.arch = llama; export "
-                         "this %s one with --format hf",
-                         model->config.shape.family->name);
+static Status check_rope(const ModelShape *shape) {
+    const RopeScaling *scaling = &shape->rope_scaling;
+    const bool is_usual =
+        scaling->low_freq_factor == YARN_BETA_SLOW && scaling->high_freq_factor == YARN_BETA_FAST &&
+        fabs(scaling->attention_factor - yarn_attention_factor(scaling->factor, 1)) < 1e-6;
+    if (scaling->kind == ROPE_YARN && !is_usual) {
+        return BAD_INPUT("llama.cpp runs YaRN only with its usual betas and attention factor");
     }
+    return scaling->kind != ROPE_LLAMA3 || shape->family->gguf.has_llama3_rope
+               ? STATUS_OK
+               : BAD_INPUT("llama.cpp does not run a %s with Llama 3's scaling of RoPE",
+                           shape->family->name);
+}
+
+Status gguf_check(const ExportedModel *model) {
+    const ModelShape *shape = &model->config.shape;
+    if (shape->family->gguf.name == NULL) {
+        return BAD_INPUT("llama.cpp runs only models trained with model.arch = llama or one of its "
+                         "relatives; export "
+                         "this %s one with --format hf",
+                         shape->family->name);
+    }
+    TRY(check_rope(shape));
+    TRY(shape->family->gguf.check != NULL ? shape->family->gguf.check(shape) : STATUS_OK);
     if (model->tokenizer == NULL) {
         return BAD_INPUT("a GGUF file holds its tokenizer, and this model has none; name it with "
                          "data.tokenizer=FILE, or data.tokenizer=bytes");
@@ -57,17 +76,21 @@ static void encode_blocks(const float *row, int64_t cols, Format format, char *b
     }
 }
 
-// Our RoPE pairs value z of a head with z + width / 2, and llama.cpp's pairs 2z with 2z + 1. So the
+// Our RoPE pairs value z of a head with z + width / 2. Where llama.cpp's pairs 2z with 2z + 1, the
 // rows of each head of Q and K are interleaved, however many heads either has.
 static RowLayout layout_of(const ModelShape *shape, const Parameter *parameter, Format format) {
-    RowLayout layout =
-        export_plain_rows(parameter->is_vector ? FORMAT_FP32 : format, parameter->cols);
+    const GgufNames *names = &shape->family->gguf;
+    const bool stays_wide = parameter->is_vector || parameter->role == ROLE_POSITIONS;
+    RowLayout layout = export_plain_rows(stays_wide ? FORMAT_FP32 : format, parameter->cols);
+    layout.factor = names->factor != NULL ? (float)names->factor(shape, parameter->role) : 1;
     if (layout.format == FORMAT_INT8) {
         layout.row_bytes = (size_t)(parameter->cols / BLOCK_VALUES * BLOCK_BYTES);
         layout.encode = encode_blocks;
     }
     layout.paired_rows =
-        parameter->role == ROLE_QUERY || parameter->role == ROLE_KEY ? shape->head_width : 0;
+        names->pairs_neighbours && (parameter->role == ROLE_QUERY || parameter->role == ROLE_KEY)
+            ? shape->head_width
+            : 0;
     return layout;
 }
 
@@ -75,39 +98,63 @@ static size_t padding_after(size_t size) {
     return (ALIGNMENT - size % ALIGNMENT) % ALIGNMENT;
 }
 
+typedef struct {
+    char text[96];
+} Key;
+
 // The keys of a shape start with the name of its family.
-static void set_field(GgufHeader *header, const Family *family, const char *name, FieldKind kind,
-                      double value) {
-    char key[96];
-    snprintf(key, sizeof key, "%s.%s", family->gguf_name, name);
-    if (kind == FIELD_NUMBER) {
-        gguf_set_number(header, key, value);
-    } else {
-        gguf_set_count(header, key, (int64_t)value);
+static Key key_of(const ModelShape *shape, const char *name) {
+    Key key;
+    snprintf(key.text, sizeof key.text, "%s.%s", shape->family->gguf.name, name);
+    return key;
+}
+
+// llama.cpp reads the number of learnt positions from this, and knows no other end to a text.
+static int64_t context_of(const HfConfig *config) {
+    const ModelShape *shape = &config->shape;
+    if (shape->window > 0 && shape->window < config->context && !shape->family->gguf.has_windows) {
+        log_line("note: llama.cpp slides no window in a %s, so the file's context is the window's "
+                 "%" PRId64 " tokens",
+                 shape->family->name, shape->window);
+        return shape->window;
     }
+    return shape->positions > 0 ? shape->positions : config->context;
 }
 
 static void set_shape(GgufHeader *header, const HfConfig *config, Format format) {
-    const Family *family = config->shape.family;
-    gguf_set_text(header, "general.architecture", family->gguf_name);
+    const ModelShape *shape = &config->shape;
+    gguf_set_text(header, "general.architecture", shape->family->gguf.name);
     gguf_set_count(header, "general.file_type", TYPES[format].file);
     gguf_set_count(header, "general.quantization_version", QUANTIZATION_VERSION);
-    set_field(header, family, "vocab_size", FIELD_COUNT, (double)config->shape.vocab);
-    set_field(header, family, "context_length", FIELD_COUNT, (double)config->context);
-    EACH_FIELD (field, family) {
-        if (field->gguf_key != NULL) {
-            set_field(header, family, field->gguf_key, field->kind,
-                      field_get(field, &config->shape));
+    gguf_set_count(header, key_of(shape, "vocab_size").text, shape->vocab);
+    gguf_set_count(header, key_of(shape, "context_length").text, context_of(config));
+    EACH_FIELD (field, shape->family) {
+        if (field->gguf_key != NULL && field->kind == FIELD_NUMBER) {
+            gguf_set_number(header, key_of(shape, field->gguf_key).text, field_get(field, shape));
+        } else if (field->gguf_key != NULL) {
+            gguf_set_count(header, key_of(shape, field->gguf_key).text,
+                           (int64_t)field_get(field, shape));
         }
+    }
+    const RopeScaling *scaling = &shape->rope_scaling;
+    if (scaling->kind == ROPE_LINEAR || scaling->kind == ROPE_YARN) {
+        gguf_set_text(header, key_of(shape, "rope.scaling.type").text,
+                      rope_kind_name(scaling->kind));
+        gguf_set_number(header, key_of(shape, "rope.scaling.factor").text, scaling->factor);
+    }
+    if (scaling->kind == ROPE_YARN) {
+        gguf_set_count(header, key_of(shape, "rope.scaling.original_context_length").text,
+                       scaling->original_max_position_embeddings);
     }
 }
 
-// What llama.cpp divides each pair's frequency by. Returns their number: none for plain RoPE.
+// What llama.cpp divides each pair's frequency by. Returns their number: none but for Llama 3's.
 static int64_t rope_divisors(const ModelShape *shape, float divisors[MOST_PAIRS]) {
-    const int64_t pairs = shape->rope_scaling.factor != 0 ? shape->head_width / 2 : 0;
+    const int64_t pairs = shape->rope_scaling.kind == ROPE_LLAMA3 ? shape->head_width / 2 : 0;
     for (int64_t pair = 0; pair < pairs; pair++) {
         const double plain = pow(shape->rope_theta, -(double)pair / (double)pairs);
-        divisors[pair] = (float)(plain / shape_rope_frequency(shape, plain));
+        divisors[pair] =
+            (float)(plain / rope_frequency(shape->rope_theta, &shape->rope_scaling, pair, pairs));
     }
     return pairs;
 }
@@ -115,11 +162,12 @@ static int64_t rope_divisors(const ModelShape *shape, float divisors[MOST_PAIRS]
 // GGUF lists a tensor's sizes from the innermost outward.
 static void describe(GgufHeader *header, const char *name, const Parameter *parameter,
                      Format format, size_t offset) {
+    const char *suffix = parameter->role == ROLE_BIAS ? "bias" : "weight";
     char text[sizeof parameter->name];
     if (parameter->layer == NO_LAYER) {
-        snprintf(text, sizeof text, "%s.weight", name);
+        snprintf(text, sizeof text, "%s.%s", name, suffix);
     } else {
-        snprintf(text, sizeof text, "blk.%" PRId64 ".%s.weight", parameter->layer, name);
+        snprintf(text, sizeof text, "blk.%" PRId64 ".%s.%s", parameter->layer, name, suffix);
     }
     gguf_put_string(header, text_of(text));
     gguf_put_u32(header, parameter->is_vector ? 1 : 2);

@@ -30,6 +30,7 @@ struct HfFolder {
     json_t *index; // NULL for a single file of weights
     HfConfig config;
     ParameterList parameters;
+    size_t unspoken; // the length of the base model's prefix, if the files leave that out
     Source *sources; // one for each parameter
     WeightFile *files;
     int64_t file_count, file_capacity;
@@ -139,13 +140,22 @@ static Status file_of(HfFolder *folder, const char *tensor, const Safetensors **
     return STATUS_OK;
 }
 
+// A model that was saved without its head lacks the first part of its names, as in "model.".
+static const char *stored_name(const HfFolder *folder, const char *name) {
+    const char *embedding = folder->config.shape.family->tensors[ROLE_EMBEDDING].name;
+    return strncmp(name, embedding, folder->unspoken) == 0 ? name + folder->unspoken : name;
+}
+
 static Status find_source(HfFolder *folder, const char *name, const Parameter *parameter,
                           Source *source) {
     const Safetensors *file;
     TRY(file_of(folder, name, &file));
-    TRY(safetensors_find_shaped(file, name, parameter->is_vector ? 0 : parameter->rows,
-                                parameter->cols, &source->values));
-    if (source->values->format == FORMAT_INT32) {
+    const bool turned = hf_is_transposed(folder->config.shape.family, parameter);
+    const int64_t rows = parameter->is_vector ? 0 : parameter->rows;
+    TRY(safetensors_find_shaped(file, name, turned ? parameter->cols : rows,
+                                turned ? rows : parameter->cols, &source->values));
+    if (source->values->format == FORMAT_INT32 ||
+        (turned && format_is_scaled(source->values->format))) {
         return BAD_INPUT("%s: tensor %s holds integers, not weights", folder->path, name);
     }
     if (!format_is_scaled(source->values->format)) {
@@ -191,17 +201,29 @@ static Status settle_tying(HfFolder *folder, bool *only_head) {
     const TensorSpec *specs = folder->config.shape.family->tensors;
     const StoredTensor *embedding;
     const StoredTensor *head;
-    TRY(look_up(folder, specs[ROLE_EMBEDDING].name, &embedding));
+    TRY(look_up(folder, stored_name(folder, specs[ROLE_EMBEDDING].name), &embedding));
     TRY(look_up(folder, specs[ROLE_HEAD].name, &head));
     *only_head = embedding == NULL && head != NULL;
     return embedding != NULL && head != NULL ? compare(embedding, head, &folder->config.shape.tied)
                                              : STATUS_OK;
 }
 
+static Status settle_prefix(HfFolder *folder) {
+    const char *name = folder->config.shape.family->tensors[ROLE_LAST_GAIN].name;
+    const char *rest = name + strcspn(name, ".") + 1;
+    const StoredTensor *whole;
+    const StoredTensor *cut;
+    TRY(look_up(folder, name, &whole));
+    TRY(look_up(folder, rest, &cut));
+    folder->unspoken = whole == NULL && cut != NULL ? (size_t)(rest - name) : 0;
+    return STATUS_OK;
+}
+
 static Status open_folder(const char *path, HfFolder *folder) {
     TRY(text_format(&folder->path, "%s", path));
     TRY(read_configs(folder));
     TRY(read_index(folder));
+    TRY(folder->config.shape.family->hf.built_in ? settle_prefix(folder) : STATUS_OK);
     bool only_head = false;
     if (folder->config.shape.family->hf.built_in && folder->config.shape.tied) {
         TRY(settle_tying(folder, &only_head));
@@ -213,7 +235,7 @@ static Status open_folder(const char *path, HfFolder *folder) {
         const bool is_head = only_head && parameter == folder->parameters.embedding;
         const char *name =
             is_head ? folder->config.shape.family->tensors[ROLE_HEAD].name : parameter->name;
-        TRY(find_source(folder, name, parameter, &folder->sources[i]));
+        TRY(find_source(folder, stored_name(folder, name), parameter, &folder->sources[i]));
     }
     return STATUS_OK;
 }
@@ -281,11 +303,37 @@ Format hf_folder_format(const HfFolder *folder) {
     return folder->sources[i].values->format;
 }
 
+// Our rows are a strip of each of the stored ones.
+static Status read_transposed(const StoredTensor *stored, int64_t first_row, int64_t rows,
+                              float *values) {
+    enum { STRIP = 1024 };
+    const int64_t cols = stored->shape[0];
+    for (int64_t done = 0; done < rows; done += STRIP) {
+        const int64_t count = min_i64(STRIP, rows - done);
+        for (int64_t col = 0; col < cols; col++) {
+            float strip[STRIP];
+            TRY(stored_tensor_read(stored, col * stored->shape[1] + first_row + done, count,
+                                   strip));
+            for (int64_t row = 0; row < count; row++) {
+                values[(done + row) * cols + col] = strip[row];
+            }
+        }
+    }
+    return STATUS_OK;
+}
+
 Status hf_folder_read(const HfFolder *folder, int64_t index, int64_t first_row, int64_t rows,
                       float *values) {
     const Source *source = &folder->sources[index];
-    const int64_t cols = folder->parameters.items[index].cols;
-    TRY(stored_tensor_read(source->values, first_row * cols, rows * cols, values));
+    const Family *family = folder->config.shape.family;
+    const Parameter *parameter = &folder->parameters.items[index];
+    const int64_t cols = parameter->cols;
+    TRY(hf_is_transposed(family, parameter)
+            ? read_transposed(source->values, first_row, rows, values)
+            : stored_tensor_read(source->values, first_row * cols, rows * cols, values));
+    for (int64_t i = 0; hf_is_less_one(family, parameter) && i < cols; i++) {
+        values[i] += 1;
+    }
     float peak = 0;
     for (int64_t row = 0; row < rows; row++) {
         float scale = 1;

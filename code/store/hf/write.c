@@ -43,11 +43,13 @@ static int64_t list_tensors(const Export *export, StoredTensor *entries, ScaleNa
         }
     }
     for (const Parameter *item = list->items; item < list->items + list->count; item++) {
+        const bool turned = hf_is_transposed(export->model->config.shape.family, item);
         entries[count++] = (StoredTensor){
             .name = item->name,
             .format = format_of(export, item),
             .rank = item->is_vector ? 1 : 2,
-            .shape = {item->is_vector ? item->cols : item->rows, item->cols},
+            .shape = {item->is_vector || turned ? item->cols : item->rows,
+                      turned ? item->rows : item->cols},
         };
     }
     return count;
@@ -75,7 +77,7 @@ static void encode_scale(const float *row, int64_t cols, Format format, char *by
 static Status write_weights(const Export *export, AtomicFile *file) {
     const ParameterList *list = export->model->parameters;
     const RowLayout scales = {
-        .format = export->format, .row_bytes = sizeof(float), .encode = encode_scale};
+        .format = export->format, .row_bytes = sizeof(float), .encode = encode_scale, .factor = 1};
     TRY(write_header(export, file));
     for (const Parameter *item = list->items; item < list->items + list->count; item++) {
         if (format_is_scaled(format_of(export, item))) {
@@ -83,7 +85,12 @@ static Status write_weights(const Export *export, AtomicFile *file) {
         }
     }
     for (const Parameter *item = list->items; item < list->items + list->count; item++) {
-        const RowLayout layout = export_plain_rows(format_of(export, item), item->cols);
+        const Family *family = export->model->config.shape.family;
+        const bool turned = hf_is_transposed(family, item);
+        RowLayout layout =
+            export_plain_rows(format_of(export, item), turned ? item->rows : item->cols);
+        layout.transposed = turned;
+        layout.offset = hf_is_less_one(family, item) ? -1 : 0;
         TRY(export_rows(export->model, item, &layout, file));
     }
     return STATUS_OK;
@@ -234,6 +241,15 @@ static Status write_file(const Export *export, const char *folder, const ExportF
     free(path);
     TRY(status);
     return atomic_file_close(&file, entry->write(export, &file));
+}
+
+Status hf_check(const ExportedModel *model, Format format) {
+    const Family *family = model->config.shape.family;
+    return family->hf.transposed && format_is_scaled(format)
+               ? BAD_INPUT("transformers has no 8-bit form of a %s model; use --dtype bf16, or "
+                           "--format gguf --dtype q8_0",
+                           family->name)
+               : STATUS_OK;
 }
 
 Status hf_write(const ExportedModel *model, Format format, const char *path) {

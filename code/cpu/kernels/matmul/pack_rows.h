@@ -127,11 +127,13 @@ static Word *take_panel_lines(Arena *arena, const Operand *operand) {
     return ARENA_TAKE(arena, Word, operand->words * PANEL_COLS * 2);
 }
 
-static void keep_right_outliers(const Operand *operand, int64_t line, const float *apart) {
+static void keep_right_outliers(const Operand *operand, const Outliers *outliers, int64_t line,
+                                const float *apart) {
     HalfWord *panel = operand->outliers.right + line / PANEL_COLS * PANEL_COLS * OUTLIER_CHANNELS;
     for (int64_t i = 0; i < OUTLIER_CHANNELS; i++) {
+        const float held = outlier_repeats(outliers, i) ? format_round(FORMAT_BF16, apart[i]) : 0;
         panel[i * PANEL_COLS + line % PANEL_COLS] =
-            (HalfWord)format_from_float(FORMAT_BF16, apart[i]);
+            (HalfWord)format_from_float(FORMAT_BF16, apart[i] - held);
     }
 }
 
@@ -159,7 +161,7 @@ static void pack_weight_row(const Worker *worker, const WeightRows *weight, int6
     }
     operand->scales[weight->first_line + row] = scale.to_value;
     if (rows->quantizer.keeps_outliers) {
-        keep_right_outliers(operand, weight->first_line + row, apart);
+        keep_right_outliers(operand, rows->outliers, weight->first_line + row, apart);
     }
 }
 

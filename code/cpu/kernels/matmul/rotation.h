@@ -87,7 +87,7 @@ static float rotate_row(float *buffer, const Tensor *tensor, int64_t row, const 
         fill(buffer + tensor->cols, 0, padded - tensor->cols);
     }
     for (int i = 0; outliers != NULL && i < OUTLIER_CHANNELS; i++) {
-        apart[i] = buffer[outliers->channels[i]];
+        apart[i] = outlier_repeats(outliers, i) ? apart[i - 1] : buffer[outliers->channels[i]];
         buffer[outliers->channels[i]] = 0;
     }
     return rotate_along(buffer, values, padded);

@@ -1,0 +1,81 @@
+"""llama's relatives, through the commands. tests/outside holds them to transformers."""
+
+from pathlib import Path
+
+import pytest
+from support import runs
+from support.model_files import read_json, write_json
+
+FAMILIES = ["qwen2", "qwen3", "mistral", "gemma3", "smollm3", "gpt2"]
+SMALL = ["model.dims=auto", "model.width=64", "model.layers=2", "model.ffn=64", "train.steps=2"]
+
+
+def train(octet, tiny, family, *settings):
+    return octet.json("train", tiny, f"model.arch={family}", *SMALL, *settings)
+
+
+def greedy(octet, model):
+    flags = ["--prompt=the", "--temperature=0", "--tokens=12", *runs.FP32]
+    return octet.json("generate", model, *flags)["ids"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_run_resumes_and_leaves_as_it_was(octet, tiny, family):
+    train(octet, tiny, family, "run.dir=whole")
+    train(octet, tiny, family, "run.stop_after=1")
+    train(octet, tiny, family, "--resume")
+    assert runs.model_bytes() == runs.model_bytes("whole")
+    octet.run("export", "run", "out", "--dtype=fp32")
+    assert greedy(octet, "out") == greedy(octet, "run")
+    octet.run("export", "run", "out.gguf", "--dtype=q8_0")
+    assert octet.json("info", "out.gguf")
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("qwen2", "use_sliding_window", True),
+        ("qwen3", "layer_types", ["full_attention", "sliding_attention"]),
+        ("qwen3", "attention_bias", True),
+        ("gemma3", "final_logit_softcapping", 30.0),
+        ("gemma3", "layer_types", ["full_attention", "sliding_attention"]),
+        ("gemma3", "hidden_activation", "gelu"),
+        ("smollm3", "no_rope_layers", [0, 1]),
+        ("gpt2", "scale_attn_weights", False),
+        ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+        ("gpt2", "activation_function", "relu"),
+    ],
+)
+def test_a_key_that_would_change_the_result_is_refused(octet, tiny, family, key, value):
+    train(octet, tiny, family, "train.steps=1")
+    octet.run("export", "run", "out")
+    write_json("out/config.json", read_json("out/config.json") | {key: value})
+    assert f"{key} " in octet.refuses("generate", "out")
+
+
+def test_gpt2_takes_no_text_beyond_its_positions(octet, tiny):
+    settings = ["model.positions=40", "train.length=32"]
+    train(octet, tiny, "gpt2", *settings)
+    Path("long.txt").write_text("word " * 40)
+    flags = ["--temperature=0", "--tokens=50", *runs.FP32]
+    whole, cut = (
+        octet.json("generate", "run", "--prompt", prompt, *flags)["ids"]
+        for prompt in ("a word " * 9, ("a word " * 9)[-32:])
+    )
+    assert len(whole) == 50
+    assert whole == cut
+    for command in (
+        ["generate", "run", "model.context=41"],
+        ["eval", "run", "--data=long.txt", "--length=41"],
+        ["train", tiny, "model.dims=auto", "model.init=run", "train.length=41", "run.dir=new"],
+    ):
+        assert "40 positions" in octet.refuses(*command)
+    assert "no 8-bit form" in octet.refuses("export", "run", "out", "--dtype=int8")
+
+
+def test_llama_cpp_is_kept_within_what_it_computes_alike(octet, tiny):
+    train(octet, tiny, "mistral", "model.window=8")
+    assert "slides no window" in octet.run("export", "run", "out.gguf").stderr
+    assert octet.json("info", "out.gguf")["context"] == 8
+    train(octet, tiny, "smollm3", "model.no_rope_every=2", "run.dir=gaps")
+    assert "no_rope_every = 4" in octet.refuses("export", "gaps", "gaps.gguf")

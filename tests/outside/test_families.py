@@ -1,0 +1,80 @@
+"""llama's relatives, against transformers. test_llama_cpp.py has them in llama.cpp."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import golden, relatives
+from support.model_files import read_json, write_json
+from transformers import AutoModelForCausalLM
+
+IDS = [(7 * place * place + 3) % 259 for place in range(100)]  # past the windows
+each_model = pytest.mark.parametrize("name", relatives.CONFIGS)
+
+torch.set_num_threads(1)
+
+
+def assert_same_logits(octet, ours, theirs):
+    command = [octet.program.parent / "tests/print_logits", ours, *map(str, IDS)]
+    raw = subprocess.run(command, capture_output=True, check=True).stdout
+    logits = np.frombuffer(raw, np.float32).reshape(len(IDS), -1)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        theirs, dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    expected = model(torch.tensor([IDS])).logits[0].detach().numpy()
+    assert logits.std(axis=0).mean() > 0.05
+    assert np.abs(logits - expected).max() < 1e-4
+
+
+def as_octet_holds(name, key, weight):
+    """A matrix is [out, in], and a gain is a factor."""
+    turn = torch.t if ".h." in key else torch.clone
+    held = turn(weight.detach()) + (name == "gemma3" and weight.dim() == 1)
+    held.grad = turn(weight.grad)
+    return held
+
+
+@each_model
+def test_logits_and_gradients_match(octet, name):
+    model = relatives.save(name).double()
+    tokens = torch.randint(259, (2, 97))
+    logits = model(tokens[:, :-1]).logits
+    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+    loss.backward()
+    weights = {key: as_octet_holds(name, key, value) for key, value in model.named_parameters()}
+    golden.save("model", weights, loss, tokens=tokens, logits=logits)
+    golden.check(octet, "folder")
+
+
+@each_model
+def test_a_folder_opens_and_its_fine_tune_exports(octet, tiny, name):
+    relatives.save(name)
+    assert_same_logits(octet, "model", "model")
+    settings = ["model.init=model", "model.dims=auto", "data.tokenizer=bytes", "optimizer.lr=0.003"]
+    octet.run("train", tiny, *settings, "train.steps=2")
+    octet.run("export", "run", "out", "--dtype=fp32")
+    assert_same_logits(octet, "run", "out")
+    assert_same_logits(octet, "out", "out")
+
+
+def test_gemma_in_the_spelling_of_transformers_4(octet):
+    relatives.save("gemma3")
+    config = read_json("model/config.json")
+    del config["rope_parameters"], config["layer_types"]
+    write_json("model/config.json", config | relatives.GEMMA)
+    assert_same_logits(octet, "model", "model")
+
+
+def test_gpt2_as_it_was_published(octet):
+    """Its names lack their first part, and it stores its masks."""
+    relatives.save("gpt2")
+    path = Path("model/model.safetensors")
+    tensors = {key.removeprefix("transformer."): value for key, value in load_file(path).items()}
+    tensors["h.0.attn.bias"] = torch.ones(1, 1, 224, 224).tril()
+    save_file(tensors, "new.safetensors", metadata={"format": "pt"})
+    Path("new.safetensors").replace(path)
+    assert_same_logits(octet, "model", "model")

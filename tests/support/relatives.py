@@ -1,0 +1,63 @@
+"""Small models of llama's relatives from transformers, with no two sizes alike."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+NO_SPECIALS = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+SIZES = {
+    "vocab_size": 259,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "rms_norm_eps": 1e-3,
+    "max_position_embeddings": 256,
+    "attention_dropout": 0.1,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+GEMMA = {
+    "head_dim": 256,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "query_pre_attn_scalar": 200,
+    "sliding_window": 11,
+    "sliding_window_pattern": 3,
+    "rope_theta": 3000.0,
+    "rope_local_base_freq": 70.0,
+    "rope_scaling": LINEAR,
+}
+GPT2 = {"vocab_size": 259, "n_embd": 192, "n_head": 3, "n_layer": 2, "n_inner": 160}
+
+CONFIGS = {
+    "qwen2": ("qwen2", SIZES | {"hidden_size": 384, "rope_theta": 700.0, "rope_scaling": YARN}),
+    "qwen3": ("qwen3", SIZES | {"head_dim": 128, "tie_word_embeddings": True}),
+    "mistral": ("mistral", SIZES | {"sliding_window": None, "rope_scaling": LINEAR}),
+    "mistral_window": ("mistral", SIZES | {"sliding_window": 19}),
+    "gemma3": ("gemma3_text", SIZES | GEMMA),
+    "smollm3": ("smollm3", SIZES | {"rope_theta": 900.0}),
+    "gpt2": ("gpt2", GPT2 | {"n_positions": 224, "layer_norm_epsilon": 1e-3}),
+    "odd_yarn": (
+        "qwen3",
+        SIZES | {"rope_scaling": YARN | {"beta_fast": 8, "mscale": 2.0, "mscale_all_dim": 0.5}},
+    ),
+}
+
+
+def save(name, **changes):
+    """Every parameter is random, and every product keeps the size of its input."""
+    torch.manual_seed(0)
+    kind, keys = CONFIGS[name]
+    config = AutoConfig.for_model(kind, **(keys | NO_SPECIALS | changes))
+    model = AutoModelForCausalLM.from_config(config)
+    for key, weight in model.named_parameters():
+        if weight.dim() == 1:
+            is_factor = key.endswith("weight") and kind != "gemma3_text"
+            weight.data = is_factor + 0.3 * torch.randn_like(weight)
+        else:
+            inputs = weight.shape[0 if ".h." in key else 1]
+            weight.data = torch.randn_like(weight) / inputs**0.5
+    model.save_pretrained("model")
+    return model.eval()
