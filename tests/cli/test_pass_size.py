@@ -53,15 +53,15 @@ def test_a_prime_batch_gets_nearly_equal_passes(emulated, speed):
 
 
 def test_recomputation_is_preferred_only_to_a_pass_of_one_sequence(emulated, speed):
-    def plain(sequences):
-        settings = (f"train.micro_batch={sequences}", "train.recompute=false")
+    def needs(sequences, recompute=False):
+        settings = (f"train.micro_batch={sequences}", f"train.recompute={recompute}")
         return plan(emulated, H100, speed, *settings)["memory_bytes"] / 2**20
 
-    one, three = (int(plain(sequences) / (1 - 1 / 16 - 1 / 32)) + 200 for sequences in (1, 3))
+    one, three = (int(needs(sequences) / (1 - 1 / 16 - 1 / 32)) + 200 for sequences in (1, 3))
     assert pass_of(plan(emulated, one, speed, "train.recompute=false")) == (1, False)
     sequences, recomputes = pass_of(plan(emulated, one, speed))
     assert recomputes
-    assert sequences >= 4
+    assert needs(sequences, True) <= (1 - 1 / 16 - 1 / 32) * one < needs(sequences + 1, True)
     assert pass_of(plan(emulated, three, speed)) == (3, False)
 
 

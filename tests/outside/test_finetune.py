@@ -26,7 +26,7 @@ def _shakespeare(optional_data):
 
 
 def test_smollm2_is_scored_right_by_default(octet, root):
-    Path("source.c").write_bytes((root / "code" / "gpt" / "decoder.c").read_bytes())
+    Path("source.c").write_bytes((root / "code" / "gpt" / "pass.c").read_bytes())
     command = ["eval", samples.smollm2_base(), "--data", "source.c", "run.device=cpu"]
     default, exact = octet.json(*command), octet.json(*command, "precision.matmul=fp32")
     assert default["matmul"] == "int8"
