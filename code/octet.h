@@ -51,7 +51,8 @@ OctetStatus octet_tokenize_prompt(OctetModel *model, const char *text, size_t si
 const char *octet_token_bytes(const OctetModel *model, int32_t id, size_t *size);
 
 // Gives the logits of the token that follows `ids`: [octet_vocab_size]. If `ids` go on from those
-// of the call before, only the new ones pass through the model.
+// of the call before, only the new ones pass through the model. A gpt2 refuses more ids than its
+// context.
 OctetStatus octet_logits(OctetModel *model, const int32_t *ids, size_t count, float *logits);
 
 // With all but most_tokens zero, it takes the likeliest token each time.

@@ -9,6 +9,7 @@
 #include "settings/config.h"
 #include "store/export.h"
 
+#include <inttypes.h>
 #include <strings.h>
 
 enum { FORMAT, DTYPE, FORCE };
@@ -112,6 +113,11 @@ static Status export_saved(const SavedModel *saved, const ExportTarget *target) 
     TRY(status);
     if (tokenizer == NULL) {
         log_line("warning: the export has no tokenizer; data.tokenizer=FILE would add one");
+    }
+    if (model.config.context < saved->shape.positions) {
+        log_line("note: only the first %" PRId64 " of the model's %" PRId64
+                 " positions were trained; keep texts within them",
+                 model.config.context, saved->shape.positions);
     }
     if (target->kind == EXPORT_HF && transformers_refuses_heads(&saved->shape)) {
         log_line("warning: transformers 5 refuses a %s whose heads do not divide its width",

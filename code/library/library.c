@@ -117,6 +117,11 @@ static Status check_ids(const OctetModel *model, const int32_t *ids, size_t coun
 
 static Status read_logits(OctetModel *model, const int32_t *ids, size_t count, float *logits) {
     TRY(check_ids(model, ids, count));
+    const SavedModel *saved = &model->loaded.saved;
+    if (saved->shape.positions > 0 && (int64_t)count > saved_model_context(saved)) {
+        return BAD_INPUT("this model has learnt %lld positions, and cannot take %zu tokens",
+                         (long long)saved_model_context(saved), count);
+    }
     page_add(&model->loaded.page, ids, (int64_t)count);
     TRY(make_room(model, (int64_t)count));
     TokenList *read = &model->read;

@@ -75,7 +75,11 @@ Status loaded_model_place_for_text(LoadedModel *loaded, int64_t tokens, int cach
     plan.context = min_i64(context, tokens);
     plan.cache = cache == PRECISION_AUTO ? plan.precision.activations : (Format)cache;
     TRY(place(loaded, &plan));
-    if (reach == REACH_CONTEXT && tokens > context) {
+    if (saved->shape.positions > 0 && tokens > context) {
+        log_line("note: whenever the text outgrows %" PRId64
+                 " tokens, the model goes on from its last half",
+                 context);
+    } else if (reach == REACH_CONTEXT && tokens > context) {
         log_line("note: a token sees only the %" PRId64 " before it; model.context=N changes that",
                  context);
     }

@@ -38,6 +38,9 @@ static int64_t needed_within(const ExampleLengths *lengths, int64_t limit) {
 // Our own models' context is only the length that they were trained at, which training raises.
 static int64_t longest_default(const Blueprint *blueprint) {
     const SavedModel *origin = &blueprint->origin;
+    if (blueprint->shape.positions > 0) {
+        return min_i64(blueprint->shape.positions, LONGEST);
+    }
     if (!blueprint->has_origin || origin->hf == NULL ||
         hf_folder_config(origin->hf)->settings != NULL) {
         return LONGEST;
@@ -48,6 +51,12 @@ static int64_t longest_default(const Blueprint *blueprint) {
 Status example_length_choose(const ExampleLengths *lengths, const Blueprint *blueprint,
                              int64_t *length) {
     const int64_t longest = longest_default(blueprint);
+    if (!holds_nearly_all(lengths, longest) && longest == blueprint->shape.positions) {
+        return BAD_INPUT("%" PRId64 " of the %" PRId64
+                         " examples are longer than this model's %" PRId64
+                         " positions; set train.length=%" PRId64 " to cut them",
+                         count_cut(lengths, longest), lengths->count, longest, longest);
+    }
     if (!holds_nearly_all(lengths, longest)) {
         return BAD_INPUT("%" PRId64 " of the %" PRId64 " examples are longer than %" PRId64
                          " tokens, %s; set train.length=%" PRId64 " to hold them all, or less to "

@@ -99,6 +99,7 @@ static int64_t window_length(const Size *size, const Blueprint *blueprint, int64
     } else if (blueprint->shape.family->gguf.name != NULL) {
         length *= 2; // llama.cpp slides no window, so this is all the text that it can write well
     }
+    length = blueprint->shape.positions > 0 ? min_i64(length, blueprint->shape.positions) : length;
     return max_i64(min_i64(length, tokens / LEAST_SEQUENCES), 1);
 }
 

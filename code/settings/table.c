@@ -208,7 +208,8 @@ const Setting SETTINGS[] = {
      .help = "tscale keeps one moment per weight, and adamw two; auto is adamw but for the tscale "
              "model"},
     {SETTING_AT("optimizer.lr", schedule.lr, NUMBER, "auto"),
-     .help = "The peak learning rate; auto is 0.01, or for adamw or llama 0.002, or for those 5e-5 "
+     .help = "The peak learning rate; auto is 0.01, or for adamw or any model but tscale 0.002, or "
+             "for those 5e-5 "
              "with model.init"},
     {SETTING_AT("optimizer.warmup", schedule.warmup, COUNT, "20"), .range = {0, MOST_STEPS},
      .help = "Steps over which the rate rises; 0 for none"},
@@ -236,7 +237,7 @@ const Setting SETTINGS[] = {
              "that is safe for the model, which the run then keeps"},
     {SETTING(precision.rotate, CHOICE, "auto"), .choices = BOOLEANS,
      .help = "Under int8, keep outlier channels apart and rotate the rest; auto is true for "
-             "llama"},
+             "llama and its relatives"},
     {SETTING(precision.attention, CHOICE, "auto"), .choices = ATTENTIONS,
      .help = "The arithmetic of attention; auto likewise"},
     {SETTING(precision.params, CHOICE, "auto"), .choices = OPERANDS,

@@ -84,7 +84,8 @@ static Status read_field(const json_t *object, const Field *field, ModelShape *s
     void *member = (char *)shape + field->offset;
     field_set(field, shape, field->hf_fallback);
     if (is_null && field->hf_fallback != 0 && field->kind != FIELD_NUMBER) {
-        field_set(field, shape, field->kind == FIELD_COUNT ? SHAPE_AUTO : false);
+        field_set(field, shape,
+                  field->kind == FIELD_COUNT && field->fallback <= 0 ? SHAPE_AUTO : 0);
     }
     switch (field->kind) {
     case FIELD_COUNT: return hf_read_count(object, key, member);
@@ -183,6 +184,7 @@ Status hf_config_read(json_t *object, HfConfig *config) {
     *config = (HfConfig){0};
     TRY(read_own_keys(object, config));
     TRY(read_shape(object, config));
+    TRY(hf_read_count(hf_value(object, "octet"), "context", &config->context));
     TRY(hf_read_count(object, "vocab_size", &config->shape.vocab));
     return hf_config_read_ends(object, config);
 }
@@ -231,11 +233,13 @@ Status hf_config_write(const HfConfig *config, json_t *object) {
     }
     // transformers reads this of every model, even if the family leaves no choice.
     TRY(json_put(object, "tie_word_embeddings", json_boolean(shape->tied)));
-    TRY(shape->positions == 0
-            ? json_put(object, "max_position_embeddings", json_integer(config->context))
-            : STATUS_OK);
     TRY(hf_config_write_ends(config, object));
-    return json_put(object, "octet",
-                    json_pack("{s:i, s:b, s:O*}", "export_version", HF_EXPORT_VERSION,
-                              "byte_tokens", config->byte_tokens, "settings", config->settings));
+    json_t *own = json_pack("{s:i, s:b, s:O*}", "export_version", HF_EXPORT_VERSION, "byte_tokens",
+                            config->byte_tokens, "settings", config->settings);
+    TRY(json_put(object, "octet", own));
+    // To transformers the usual key means the learnt positions, of which training may have used
+    // fewer.
+    return shape->positions > 0
+               ? json_put(own, "context", json_integer(config->context))
+               : json_put(object, "max_position_embeddings", json_integer(config->context));
 }

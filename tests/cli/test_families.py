@@ -39,6 +39,7 @@ def test_a_run_resumes_and_leaves_as_it_was(octet, tiny, family):
         ("qwen3", "attention_bias", True),
         ("gemma3", "final_logit_softcapping", 30.0),
         ("gemma3", "layer_types", ["full_attention", "sliding_attention"]),
+        ("gemma3", "sliding_window", None),
         ("gemma3", "hidden_activation", "gelu"),
         ("smollm3", "no_rope_layers", [0, 1]),
         ("gpt2", "scale_attn_weights", False),
@@ -64,6 +65,11 @@ def test_gpt2_takes_no_text_beyond_its_positions(octet, tiny):
     )
     assert len(whole) == 50
     assert whole == cut
+    assert "first 32 of the model's 40" in octet.run("export", "run", "fp32").stderr
+    assert octet.json("generate", "fp32", "--prompt", "a word " * 9, *flags)["ids"] == whole
+    Path("book.txt").write_text("a word " * 9000)
+    chosen = ["--data=book.txt", "model.arch=gpt2", "model.positions=40", "--dry-run"]
+    assert octet.json("train", *chosen)["settings"]["train.length"] == "40"
     for command in (
         ["generate", "run", "model.context=41"],
         ["eval", "run", "--data=long.txt", "--length=41"],

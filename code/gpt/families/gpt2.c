@@ -44,7 +44,7 @@ static const Field FIELDS[] = {
 };
 
 static const char *const ABSENT_KEYS[] = {"scale_attn_by_inverse_layer_idx", "add_cross_attention",
-                                          "auto_map", NULL};
+                                          "num_attention_heads", "auto_map", NULL};
 
 static void derive(ModelShape *shape) {
     shape->ffn = shape->ffn == SHAPE_AUTO ? 4 * shape->width : shape->ffn;
