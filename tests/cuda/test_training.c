@@ -110,8 +110,7 @@ static const char *const MODELS[] = {
     LLAMA "train.micro_batch=2",
     RELATIVE("qwen2") "train.micro_batch=2",
     GEMMA "train.micro_batch=2",
-    RELATIVE(
-        "gpt2") "optimizer.epsilon=1e-5", // or AdamW would magnify the keys' bias, which is noise
+    RELATIVE("gpt2") "optimizer.eps=1e-5", // or AdamW would magnify the keys' bias, which is noise
 };
 
 // The two differ only in the order of their sums. fp32 gradients are good to 1e-3 of their norm.
@@ -142,7 +141,7 @@ static const struct {
     {RELATIVE("qwen3"), "precision.matmul=int8 precision.rotate=false"},
     {GEMMA, "precision.matmul=int8 precision.attention=bf16"},
     {RELATIVE("qwen2"), "precision.matmul=fp8 precision.attention=bf16"},
-    {RELATIVE("gpt2") "optimizer.epsilon=1e-5", "precision.matmul=int8 precision.attention=bf16"},
+    {RELATIVE("gpt2") "optimizer.eps=1e-5", "precision.matmul=int8 precision.attention=bf16"},
     // tscale's error in fp16 is a handful of ReLUs that fall the other way, too few to compare.
     {LLAMA, "precision.matmul=fp16 precision.attention=fp16"},
     {LLAMA, "precision.matmul=fp16 precision.attention=fp16 precision.accumulate=fp16"},

@@ -93,8 +93,12 @@ static Status check_output(const Example *example, const ReferenceOutput *actual
     for (int64_t index = 0; index < example->parameters.count; index++) {
         const Parameter *item = &example->parameters.items[index];
         const bool behind_relus = strcmp(item->name, "head") != 0;
+        // A softmax ignores what all its keys share, so their bias's gradient is what is left of
+        // terms that cancel. It is measured together with the values' bias, which follows it.
+        const Parameter *keys = parameters_find(&example->parameters, item->layer, ROLE_KEY);
+        const int64_t parts = keys != NULL && item == keys->bias ? 2 : 1;
         TRY(check_near(item->name, actual->gradients + item->offset,
-                       expected->gradients + item->offset, item->rows * item->cols,
+                       expected->gradients + item->offset, parts * parameter_values(item),
                        hypot(2.5 * forward, behind_relus ? relus : 0)));
     }
     return STATUS_OK;

@@ -44,7 +44,9 @@ ModelShape example_relative(int index) {
     ModelShape shape = example_llama(0);
     shape.family = FAMILIES[3 + index];
     shape.heads = 4;
-    const RopeScaling yarn = {4, 1, 32, 16, ROPE_YARN, 1.2};
+    // qwen3's norms enlarge queries and keys. Its factor brings the scores back to llama's size,
+    // which the tests' bounds on rounding assume.
+    const RopeScaling yarn = {4, 1, 32, 16, ROPE_YARN, index == 0 ? 0.9 : 0.6};
     switch (index) {
     case 0: shape.rope_scaling = yarn; break;
     case 1:
@@ -96,8 +98,11 @@ Example example_of_shape(ModelShape shape, int64_t sequences, int64_t length) {
     example.weights = new_zeros(example.parameters.floats);
     for (int64_t index = 0; index < example.parameters.count; index++) {
         const Parameter *item = &example.parameters.items[index];
-        const double size =
-            shape.family->unit_weights || item->is_vector ? 1 : 1 / sqrt((double)item->cols);
+        // Attention's gradients cancel whatever all keys or values share, but not its rounding. So
+        // their biases are kept smaller than the rest of them.
+        const double vector_size = item->role == ROLE_BIAS && shape.heads > 0 ? 0.2 : 1;
+        const double matrix_size = shape.family->unit_weights ? 1 : 1 / sqrt((double)item->cols);
+        const double size = item->is_vector ? vector_size : matrix_size;
         for (int64_t i = 0; i < item->rows * item->cols; i++) {
             example.weights[item->offset + i] =
                 (float)((item->is_vector && item->spec.initial == INITIAL_CONSTANT
