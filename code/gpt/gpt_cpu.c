@@ -175,5 +175,5 @@ static void output_backward(const Reference *r) {
                         r->d[N1], r->d_stream);
 }
 
-const ReferenceModel tscale_reference = {array_widths, layer_forward, layer_backward, output,
-                                         output_backward, .uses_gelu = false};
+const ReferenceModel tscale_reference = {array_widths, layer_forward,   layer_backward,
+                                         output,       output_backward, .uses_gelu = false};

@@ -1,6 +1,7 @@
 """The program without a GPU, and on the emulated one."""
 
 import os
+import re
 import struct
 import subprocess
 from pathlib import Path
@@ -54,7 +55,7 @@ def test_info_gives_the_versions_of_nvidias_libraries(emulated):
 def test_the_program_needs_none_of_nvidias_libraries_to_start(octet):
     headers = subprocess.check_output(["readelf", "--dynamic", octet.program], text=True)
     assert "libc.so" in headers
-    assert "libcu" not in headers
+    assert not re.search(r"libcu(?!rl)", headers)
 
 
 @pytest.mark.parametrize(

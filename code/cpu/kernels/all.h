@@ -64,6 +64,7 @@ static bool is_native(const Backend *backend, Format matmul) {
            (matmul == FORMAT_INT8 && !is_int8_packed_as(PACKING_INT8_AS_FP32));
 }
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is a member
 #define KERNEL_OF_THAT_NAME(Result, name, Argument) .name = name,
 
 static const BackendOps operations = {

@@ -119,5 +119,5 @@ static void output_backward(const Reference *r) {
                               r->d[N], r->d_stream);
 }
 
-const ReferenceModel elman_reference = {array_widths, layer_forward, layer_backward, output,
-                                        output_backward, .uses_gelu = false};
+const ReferenceModel elman_reference = {array_widths, layer_forward,   layer_backward,
+                                        output,       output_backward, .uses_gelu = false};
