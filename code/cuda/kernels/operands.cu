@@ -20,7 +20,8 @@ DEVICE void write_codes(const QuantizeRows &op, int cols, const Values &values, 
     }
 }
 
-template <typename Walk> ROW_KERNEL quantize_rows_kernel(const __grid_constant__ QuantizeRows op) {
+template <typename Walk>
+ROOMY_ROW_KERNEL quantize_rows_kernel(const __grid_constant__ QuantizeRows op) {
     const int cols = (int)op.to.cols;
     const typename Walk::Product from(op.from, blockIdx.x);
     const auto source = Walk::read(from);

@@ -7,25 +7,27 @@
 #include "gpt/shape/family.h"
 
 // clang-format off
-// The name in checkpoints, the initial values and their scale, and the name in GGUF.
+// The name in checkpoints, the initial values and their scale, the name in GGUF, and any bias.
 #define DECODER_TENSORS \
-    [ROLE_EMBEDDING]     = {"model.embed_tokens.weight", INITIAL_NORMAL,   0.02F, "token_embd"}, \
-    [ROLE_MIXER_GAIN]    = {"input_layernorm.weight",    INITIAL_CONSTANT, 1,     "attn_norm"}, \
-    [ROLE_QUERY_GAIN]    = {"self_attn.q_norm.weight",   INITIAL_CONSTANT, 1,     "attn_q_norm"}, \
-    [ROLE_KEY_GAIN]      = {"self_attn.k_norm.weight",   INITIAL_CONSTANT, 1,     "attn_k_norm"}, \
-    [ROLE_ATTENTION_OUT] = {"self_attn.o_proj.weight",   INITIAL_RESIDUAL, 0.02F, "attn_output"}, \
-    [ROLE_MLP_GATE]      = {"mlp.gate_proj.weight",      INITIAL_NORMAL,   0.02F, "ffn_gate"}, \
-    [ROLE_MLP_UP]        = {"mlp.up_proj.weight",        INITIAL_NORMAL,   0.02F, "ffn_up"}, \
-    [ROLE_MLP_DOWN]      = {"mlp.down_proj.weight",      INITIAL_RESIDUAL, 0.02F, "ffn_down"}, \
-    [ROLE_LAST_GAIN]     = {"model.norm.weight",         INITIAL_CONSTANT, 1,     "output_norm"}, \
-    [ROLE_HEAD]          = {"lm_head.weight",            INITIAL_NORMAL,   0.02F, "output"}
+    [ROLE_EMBEDDING] = {"model.embed_tokens.weight", INITIAL_NORMAL, 0.02F, "token_embd", NULL}, \
+    [ROLE_MIXER_GAIN] = {"input_layernorm.weight", INITIAL_CONSTANT, 1, "attn_norm", NULL}, \
+    [ROLE_QUERY_GAIN] = {"self_attn.q_norm.weight", INITIAL_CONSTANT, 1, "attn_q_norm", NULL}, \
+    [ROLE_KEY_GAIN] = {"self_attn.k_norm.weight", INITIAL_CONSTANT, 1, "attn_k_norm", NULL}, \
+    [ROLE_ATTENTION_OUT] = {"self_attn.o_proj.weight", INITIAL_RESIDUAL, 0.02F, \
+                            "attn_output", NULL}, \
+    [ROLE_MLP_GATE] = {"mlp.gate_proj.weight", INITIAL_NORMAL, 0.02F, "ffn_gate", NULL}, \
+    [ROLE_MLP_UP] = {"mlp.up_proj.weight", INITIAL_NORMAL, 0.02F, "ffn_up", NULL}, \
+    [ROLE_MLP_DOWN] = {"mlp.down_proj.weight", INITIAL_RESIDUAL, 0.02F, "ffn_down", NULL}, \
+    [ROLE_LAST_GAIN] = {"model.norm.weight", INITIAL_CONSTANT, 1, "output_norm", NULL}, \
+    [ROLE_HEAD] = {"lm_head.weight", INITIAL_NORMAL, 0.02F, "output", NULL}
 
 #define PROJECTION(letter, bias) \
     {"self_attn." letter "_proj.weight", INITIAL_NORMAL, 0.02F, "attn_" letter, bias}
 #define PLAIN_PROJECTIONS \
     [ROLE_QUERY] = PROJECTION("q", NULL), [ROLE_KEY] = PROJECTION("k", NULL), \
     [ROLE_VALUE] = PROJECTION("v", NULL)
-#define MLP_GAIN(name) [ROLE_MLP_GAIN] = {name "_layernorm.weight", INITIAL_CONSTANT, 1, "ffn_norm"}
+#define MLP_GAIN(name) \
+    [ROLE_MLP_GAIN] = {name "_layernorm.weight", INITIAL_CONSTANT, 1, "ffn_norm", NULL}
 
 // The member, its setting, its default, and its keys in config.json and in GGUF. The arguments are
 // the defaults of transformers that differ between families, and our own for the epsilon.

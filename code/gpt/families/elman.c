@@ -14,13 +14,13 @@ static void add_layer(Structure *model, const ModelShape *shape, int64_t layer) 
 // The name in checkpoints, and the initial values and their scale. A state shrinks by a tenth at
 // each step to begin with, in every direction alike.
 static const TensorSpec TENSORS[ROLES] = {
-    [ROLE_EMBEDDING] = {"embed", INITIAL_NORMAL, 0.02F},
+    [ROLE_EMBEDDING] = {"embed", INITIAL_NORMAL, .scale = 0.02F},
     [ROLE_MIXER_GAIN] = {"norm.gain", INITIAL_CONSTANT, 1, .bias_name = "norm.bias"},
-    [ROLE_RECURRENT_IN] = {"w_in", INITIAL_UNIFORM, 1},
-    [ROLE_RECURRENT_DRIVE] = {"w_x", INITIAL_UNIFORM, 1},
-    [ROLE_RECURRENT_STATE] = {"w_h", INITIAL_ORTHOGONAL, 0.9F},
-    [ROLE_RECURRENT_BIAS] = {"b", INITIAL_CONSTANT, 0},
-    [ROLE_RECURRENT_OUT] = {"w_out", INITIAL_UNIFORM, 1},
+    [ROLE_RECURRENT_IN] = {"w_in", INITIAL_UNIFORM, .scale = 1},
+    [ROLE_RECURRENT_DRIVE] = {"w_x", INITIAL_UNIFORM, .scale = 1},
+    [ROLE_RECURRENT_STATE] = {"w_h", INITIAL_ORTHOGONAL, .scale = 0.9F},
+    [ROLE_RECURRENT_BIAS] = {"b", INITIAL_CONSTANT, .scale = 0},
+    [ROLE_RECURRENT_OUT] = {"w_out", INITIAL_UNIFORM, .scale = 1},
     [ROLE_LAST_GAIN] = {"norm.gain", INITIAL_CONSTANT, 1, .bias_name = "norm.bias"},
 };
 

@@ -20,10 +20,10 @@ static const TensorSpec TENSORS[ROLES] = {
     DECODER_TENSORS,
     PLAIN_PROJECTIONS,
     [ROLE_MIXER_OUT_GAIN] = {"post_attention_layernorm.weight", INITIAL_CONSTANT, 1,
-                             "post_attention_norm"},
+                             "post_attention_norm", NULL},
     MLP_GAIN("pre_feedforward"),
     [ROLE_MLP_OUT_GAIN] = {"post_feedforward_layernorm.weight", INITIAL_CONSTANT, 1,
-                           "post_ffw_norm"},
+                           "post_ffw_norm", NULL},
 };
 
 static const Field FIELDS[] = {

@@ -14,8 +14,8 @@ static void add_layer(Structure *model, const ModelShape *shape, int64_t layer) 
     { name ".weight", initial, scale, gguf, name ".bias" }
 
 static const TensorSpec TENSORS[ROLES] = {
-    [ROLE_EMBEDDING] = {"transformer.wte.weight", INITIAL_NORMAL, 0.02F, "token_embd"},
-    [ROLE_POSITIONS] = {"transformer.wpe.weight", INITIAL_NORMAL, 0.02F, "position_embd"},
+    [ROLE_EMBEDDING] = {"transformer.wte.weight", INITIAL_NORMAL, 0.02F, "token_embd", NULL},
+    [ROLE_POSITIONS] = {"transformer.wpe.weight", INITIAL_NORMAL, 0.02F, "position_embd", NULL},
     [ROLE_MIXER_GAIN] = WITH_BIAS("ln_1", INITIAL_CONSTANT, 1, "attn_norm"),
     [ROLE_QUERY_KEY_VALUE] = WITH_BIAS("attn.c_attn", INITIAL_NORMAL, 0.02F, "attn_qkv"),
     [ROLE_ATTENTION_OUT] = WITH_BIAS("attn.c_proj", INITIAL_RESIDUAL, 0.02F, "attn_output"),
@@ -23,7 +23,7 @@ static const TensorSpec TENSORS[ROLES] = {
     [ROLE_MLP_UP] = WITH_BIAS("mlp.c_fc", INITIAL_NORMAL, 0.02F, "ffn_up"),
     [ROLE_MLP_DOWN] = WITH_BIAS("mlp.c_proj", INITIAL_RESIDUAL, 0.02F, "ffn_down"),
     [ROLE_LAST_GAIN] = WITH_BIAS("transformer.ln_f", INITIAL_CONSTANT, 1, "output_norm"),
-    [ROLE_HEAD] = {"lm_head.weight", INITIAL_NORMAL, 0.02F, "output"},
+    [ROLE_HEAD] = {"lm_head.weight", INITIAL_NORMAL, 0.02F, "output", NULL},
 };
 
 static const Field FIELDS[] = {

@@ -26,16 +26,16 @@ static void add_layer(Structure *model, const ModelShape *shape, int64_t layer) 
 
 // The name in checkpoints, and the initial values and their scale.
 static const TensorSpec TENSORS[ROLES] = {
-    [ROLE_EMBEDDING] = {"embed", INITIAL_NORMAL, 1},
-    [ROLE_QUERY] = {"q", INITIAL_NORMAL, 0.5F},
-    [ROLE_KEY] = {"k", INITIAL_NORMAL, 0.5F},
-    [ROLE_VALUE] = {"v", INITIAL_NORMAL, 0.5F},
-    [ROLE_ATTENTION_GATE] = {"gate", INITIAL_NORMAL, 0.5F},
-    [ROLE_ATTENTION_OUT] = {"combine", INITIAL_CONSTANT, 0},
-    [ROLE_MLP_UP] = {"expand", INITIAL_NORMAL, 0.5F},
-    [ROLE_MLP_DOWN] = {"contract", INITIAL_CONSTANT, 0},
-    [ROLE_HEAD] = {"head", INITIAL_NORMAL, 0.5F},
-    [ROLE_HEAD_BIAS] = {"head_bias", INITIAL_LOG_FREQUENCIES, 1},
+    [ROLE_EMBEDDING] = {"embed", INITIAL_NORMAL, .scale = 1},
+    [ROLE_QUERY] = {"q", INITIAL_NORMAL, .scale = 0.5F},
+    [ROLE_KEY] = {"k", INITIAL_NORMAL, .scale = 0.5F},
+    [ROLE_VALUE] = {"v", INITIAL_NORMAL, .scale = 0.5F},
+    [ROLE_ATTENTION_GATE] = {"gate", INITIAL_NORMAL, .scale = 0.5F},
+    [ROLE_ATTENTION_OUT] = {"combine", INITIAL_CONSTANT, .scale = 0},
+    [ROLE_MLP_UP] = {"expand", INITIAL_NORMAL, .scale = 0.5F},
+    [ROLE_MLP_DOWN] = {"contract", INITIAL_CONSTANT, .scale = 0},
+    [ROLE_HEAD] = {"head", INITIAL_NORMAL, .scale = 0.5F},
+    [ROLE_HEAD_BIAS] = {"head_bias", INITIAL_LOG_FREQUENCIES, .scale = 1},
 };
 
 extern const char modeling_tscale[]; // the text of modeling_tscale.py, which the build supplies
