@@ -75,11 +75,24 @@ void weights_destroy(Weights *weights) {
     *weights = (Weights){0};
 }
 
+// A stack's biases are read as one vector, so they are carved as one.
+static bool follows_bias(const Parameter *parameter) {
+    return parameter->role == ROLE_BIAS && parameter[-1].role == ROLE_BIAS;
+}
+
 static void take_values(Weights *weights, Arena *arena, const Parameter *parameter,
                         Stored *stored) {
     stored->values = stored->gradient = tensor_of_floats(NULL, parameter->rows, parameter->cols);
-    if (stored->home == HOME_DEVICE) {
-        stored->values.data = ARENA_TAKE(arena, float, parameter_values(parameter));
+    if (stored->home == HOME_DEVICE && follows_bias(parameter)) {
+        const Tensor *before = &stored[-1].values;
+        stored->values.data = before->data != NULL ? (float *)before->data + before->cols : NULL;
+    } else if (stored->home == HOME_DEVICE) {
+        int64_t floats = parameter_values(parameter);
+        const Parameter *end = weights->parameters->items + weights->parameters->count;
+        for (const Parameter *next = parameter + 1; next < end && follows_bias(next); next++) {
+            floats += next->cols;
+        }
+        stored->values.data = ARENA_TAKE(arena, float, floats);
     } else if (stored->home == HOME_TRAINED && weights->trained != NULL) {
         stored->values.data = weights->trained + parameter->trained_offset;
         stored->gradient.data = weights->gradients + parameter->trained_offset;
