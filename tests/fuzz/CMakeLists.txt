@@ -9,9 +9,11 @@ endif()
 
 # The parsers and what they call, without the kernels, which take long to compile.
 set(patterns base/*.c data/*.c data/*/*.c dist/*.c gpt/*.c gpt/*/*.c jinja/*.c ops/*.c settings/*.c
-    store/*.c store/*/*.c tokenizer/*.c tokenizer/*/*.c hub/*.c load/saved_model.c)
+    store/*.c store/*/*.c tokenizer/*.c tokenizer/*/*.c hub/*.c load/saved_model.c
+    optim/rules.c)
 list(TRANSFORM patterns PREPEND ${PROJECT_SOURCE_DIR}/code/)
-file(GLOB parsers CONFIGURE_DEPENDS ${patterns})
+file(GLOB parsers CONFIGURE_DEPENDS ${patterns}
+    ${PROJECT_BINARY_DIR}/code/gpt/families/modeling_*.c)
 add_library(fuzzed STATIC ${parsers})
 target_compile_definitions(fuzzed PRIVATE OCTET_VERSION="${PROJECT_VERSION}")
 target_compile_options(fuzzed PRIVATE -fsanitize=fuzzer-no-link)
