@@ -87,7 +87,7 @@ static void take_values(Weights *weights, Arena *arena, const Parameter *paramet
         const Tensor *before = &stored[-1].values;
         stored->values.data = before->data != NULL ? (float *)before->data + before->cols : NULL;
     } else if (stored->home == HOME_DEVICE) {
-        int64_t floats = parameter_values(parameter);
+        int64_t floats = round_up(parameter_values(parameter), 8); // see CrossEntropy
         const Parameter *end = weights->parameters->items + weights->parameters->count;
         for (const Parameter *next = parameter + 1; next < end && follows_bias(next); next++) {
             floats += next->cols;

@@ -200,6 +200,8 @@ typedef struct {
 // In training, the gradient scale * weights[t] * (p - onehot) is given in two parts. The target's
 // entry is far the largest, and would leave no 8-bit codes for the others; so `out` gets the
 // gradient with a zero in its place, and target_gradients[t] gets the entry.
+//
+// The bias and the product's column scales may be read up to the next multiple of 8 values.
 typedef struct {
     Tensor product;         // [T, vocabulary]
     const float *bias;      // [vocabulary]; NULL for none

@@ -111,7 +111,7 @@ void try_cross_entropy(Trial *trial, const void *parameters) {
     const bool training = ((const RowTrial *)parameters)->variant == 0;
     const bool biased = training != row->strided;
     const Input product = new_product(trial, row, row->ragged);
-    const Input bias = new_bias(trial, row->ragged);
+    const Input bias = new_bias(trial, round_up(row->ragged, 8));
     const Input weights = new_floats(trial, row->tokens, 1, FILL_EDGES);
     const int32_t *targets = new_ids(trial, row->tokens, row->ragged);
     const NotedPeaks noted = training ? new_peaks(trial, row, row->ragged) : (NotedPeaks){0};

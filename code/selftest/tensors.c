@@ -143,7 +143,7 @@ Input new_scaled_input(Trial *trial, Format format, int64_t rows, int64_t cols, 
     write_codes(trial, tensor, filled(trial, rows, cols, fill), to_code);
     tensor.row_scales = new_vector(trial, rows);
     write_tensor(trial, tensor_of_floats(tensor.row_scales, 1, rows), row_sizes);
-    tensor.col_scales = new_floats(trial, 1, cols, FILL_POSITIVE).tensor.data;
+    tensor.col_scales = new_floats(trial, 1, round_up(cols, 8), FILL_POSITIVE).tensor.data;
     return (Input){tensor, read_tensor(trial, tensor)};
 }
 

@@ -105,7 +105,7 @@ static Status read_both(const json_t *config, const json_t *scaling, int64_t con
     TRY(read_one(&(Holders){scaling, full, config}, "rope_theta", context, &shape->rope_theta,
                  &shape->rope_scaling));
     const Holders local = {hf_value(parameters, "sliding_attention"), .config = config};
-    RopeScaling none;
+    RopeScaling none = {0};
     TRY(read_one(&local, LOCAL_THETA, context, &shape->local_theta, &none));
     return none.kind == ROPE_PLAIN
                ? STATUS_OK
