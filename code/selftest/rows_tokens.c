@@ -2,6 +2,8 @@
 // cross_entropy.
 #include "selftest/rows.h"
 
+#include "base/size.h"
+
 enum { TABLE_ROWS = 5 };
 
 static const int32_t *upload_ids(Trial *trial, const int32_t *ids, int64_t count) {

@@ -51,3 +51,6 @@ set_tests_properties(test_cuda_training PROPERTIES LABELS long_arithmetic)
 target_sources(test_cuda_library PRIVATE ${PROJECT_SOURCE_DIR}/code/library/library.c)
 
 add_subdirectory(cudnn)
+
+# It runs no kernel, and a sanitizer would have to shadow all of a card's memory.
+set_tests_properties(test_cuda_traffic PROPERTIES DISABLED ${OCTET_SANITIZE})
