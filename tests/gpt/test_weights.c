@@ -3,6 +3,8 @@
 #include "support/example_model.h"
 #include "support/harness.h"
 
+#include <stdlib.h>
+
 static const Format MATMULS[] = {FORMAT_FP32, FORMAT_BF16, FORMAT_E4M3, FORMAT_INT8};
 
 static Backend *open_cpu(void) {

@@ -84,7 +84,9 @@ START_TEST(a_written_file_opens_whole_and_never_in_part) {
     ASSERT_OK(safetensors_find_shaped(file, "w", 2, 3, &tensor));
     float read[COUNT_OF(values)];
     ASSERT_OK(stored_tensor_read(tensor, 0, tensor->count, read));
-    ck_assert_mem_eq(read, values, sizeof values);
+    for (int i = 0; i < COUNT_OF(values); i++) {
+        ck_assert_float_eq(read[i], values[i]);
+    }
     ck_assert_int_eq(tensor->offset % 8, 0);
     safetensors_close(file);
 

@@ -178,7 +178,7 @@ ReferenceOutput example_run_reference(const Example *example) {
     return output;
 }
 
-static void read_gradients(const Example *example, Backend *backend, Model *model, float *out) {
+static void read_gradients(const Example *example, Model *model, float *out) {
     const int64_t count = example->parameters.floats;
     ASSERT_OK(weights_read_gradients(&model->weights, out));
     double total = 0;
@@ -206,7 +206,7 @@ ReferenceOutput example_run_model(const Example *example, Backend *backend, Mode
     executor_backward(model->executor); // gradients are overwritten, not added to
 
     ReferenceOutput output = new_output(example);
-    read_gradients(example, backend, model, output.gradients);
+    read_gradients(example, model, output.gradients);
     ASSERT_OK(executor_read_losses(model->executor, output.losses));
     for (int64_t layer = 0; plan.micro_batch == 0 && layer < plan.shape.layers; layer++) {
         ASSERT_OK(executor_read_layer_output(model->executor, layer,

@@ -58,11 +58,11 @@ typedef struct {
 typedef struct Parameter {
     char name[64]; // as in checkpoints
     int64_t index; // in its list
-    Role role;
     TensorSpec spec;
     const struct Parameter *bias; // NULL for none
     int64_t rows, cols;           // [out, in]; a vector has one row
     int64_t layer;                // or NO_LAYER
+    Role role;
     bool is_vector;
     bool row_per_token; // a row for each token of the vocabulary, as in `embed` and `head`
     bool trained;

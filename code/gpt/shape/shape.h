@@ -25,9 +25,9 @@ typedef struct {
     double norm_epsilon;
     int64_t window; // the widest attention window; or how many tokens a sliding one holds
     int tied;       // the embedding is the output layer too
-    RopeScaling rope_scaling;
-    int64_t inner; // the width of the state
     Squash squash;
+    RopeScaling rope_scaling;
+    int64_t inner;         // the width of the state
     int64_t full_every;    // each layer whose number from 1 is a multiple of this has no window
     int64_t no_rope_every; // likewise has no RoPE
     double local_theta;    // the base of an unscaled RoPE for layers with a window
