@@ -18,6 +18,9 @@ HF_HOME = os.environ.get("HF_HOME", f"{USERS_CACHE}/huggingface")
 # A shell starts its background jobs with Ctrl-C ignored, and octet would inherit and respect that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# LeakSanitizer now and then misreads the thread-local storage of MPI's plugins, and crashes.
+os.environ.setdefault("ASAN_OPTIONS", "intercept_tls_get_addr=0")
+
 
 def setting_key(words, place):
     """The key that a word of a command line sets, or else its place."""

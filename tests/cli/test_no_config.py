@@ -178,7 +178,8 @@ def test_bad_usage(octet, arguments, complaint):
 
 
 def test_the_quick_start_by_name_is_that_of_the_checkout(octet, root):
-    small = ["train.steps=1", "train.batch=2", "data.val_fraction=0", *CPU]
+    """The checkout's files are documents apart, so sequences are too short to cross their ends."""
+    small = ["train.steps=1", "train.batch=8", "train.length=1", "data.val_fraction=0", *CPU]
     assert octet.json("train", "quickstart", *small)["dir"] == "runs/quickstart"
     octet.run("train", root / "cfg/quickstart.cfg", *small, "run.dir=checkout")
     assert runs.model_bytes("runs/quickstart") == runs.model_bytes("checkout")

@@ -1,5 +1,6 @@
 """Training on several ranks, under mpirun."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -314,7 +315,11 @@ def disturb(octet, arguments, rank, number):
     finally:
         job.terminate()
         job.wait()
-    assert not Path(f"/proc/{victim}").exists() or " Z " in Path(f"/proc/{victim}/stat").read_text()
+    deadline = time.monotonic() + 30  # a process that has been killed takes a while to end
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        while " Z " not in Path(f"/proc/{victim}/stat").read_text():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
     return job.returncode, Path("log").read_text()
 
 
